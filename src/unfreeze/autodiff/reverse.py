@@ -1,0 +1,125 @@
+"""Adds the nodes that compute vector-Jacobian products. Rules use ordinary ops, so the result can be differentiated again."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping, Sequence
+
+from unfreeze import ops
+from unfreeze.core import dtypes
+from unfreeze.core.assumptions import UndecidedError
+from unfreeze.core.errors import GradientError
+from unfreeze.core.op import Composite, no_gradient
+from unfreeze.core.schema import Role
+from unfreeze.core.variable import Node, Variable, map_operands
+from unfreeze.core.walk import nodes_between
+from unfreeze.ops._shapes import check_shape
+
+
+def require_differentiable(variables: Sequence[Variable], argument: str) -> None:
+    for variable in variables:
+        if not dtypes.is_float(variable.dtype):
+            raise GradientError(f"expected float variables in {argument}, got {variable!r}")
+
+
+def backpropagate(
+    seeds: Sequence[tuple[Variable, Variable]], wrt: Collection[Variable], boundary: Collection[Variable] = ()
+) -> dict[Variable, Variable]:
+    """The gradients of those of `wrt` that the `(output, cotangent)` pairs reach, looking no further back than `boundary`."""
+    nodes = nodes_between(boundary, [output for output, _ in seeds])
+    wanted = set(wrt)
+    active = set(wanted)
+    for node in nodes:
+        if any(_carries_gradient(role, item, active) for role, item in node.op.schema.paired(node.operands)):
+            active.update(output for output in node.outputs if dtypes.is_float(output.dtype))
+
+    totals: dict[Variable, Variable] = {}
+
+    def accumulate(variable: Variable, part: Variable) -> None:
+        totals[variable] = totals[variable] + part if variable in totals else part
+
+    for output, cotangent in seeds:
+        if output in active:
+            accumulate(output, cotangent)
+    for node in reversed(nodes):
+        needed = [_carries_gradient(role, item, active) for role, item in node.op.schema.paired(node.operands)]
+        if any(needed) and any(output in totals for output in node.outputs):
+            with node.outputs[0]._graph.naming_nodes(node.name and f"{node.name}/gradient"):
+                for variable, part in _pull_back(node, totals, needed):
+                    accumulate(variable, part)
+    return {variable: totals[variable] for variable in wrt if variable in totals}
+
+
+def reached_by_gradient(output: Variable) -> set[Variable]:
+    """The variables that the gradient of `output` flows to. It needs no ranks, and leaves the graph as it is."""
+    reached = {output}
+    for node in reversed(nodes_between((), [output])):
+        if node.op.gradient is not no_gradient and not reached.isdisjoint(node.outputs):
+            paired = node.op.schema.paired(node.operands)
+            reached.update(operand for role, operand in paired if role.use == "data" and dtypes.is_float(operand.dtype))
+    return reached
+
+
+def _carries_gradient(role: Role, operand: Variable, active: Collection[Variable]) -> bool:
+    return role.use == "data" and operand in active
+
+
+def _pull_back(
+    node: Node, totals: Mapping[Variable, Variable], needed: Sequence[bool]
+) -> list[tuple[Variable, Variable]]:
+    """The gradient for each needed input of `node` that has one."""
+    try:
+        parts = _through_body(node, totals, needed) if node.op.gradient is None else _by_rule(node, totals)
+    except UndecidedError:
+        raise GradientError(
+            f"the gradient of {node} depends on a rank that is not known yet; declare it with set_shape, or use graph.gradients"
+        ) from None
+    return [
+        (operand, ops.sum_like(part, operand) if node.op.broadcasts else part)
+        for operand, part, is_needed in zip(node.inputs, parts, needed, strict=True)
+        if is_needed and part is not None
+    ]
+
+
+def _by_rule(node: Node, totals: Mapping[Variable, Variable]) -> list[Variable | None]:
+    assert node.op.gradient is not None
+    cotangents = tuple(totals[output] if output in totals else ops.zeros_like(output) for output in node.outputs)
+    seen = (cotangents, node.outputs) if node.op.schema.returns_many else (cotangents[0], node.outputs[0])
+    given = node.op.gradient(*seen, *node.operands, **node.attributes)
+    entries = iter(given if isinstance(given, tuple) else (given,))
+    parts: list[Variable | None] = []
+    for operand in node.operands:
+        entry = next(entries, None)
+        if isinstance(operand, tuple):
+            parts.extend([None] * len(operand) if entry is None else entry)
+        elif operand is not None:
+            parts.append(entry)
+    return parts
+
+
+def _through_body(node: Node, totals: Mapping[Variable, Variable], needed: Sequence[bool]) -> list[Variable | None]:
+    if not isinstance(node.op, Composite):
+        raise GradientError(f"{node} has no gradient; cut it off with ops.stop_gradient")
+    # Stand-ins keep apart two operands that are one variable. The compiler merges the repeated body with the forward one.
+    operands = map_operands(ops.identity, node.operands)
+    stand_ins = [item for _, item in node.op.schema.paired(operands)]
+    results = node.op.expand(operands, node.attributes)
+    seeds = [(result, totals[output]) for result, output in zip(results, node.outputs, strict=True) if output in totals]
+    found = backpropagate(
+        seeds, [item for item, is_needed in zip(stand_ins, needed, strict=True) if is_needed], stand_ins
+    )
+    return [found.get(item) for item in stand_ins]
+
+
+def gradients(of: Sequence[Variable], wrt: Sequence[Variable], cotangents: Sequence[Variable | None]) -> list[Variable]:
+    """One new variable for each of `wrt`: zeros where `of` does not depend on it. A cotangent of None means ones."""
+    graph = of[0]._graph
+    results: list[Variable] = []
+    with graph.keeping_only(results):
+        seeds = [
+            (output, ops.ones_like(output) if cotangent is None else check_shape(cotangent, output))
+            for output, cotangent in zip(of, cotangents, strict=True)
+        ]
+        found = backpropagate(seeds, wrt)
+        results.extend(ops.identity(found[item]) if item in found else ops.zeros_like(item) for item in wrt)
+    graph.relies_on_ranks = True
+    return results

@@ -1,0 +1,1 @@
+"""Dtypes, symbolic sizes, the graph's data structure and what an op is."""

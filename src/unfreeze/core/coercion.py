@@ -1,0 +1,100 @@
+"""Turns the raw operands of a call (variables, arrays, lists, numbers) into variables of one trace."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from unfreeze.core import dtypes
+from unfreeze.core.dtypes import DType
+from unfreeze.core.errors import OpError
+from unfreeze.core.registry import OPS
+from unfreeze.core.schema import Role, Schema
+from unfreeze.core.variable import Operands, Trace, Variable
+
+
+def find_trace(operands: Operands) -> Trace | None:
+    """The trace of the variables among `operands`, or None if there are only arrays."""
+    found: Variable | None = None
+    for entry in operands:
+        for item in entry if isinstance(entry, list | tuple) else (entry,):
+            if isinstance(item, Variable):
+                if found is not None and found._trace is not item._trace:
+                    raise OpError(
+                        f"expected variables of one graph, but {found.name!r} and {item.name!r} belong to two"
+                    )
+                found = item
+    return None if found is None else found._trace
+
+
+def coerce(schema: Schema, operands: Operands, trace: Trace) -> Operands:
+    for role, entry in zip(schema.roles, operands, strict=True):
+        if entry is None and not role.optional:
+            raise OpError(f"expected {role.name} to be a tensor, got None")
+        if role.many and not (isinstance(entry, list | tuple) and entry):
+            raise OpError(f"expected {role.name} to be a list of at least one tensor, got {entry!r}")
+    shared = _shared_dtype([(role, item) for role, item in schema.paired(operands) if role.shared])
+
+    def variable(role: Role, item: Any) -> Variable:
+        if isinstance(item, Variable):
+            return item
+        try:
+            if role.use == "sizes":
+                return _size_vector(item, trace)
+            array = dtypes.convert(item, shared) if role.shared and shared is not None else dtypes.as_array(item)
+        except ValueError as error:
+            raise OpError(f"{role.name}: {error}") from None
+        if role.kinds == "iu" and array.size == 0 and not isinstance(item, np.ndarray):
+            array = array.astype(np.int64)  # NumPy reads [] as floats
+        return trace.literal(array)
+
+    return tuple(
+        None if entry is None else tuple(variable(role, item) for item in entry) if role.many else variable(role, entry)
+        for role, entry in zip(schema.roles, operands, strict=True)
+    )
+
+
+def _shared_dtype(operands: Sequence[tuple[Role, Any]]) -> DType | None:
+    """A variable's dtype wins. Among arrays alone NumPy's promotion holds, with weak Python scalars."""
+    for _, item in operands:
+        if isinstance(item, Variable):
+            return item.dtype
+    if not operands:
+        return None
+    items = []
+    for role, item in operands:
+        try:
+            items.append(item if isinstance(item, bool | int | float) else dtypes.as_array(item))
+        except ValueError as error:
+            raise OpError(f"{role.name}: {error}") from None
+    dtype: DType = np.result_type(*items)
+    return dtypes.FLOAT64 if operands[0][0].kinds == "f" and not dtypes.is_float(dtype) else dtype
+
+
+def _size_vector(data: Any, trace: Trace) -> Variable:
+    """One integer vector from ints, names of sizes and integer variables."""
+    items = list(data) if isinstance(data, list | tuple) else [data]
+    if not any(isinstance(item, Variable | str) for item in items):
+        if any(item is None for item in items):
+            raise ValueError("expected integers, got None; use ops.size(x, axis) for a size that has no name")
+        array = dtypes.as_array(data)
+        if array.size and array.dtype.kind not in "iu":
+            raise ValueError(f"expected integers, got {data!r}")
+        return trace.literal(np.atleast_1d(dtypes.convert(array, dtypes.INT64)))
+    parts = []
+    for item in items:
+        if isinstance(item, str):
+            if (place := trace.locate_size(item)) is None:
+                raise ValueError(f"no variable has a size named {item!r}")
+            item = OPS["size"](*place)
+        if not isinstance(item, Variable):
+            parts.append(_size_vector([item], trace))
+            continue
+        if item.dtype.kind not in "iu":
+            raise ValueError(f"expected integers, got {item!r}")
+        item = item if item.dtype == dtypes.INT64 else OPS["cast"](item, dtypes.INT64)
+        parts.append(OPS["expand_dims"](item, 0) if item.shape == () else item)
+    vector: Variable = parts[0] if len(parts) == 1 else OPS["concatenate"](parts)
+    return vector

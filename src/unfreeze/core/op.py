@@ -1,0 +1,250 @@
+"""What an op is: a primitive with a NumPy kernel and rules, or a composite written with other ops."""
+
+from __future__ import annotations
+
+import functools
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from typing import Any, ParamSpec, TypeAlias
+
+import numpy as np
+
+from unfreeze.core import sizes
+from unfreeze.core.assumptions import UndecidedError
+from unfreeze.core.coercion import coerce, find_trace
+from unfreeze.core.dtypes import Array
+from unfreeze.core.errors import OpError
+from unfreeze.core.registry import OPS
+from unfreeze.core.schema import Schema
+from unfreeze.core.types import TensorType
+from unfreeze.core.variable import Attributes, Node, Operands, Trace, Variable, flatten, map_operands
+
+P = ParamSpec("P")
+TypeRule: TypeAlias = Callable[..., Any]
+"""`(*operand types, **attributes)` -> the result's TensorType, or a tuple of them."""
+GradientRule: TypeAlias = Callable[..., Any]
+"""`(cotangent, result, *operands, **attributes)` -> a gradient or None for each operand; trailing Nones may be left out."""
+
+_PROBED_RANKS = range(7)
+
+
+def no_gradient(*args: Any, **attributes: Any) -> None:
+    """The gradient rule of an op that is flat wherever it is differentiable."""
+
+
+class Op(ABC):
+    def __init__(self, function: Callable[..., Any], gradient: GradientRule | None, broadcasts: bool) -> None:
+        self.name: str = function.__name__
+        self.function = function
+        self.gradient = gradient
+        self.broadcasts = broadcasts
+        """If true, the gradient rule may return broadcast shapes, and autodiff sums them back."""
+        self.schema = Schema(function)
+        functools.update_wrapper(self, function)
+        assert self.name not in OPS, f"two ops are named {self.name}"
+        OPS[self.name] = self
+
+    def __repr__(self) -> str:
+        return f"<op {self.name}>"
+
+    def __reduce__(self) -> str:
+        return self.name
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        try:
+            raw, attributes = self.schema.bind(args, kwargs)
+            trace = find_trace(raw)
+            operands = coerce(self.schema, raw, trace or EAGER)
+        except OpError as error:
+            raise OpError(f"{self.name}: {error}") from None
+        if trace is not None:
+            results: Sequence[Any] = trace.apply(self, operands, attributes)
+        else:
+            with self.explaining_errors(operands):
+                arrays = map_operands(lambda variable: variable._array, operands)
+                results = [owned(result, flatten(arrays)) for result in self.evaluate(arrays, attributes)]
+        return tuple(results) if self.schema.returns_many else results[0]
+
+    @contextmanager
+    def explaining_errors(self, operands: Operands, node: Node | None = None) -> Iterator[None]:
+        """Adds the op, its node and its operands to an error raised by a rule or kernel."""
+        try:
+            yield
+        except OpError as error:
+            named = flatten(node.operands if node else operands)
+            lines = [
+                f"\n  {role.name}{f' = {variable.name!r}' if variable.name else ''}: "
+                f"{item._type if isinstance(item, Variable) else TensorType(item.dtype, item.shape)}"
+                for (role, item), variable in zip(self.schema.paired(operands), named, strict=True)
+            ]
+            raise type(error)(f"{node or self.name}: {error}{''.join(lines)}") from None
+
+    def _check_dtypes(self, types: Operands) -> None:
+        first = None
+        for role, item in self.schema.paired(types):
+            role.check(item.dtype)
+            if role.shared:
+                first = first or (role.name, item.dtype)
+                if item.dtype != first[1]:
+                    raise OpError(
+                        f"expected {role.name} to be {first[1]} like {first[0]}, got {item.dtype}; use ops.cast"
+                    )
+
+    def infer(self, types: Operands, attributes: Attributes) -> tuple[TensorType, ...]:
+        """The types of the results. Raises OpError if the operands or attributes do not fit."""
+        self._check_dtypes(types)
+        try:
+            return self._infer(types, attributes)
+        except UndecidedError:
+            return self._infer_dtypes(types, attributes)
+
+    def _infer_dtypes(self, types: Operands, attributes: Attributes) -> tuple[TensorType, ...]:
+        """The results' dtypes alone, for a rule that cannot go on without ranks. No rule has to handle that case itself."""
+        try:
+            return tuple(TensorType(result.dtype, None) for result in self._probe(types, attributes))
+        except UndecidedError:
+            shared = [item.dtype for role, item in self.schema.paired(types) if role.shared]
+            if not shared or self.schema.returns_many:
+                raise OpError("expected operands of known rank; declare one with set_shape") from None
+            return (TensorType(shared[0], None),)
+
+    def _probe(self, types: Operands, attributes: Attributes) -> tuple[TensorType, ...]:
+        """Infers with stand-ins of one rank after another, until one fits."""
+
+        def with_rank(rank: int) -> Operands:
+            return map_operands(
+                lambda x: x.with_shape([sizes.symbol() for _ in range(rank)]) if x.sizes is None else x, types
+            )
+
+        for rank in _PROBED_RANKS:
+            with suppress(UndecidedError, OpError):
+                return self._infer(with_rank(rank), attributes)
+        raise UndecidedError
+
+    @abstractmethod
+    def _infer(self, types: Operands, attributes: Attributes) -> tuple[TensorType, ...]: ...
+
+    @abstractmethod
+    def evaluate(self, arrays: Operands, attributes: Attributes) -> tuple[Array, ...]:
+        """Checks the operands and computes with NumPy. The results may be views of the operands."""
+
+    def _as_tuple(self, result: Any) -> tuple[Any, ...]:
+        return tuple(result) if self.schema.returns_many else (result,)
+
+
+class Primitive(Op):
+    def __init__(
+        self,
+        kernel: Callable[..., Any],
+        types: TypeRule,
+        gradient: GradientRule | None,
+        broadcasts: bool,
+        on_sizes: Callable[..., Any] | bool,
+    ) -> None:
+        super().__init__(kernel, gradient, broadcasts)
+        self._types = types
+        self._on_sizes = kernel if on_sizes is True else on_sizes or None
+
+    def _infer(self, types: Operands, attributes: Attributes) -> tuple[TensorType, ...]:
+        results = self._as_tuple(self._types(*types, **attributes))
+        if len(results) == 1 and results[0].contents is None and results[0].can_have_contents:
+            return (replace(results[0], contents=self._contents(types, attributes, results[0])),)
+        return results
+
+    def _contents(self, types: Operands, attributes: Attributes, result: TensorType) -> tuple[sizes.Size, ...] | None:
+        if any(item.contents is None for item in flatten(types)):
+            return None
+        arrays = map_operands(TensorType.contents_array, types)
+        symbolic = [role for role, array in self.schema.paired(arrays) if array.dtype == object]
+        if not symbolic:
+            return TensorType.of(self._compute(arrays, attributes)[0]).contents
+        could_wrap = result.dtype.kind != "b" and (result.dtype.kind == "u" or result.dtype.itemsize < 4)
+        if self._on_sizes is None or could_wrap or not all(role.shared for role in symbolic):
+            return None
+        items = np.asarray(self._on_sizes(*arrays, **attributes), object).ravel()
+        if any(item is None for item in items):
+            return None
+        return tuple(item if isinstance(item, sizes.Polynomial) else int(item) for item in items)
+
+    def _compute(self, arrays: Operands, attributes: Attributes) -> tuple[Array, ...]:
+        with np.errstate(all="ignore"):
+            return tuple(map(np.asarray, self._as_tuple(self.function(*arrays, **attributes))))
+
+    def evaluate(self, arrays: Operands, attributes: Attributes) -> tuple[Array, ...]:
+        types = map_operands(TensorType.of, arrays)
+        self._check_dtypes(types)
+        self._types(*types, **attributes)
+        return self._compute(arrays, attributes)
+
+
+class Composite(Op):
+    def expand(self, operands: Operands, attributes: Attributes) -> tuple[Variable, ...]:
+        """Runs the body in the trace of `operands`."""
+        trace = flatten(operands)[0]._trace
+        results = self._as_tuple(self.function(*operands, **attributes))
+        return tuple(item if isinstance(item, Variable) else trace.literal(np.asarray(item)) for item in results)
+
+    def _infer(self, types: Operands, attributes: Attributes) -> tuple[TensorType, ...]:
+        operands = map_operands(lambda item: Variable(_TYPES_ONLY, "placeholder", item), types)
+        return tuple(result._type for result in self.expand(operands, attributes))
+
+    def evaluate(self, arrays: Operands, attributes: Attributes) -> tuple[Array, ...]:
+        operands = map_operands(EAGER.literal, arrays)
+        self._check_dtypes(map_operands(type_of, operands))
+        return tuple(result.value for result in self.expand(operands, attributes))
+
+
+class _EagerTrace(Trace):
+    def apply(self, op: Op, operands: Operands, attributes: Attributes) -> tuple[Variable, ...]:
+        return tuple(
+            map(self.literal, op.evaluate(map_operands(lambda variable: variable._array, operands), attributes))
+        )
+
+
+class _TypeTrace(Trace):
+    def apply(self, op: Op, operands: Operands, attributes: Attributes) -> tuple[Variable, ...]:
+        return tuple(
+            Variable(self, "result", result) for result in op.infer(map_operands(type_of, operands), attributes)
+        )
+
+
+EAGER, _TYPES_ONLY = _EagerTrace(), _TypeTrace()
+
+
+def type_of(variable: Variable) -> TensorType:
+    return variable._type
+
+
+def owned(result: Array, others: Sequence[Array]) -> Array:
+    """`result` as an array that the caller may write to without changing any of `others`."""
+    if (
+        result.flags.writeable
+        and result.flags.c_contiguous
+        and not any(np.may_share_memory(result, other) for other in others)
+    ):
+        return result
+    return np.array(result, order="C")
+
+
+def primitive(
+    types: TypeRule,
+    gradient: GradientRule | None = None,
+    *,
+    broadcasts: bool = False,
+    on_sizes: Callable[..., Any] | bool = False,
+) -> Callable[[Callable[P, Any]], Callable[P, Any]]:
+    """Makes an op of a NumPy kernel.
+
+    `on_sizes` computes the result from object arrays of symbolic sizes, with None for elements it cannot tell;
+    True means that the kernel itself can.
+    """
+    return lambda kernel: Primitive(kernel, types, gradient, broadcasts, on_sizes)
+
+
+def composite(
+    gradient: GradientRule | None = None, *, broadcasts: bool = False
+) -> Callable[[Callable[P, Any]], Callable[P, Any]]:
+    """Makes an op of a function over other ops. The body gives values and types, and the gradient unless one is passed."""
+    return lambda body: Composite(body, gradient, broadcasts)

@@ -1,0 +1,10 @@
+"""Every op, by name."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from unfreeze.core.op import Op
+
+OPS: dict[str, Op] = {}

@@ -1,0 +1,149 @@
+"""An op's signature is its schema: annotations say which arguments are tensors, and of what dtype.
+
+Operands come first and attributes after them. The aliases below are `Any` to a type checker, because one
+function serves arrays and variables alike.
+"""
+
+from __future__ import annotations
+
+import inspect
+import operator
+import types
+import typing
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Annotated, Any, Literal, TypeAlias
+
+import numpy as np
+
+from unfreeze.core import dtypes
+from unfreeze.core.errors import OpError
+from unfreeze.core.variable import Attributes, Operands
+
+_KIND_NAMES = {"biuf": "any", "iuf": "a numeric", "f": "a float", "iu": "an integer", "b": "the bool"}
+
+
+@dataclass(frozen=True)
+class Role:
+    """What an op does with one operand."""
+
+    kinds: str = "biuf"
+    shared: bool = True
+    """All shared operands of an op have one dtype."""
+    use: Literal["data", "sizes", "type"] = "data"
+    """A `sizes` operand is a vector such as a shape; of a `type` operand only the dtype and shape are read."""
+    learned: bool = True
+    """False where a stored tensor in this place is not a weight."""
+    name: str = ""
+    many: bool = False
+    optional: bool = False
+
+    def check(self, dtype: dtypes.DType) -> None:
+        if dtype.kind not in self.kinds:
+            raise OpError(f"expected {self.name} to have {_KIND_NAMES[self.kinds]} dtype, got {dtype}; use ops.cast")
+
+
+Tensor: TypeAlias = Annotated[Any, Role()]
+Number: TypeAlias = Annotated[Any, Role("iuf")]
+Integer: TypeAlias = Annotated[Any, Role("iu")]
+Float: TypeAlias = Annotated[Any, Role("f")]
+Exponent: TypeAlias = Annotated[Any, Role("iuf", learned=False)]
+Statistic: TypeAlias = Annotated[Any, Role("f", learned=False)]
+Mask: TypeAlias = Annotated[Any, Role("b", shared=False)]
+Indices: TypeAlias = Annotated[Any, Role("iu", shared=False)]
+Sizes: TypeAlias = Annotated[Any, Role("iu", shared=False, use="sizes")]
+Like: TypeAlias = Annotated[Any, Role(shared=False, use="type", learned=False)]
+
+DTypeLike: TypeAlias = Annotated[Any, "dtype"]
+Axes: TypeAlias = int | Sequence[int] | None
+
+
+def _role(annotation: Any) -> Role | None:
+    origin, args = typing.get_origin(annotation), typing.get_args(annotation)
+    if origin is Annotated:
+        return args[1] if isinstance(args[1], Role) else None
+    if origin in (typing.Union, types.UnionType) and (role := _role(args[0])):
+        return replace(role, optional=True)
+    if origin is Sequence and (role := _role(args[0])):
+        return replace(role, many=True)
+    return None
+
+
+def _converter(annotation: Any) -> Callable[[Any], Any]:
+    """A function that turns a value into a hashable one of the annotated type, or raises TypeError or ValueError."""
+    origin, args = typing.get_origin(annotation), typing.get_args(annotation)
+    if origin is Annotated:
+        return dtypes.as_dtype
+    if origin is Sequence:
+        item = _converter(args[0])
+        return lambda value: tuple(map(item, value))
+    if origin in (typing.Union, types.UnionType):
+        return _first_of([_converter(arg) for arg in args])
+    if origin is Literal:
+        return lambda value: args[args.index(value)]
+    if annotation is int:
+        return operator.index
+    accepted: Any = {bool: bool | np.bool_, float: int | float | np.integer | np.floating}.get(annotation, annotation)
+
+    def exact(value: Any) -> Any:
+        if not isinstance(value, accepted):
+            raise TypeError
+        return None if value is None else annotation(value)
+
+    return exact
+
+
+def _first_of(converters: list[Callable[[Any], Any]]) -> Callable[[Any], Any]:
+    def convert(value: Any) -> Any:
+        for converter in converters:
+            try:
+                return converter(value)
+            except (TypeError, ValueError):
+                continue
+        raise TypeError
+
+    return convert
+
+
+class Schema:
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self._parameters = inspect.signature(function).parameters
+        self._defaults = {name: p.default for name, p in self._parameters.items() if p.default is not p.empty}
+        self._positional = [name for name, p in self._parameters.items() if p.kind is not p.KEYWORD_ONLY]
+        hints = typing.get_type_hints(function, include_extras=True)
+        self.returns_many = typing.get_origin(hints["return"]) is tuple
+        self.roles: list[Role] = []
+        self._converters: dict[str, Callable[[Any], Any]] = {}
+        for name in self._parameters:
+            if role := _role(hints[name]):
+                assert not self._converters, f"{function.__name__}: operands must come before attributes"
+                self.roles.append(replace(role, name=name))
+            else:
+                self._converters[name] = _converter(hints[name])
+
+    def bind(self, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Operands, Attributes]:
+        """Splits the arguments of a call into raw operands and checked attributes."""
+        given = dict(zip(self._positional, args, strict=False))
+        values = self._defaults | given | kwargs
+        if len(args) > len(given) or values.keys() != self._parameters.keys() or given.keys() & kwargs.keys():
+            got = ", ".join([f"{len(args)} by position", *kwargs])
+            raise OpError(f"expected the arguments ({', '.join(self._parameters)}), got {got}")
+        attributes = {}
+        for name, convert in self._converters.items():
+            try:
+                attributes[name] = convert(values[name])
+            except (TypeError, ValueError):
+                expected = str(self._parameters[name].annotation).replace("Axes", "an int, a sequence of ints or None")
+                raise OpError(
+                    f"expected {name} to be {expected.replace('DTypeLike', 'a dtype')}, got {values[name]!r}"
+                ) from None
+        return tuple(values[role.name] for role in self.roles), attributes
+
+    def paired(self, operands: Operands) -> list[tuple[Role, Any]]:
+        """Each item of `operands`, flat, with its role."""
+        return [
+            (role, item)
+            for role, entry in zip(self.roles, operands, strict=True)
+            if entry is not None
+            for item in (entry if role.many else (entry,))
+        ]

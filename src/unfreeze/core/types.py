@@ -1,0 +1,88 @@
+"""What is known about a tensor without its data."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from unfreeze.core import assumptions
+from unfreeze.core.dtypes import Array, DType
+from unfreeze.core.errors import OpError
+from unfreeze.core.sizes import Size
+
+MAX_CONTENTS = 64
+
+
+@dataclass(frozen=True, slots=True)
+class TensorType:
+    dtype: DType
+    sizes: tuple[Size, ...] | None
+    """None while even the rank is unknown."""
+    contents: tuple[Size, ...] | None = None
+    """The elements of a small integer or bool tensor, flat, where they follow from shapes and constants alone."""
+
+    @staticmethod
+    def of(array: Array) -> TensorType:
+        tracked = array.dtype.kind in "biu" and array.size <= MAX_CONTENTS
+        return TensorType(array.dtype, array.shape, tuple(map(int, array.flat)) if tracked else None)
+
+    @property
+    def shape(self) -> tuple[Size, ...]:
+        if self.sizes is None:
+            raise assumptions.UndecidedError
+        return self.sizes
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def static_shape(self) -> tuple[int, ...] | None:
+        known = tuple(size for size in self.sizes or () if isinstance(size, int))
+        return known if known == self.sizes else None
+
+    @property
+    def can_have_contents(self) -> bool:
+        return (
+            self.dtype.kind in "biu" and self.static_shape is not None and math.prod(self.static_shape) <= MAX_CONTENTS
+        )
+
+    def with_shape(self, shape: Sequence[Size]) -> TensorType:
+        return TensorType(self.dtype, tuple(shape))
+
+    def contents_array(self) -> Array:
+        """The contents in their own dtype if they are all numbers, and as objects if some are symbolic."""
+        assert self.contents is not None and self.static_shape is not None
+        concrete = all(isinstance(item, int) for item in self.contents)
+        return np.array(self.contents, self.dtype if concrete else object).reshape(self.static_shape)
+
+    def entries(self) -> tuple[Size | None, ...]:
+        """The elements of a vector such as a shape, with None for those that only data can tell."""
+        if self.ndim > 1:
+            raise OpError(f"expected a vector of integers, got shape {assumptions.shown_shape(self.shape)}")
+        if self.contents is not None:
+            return self.contents
+        return (None,) * (assumptions.fixed(self.shape[0]) if self.shape else 1)
+
+    def __str__(self) -> str:
+        return f"{self.dtype} {'of unknown rank' if self.sizes is None else assumptions.shown_shape(self.sizes)}"
+
+
+def normalize_axis(axis: int, ndim: int) -> int:
+    if not -ndim <= axis < ndim:
+        raise OpError(f"expected an axis of a tensor of rank {ndim}, got axis {axis}")
+    return axis % ndim
+
+
+def normalize_axes(axes: Any, ndim: int) -> tuple[int, ...]:
+    """An int, several ints or None (all axes) as non-negative axes, in the order given."""
+    if axes is None:
+        return tuple(range(ndim))
+    result = tuple(normalize_axis(axis, ndim) for axis in ((axes,) if isinstance(axes, int) else axes))
+    if len(set(result)) < len(result):
+        raise OpError(f"expected each axis once, got {axes}")
+    return result

@@ -1,0 +1,182 @@
+"""Variables, the nodes that connect them, and the traces that own them."""
+
+from __future__ import annotations
+
+import itertools
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Mapping
+from typing import TYPE_CHECKING, Any, Literal, NoReturn, TypeAlias
+
+from unfreeze.core import sizes
+from unfreeze.core.dtypes import Array, DType
+from unfreeze.core.errors import GraphError
+from unfreeze.core.registry import OPS
+from unfreeze.core.types import TensorType
+
+if TYPE_CHECKING:
+    from unfreeze.core.graph import GraphData
+    from unfreeze.core.op import Op
+
+Kind: TypeAlias = Literal["placeholder", "parameter", "constant", "result"]
+Operands: TypeAlias = tuple[Any, ...]
+"""One entry for each operand of an op: an item, a tuple of items, or None for one left out."""
+Attributes: TypeAlias = Mapping[str, Any]
+
+_serials = itertools.count()
+
+
+def flatten(operands: Operands) -> list[Any]:
+    return [
+        item for entry in operands for item in (entry if isinstance(entry, tuple) else (entry,)) if item is not None
+    ]
+
+
+def map_operands(function: Callable[[Any], Any], operands: Operands) -> Operands:
+    return tuple(
+        None if entry is None else tuple(map(function, entry)) if isinstance(entry, tuple) else function(entry)
+        for entry in operands
+    )
+
+
+class Trace(ABC):
+    """What calling an op on variables means: add a node, compute at once, infer types only, or lower to loops."""
+
+    @abstractmethod
+    def apply(self, op: Op, operands: Operands, attributes: Attributes) -> tuple[Variable, ...]: ...
+
+    def literal(self, array: Array) -> Variable:
+        """A variable for a number or array that was passed straight to an op."""
+        return Variable(self, "constant", TensorType.of(array), array=array)
+
+    def locate_size(self, name: str) -> tuple[Variable, int] | None:
+        """A variable and one of its axes whose size goes by `name`."""
+        return None
+
+
+class Node:
+    """One application of an op."""
+
+    __slots__ = ("attributes", "inputs", "name", "op", "operands", "outputs", "serial")
+
+    def __init__(self, op: Op, operands: Operands, attributes: Attributes, name: str) -> None:
+        self.op, self.operands, self.attributes, self.name = op, operands, attributes, name
+        self.inputs: list[Variable] = flatten(operands)
+        self.outputs: tuple[Variable, ...] = ()
+        self.serial = next(_serials)
+
+    def __repr__(self) -> str:
+        return f"{self.op.name} node {self.name or self.outputs[0].name!r}"
+
+
+def _operator(op: str, reflected: bool = False) -> Callable[[Variable, Any], Variable]:
+    # Looked up at each call, because the catalogue is built on top of this module.
+    def method(self: Variable, other: Any) -> Variable:
+        result: Variable = OPS[op](other, self) if reflected else OPS[op](self, other)
+        return result
+
+    return method
+
+
+def _unary_operator(op: str) -> Callable[[Variable], Variable]:
+    def method(self: Variable) -> Variable:
+        result: Variable = OPS[op](self)
+        return result
+
+    return method
+
+
+class Variable:
+    """A named tensor of a graph. Operators, indexing and `unfreeze.ops` make new variables from it.
+
+    `==` compares identity, so that variables can be keys; `ops.equal` compares elements.
+    """
+
+    __slots__ = ("_array", "_kind", "_name", "_node", "_trace", "_type")
+    __array_ufunc__ = None  # makes `array + variable` call __radd__
+
+    def __init__(
+        self, trace: Trace, kind: Kind, type: TensorType, *, node: Node | None = None, array: Array | None = None
+    ) -> None:
+        self._trace, self._kind, self._type, self._node, self._array = trace, kind, type, node, array
+        self._name = ""
+
+    @property
+    def name(self) -> str:
+        return self._name
+
+    @property
+    def kind(self) -> Kind:
+        return self._kind
+
+    @property
+    def dtype(self) -> DType:
+        return self._type.dtype
+
+    @property
+    def shape(self) -> tuple[int | str | None, ...] | None:
+        """Each size is an int, a name (or a formula over names) or None. The shape is None if the rank is unknown."""
+        return None if self._type.sizes is None else tuple(map(sizes.public_size, self._type.sizes))
+
+    @property
+    def value(self) -> Array:
+        """A read-only snapshot of a parameter or constant. Assign to change it."""
+        if self._array is None:
+            raise GraphError(f"{self.name!r} is a {self.kind}, and only parameters and constants hold a value; use run")
+        snapshot = self._array.copy() if self.kind == "parameter" else self._array.view()
+        snapshot.flags.writeable = False
+        return snapshot
+
+    @value.setter
+    def value(self, data: Any) -> None:
+        self._graph.assign(self, data)
+
+    def rename(self, name: str) -> Variable:
+        self._graph.rename(self, name)
+        return self
+
+    @property
+    def _graph(self) -> GraphData:
+        from unfreeze.core.graph import GraphData
+
+        if not isinstance(self._trace, GraphData):
+            raise GraphError("this variable exists only inside an op, and belongs to no graph")
+        return self._trace
+
+    def __repr__(self) -> str:
+        return f"<{self.kind} {self.name!r}: {self._type}>"
+
+    def __getitem__(self, key: Any) -> Variable:
+        from unfreeze.core.subscript import subscript
+
+        return subscript(self, key)
+
+    def _has_no_data(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise GraphError(
+            f"{self.name!r} is a variable and has no data of its own; use graph.run, or .value of a weight"
+        )
+
+    __bool__ = __array__ = __float__ = _has_no_data
+
+    def __iter__(self) -> Iterator[Variable]:
+        if not self.shape or not isinstance(length := self.shape[0], int):
+            raise GraphError(f"cannot iterate over {self!r}: expected a first axis of known size")
+        return (self[index] for index in range(length))
+
+    __add__, __radd__ = _operator("add"), _operator("add", True)
+    __sub__, __rsub__ = _operator("subtract"), _operator("subtract", True)
+    __mul__, __rmul__ = _operator("multiply"), _operator("multiply", True)
+    __truediv__, __rtruediv__ = _operator("divide"), _operator("divide", True)
+    __floordiv__, __rfloordiv__ = _operator("floor_divide"), _operator("floor_divide", True)
+    __mod__, __rmod__ = _operator("mod"), _operator("mod", True)
+    __pow__, __rpow__ = _operator("power"), _operator("power", True)
+    __matmul__, __rmatmul__ = _operator("matmul"), _operator("matmul", True)
+    __and__, __rand__ = _operator("logical_and"), _operator("logical_and", True)
+    __or__, __ror__ = _operator("logical_or"), _operator("logical_or", True)
+    __lt__, __le__ = _operator("less"), _operator("less_equal")
+    __gt__, __ge__ = _operator("greater"), _operator("greater_equal")
+    __neg__, __abs__, __invert__ = _unary_operator("negative"), _unary_operator("abs"), _unary_operator("logical_not")
+
+
+def rank(variable: Variable) -> int:
+    """Raises UndecidedError, which puts the rule that asked off until the first feeds arrive."""
+    return variable._type.ndim

@@ -1,0 +1,28 @@
+"""Walks over a graph, without recursion."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterable
+
+from unfreeze.core.variable import Node, Variable
+
+
+def nodes_between(inputs: Iterable[Variable], outputs: Iterable[Variable]) -> list[Node]:
+    """The nodes that `outputs` depend on when `inputs` are given, in the order in which they were added."""
+    seen, found = set(inputs), set()
+    pending = list(outputs)
+    while pending:
+        variable = pending.pop()
+        if variable not in seen:
+            seen.add(variable)
+            if variable._node is not None and variable._node not in found:
+                found.add(variable._node)
+                pending.extend(variable._node.inputs)
+    return sorted(found, key=lambda node: node.serial)
+
+
+def leaves(nodes: Collection[Node], outputs: Iterable[Variable]) -> list[Variable]:
+    """The variables that `nodes` and `outputs` need, and that none of `nodes` computes."""
+    computed = {variable for node in nodes for variable in node.outputs}
+    needed = dict.fromkeys([*(variable for node in nodes for variable in node.inputs), *outputs])
+    return [variable for variable in needed if variable not in computed]

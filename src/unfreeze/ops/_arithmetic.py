@@ -1,0 +1,171 @@
+"""Arithmetic, element by element, with NumPy's broadcasting."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from unfreeze.core import dtypes, sizes
+from unfreeze.core.op import composite, no_gradient, primitive
+from unfreeze.core.schema import Exponent, Float, Integer, Number, Tensor
+from unfreeze.core.sizes import Size
+from unfreeze.ops._logic import equal, where
+from unfreeze.ops._rules import broadcast, same
+from unfreeze.ops._transcendental import log
+
+
+@primitive(broadcast, lambda g, out, x, y: (g, g), broadcasts=True, on_sizes=True)
+def add(x: Number, y: Number) -> Tensor:
+    """`x + y`. Integers wrap around."""
+    return np.add(x, y)
+
+
+@primitive(broadcast, lambda g, out, x, y: (g, -g), broadcasts=True, on_sizes=True)
+def subtract(x: Number, y: Number) -> Tensor:
+    """`x - y`."""
+    return np.subtract(x, y)
+
+
+@primitive(broadcast, lambda g, out, x, y: (g * y, g * x), broadcasts=True, on_sizes=True)
+def multiply(x: Number, y: Number) -> Tensor:
+    """`x * y`."""
+    return np.multiply(x, y)
+
+
+def _divide_gradient(g: Tensor, out: Tensor, x: Tensor, y: Tensor) -> Any:
+    scaled = g / y
+    return scaled, -(scaled * out)
+
+
+@primitive(broadcast, _divide_gradient, broadcasts=True)
+def divide(x: Float, y: Float) -> Tensor:
+    """`x / y` for floats. For integers see `floor_divide` and `truncate_divide`."""
+    return np.divide(x, y)
+
+
+def _floor_divide_sizes(x: Size, y: Size) -> Size | None:
+    return x // y if sizes.is_nonnegative(y - 1) else None
+
+
+def _truncate_divide_sizes(x: Size, y: Size) -> Size | None:
+    return _floor_divide_sizes(x, y) if sizes.is_nonnegative(x) else None
+
+
+def _mod_sizes(x: Size, y: Size) -> Size | None:
+    return x % y if sizes.is_nonnegative(y - 1) else None
+
+
+@primitive(broadcast, no_gradient, on_sizes=np.frompyfunc(_floor_divide_sizes, 2, 1))
+def floor_divide(x: Number, y: Number) -> Tensor:
+    """`x // y`, rounded down. Integer division by zero gives 0."""
+    return np.floor_divide(x, y)
+
+
+@primitive(broadcast, on_sizes=np.frompyfunc(_truncate_divide_sizes, 2, 1))
+def truncate_divide(x: Integer, y: Integer) -> Tensor:
+    """Integer division rounded toward zero, as in C. Division by zero gives 0."""
+    return np.floor_divide(x - np.fmod(x, y), y)
+
+
+@primitive(
+    broadcast, lambda g, out, x, y: (g, -g * (x // y)), broadcasts=True, on_sizes=np.frompyfunc(_mod_sizes, 2, 1)
+)
+def mod(x: Number, y: Number) -> Tensor:
+    """The remainder with the sign of the divisor, like Python's `%`. For integers, `mod(x, 0)` is 0."""
+    return np.mod(x, y)
+
+
+def _fmod_gradient(g: Tensor, out: Tensor, x: Tensor, y: Tensor) -> Any:
+    return g, -g * sign(x) * sign(y) * (abs(x) // abs(y))
+
+
+@primitive(broadcast, _fmod_gradient, broadcasts=True)
+def fmod(x: Number, y: Number) -> Tensor:
+    """The remainder with the sign of the dividend, as in C. For integers, `fmod(x, 0)` is 0."""
+    return np.fmod(x, y)
+
+
+@primitive(same, lambda g, out, x: -g, on_sizes=True)
+def negative(x: Number) -> Tensor:
+    """`-x`."""
+    return np.negative(x)
+
+
+@primitive(same, lambda g, out, x: g * sign(x))
+def abs(x: Number) -> Tensor:
+    """The absolute value. Its gradient at 0 is 0."""
+    return np.abs(x)
+
+
+@primitive(same, no_gradient)
+def sign(x: Number) -> Tensor:
+    """-1, 0 or 1, and NaN for NaN."""
+    return np.sign(x)
+
+
+@primitive(same, no_gradient)
+def floor(x: Float) -> Tensor:
+    """The largest whole number not above `x`."""
+    return np.floor(x)
+
+
+@composite(no_gradient)
+def ceil(x: Float) -> Tensor:
+    """The smallest whole number not below `x`."""
+    return -floor(-x)
+
+
+def _power_gradient(g: Tensor, out: Tensor, x: Tensor, y: Tensor) -> Any:
+    # Both formulas are 0 * inf at x = 0, where the limit is 0. Masking their arguments keeps higher derivatives finite too.
+    at_zero = equal(x, 0)
+    by_base = y * where(equal(y, 0) & at_zero, 1, x) ** (y - 1)
+    return g * by_base, g * out * log(where(at_zero & (y >= 0), 1, x))
+
+
+@primitive(broadcast, _power_gradient, broadcasts=True)
+def power(x: Number, y: Exponent) -> Tensor:
+    """`x ** y`. An integer to a negative power is rounded toward zero."""
+    if dtypes.is_float(x.dtype):
+        return np.power(x, y)
+    is_unit = (x == 1) | (x == -1)
+    return np.where(y < 0, np.power(x, y & 1) * is_unit, np.power(x, np.maximum(y, 0)))
+
+
+@composite()
+def square(x: Number) -> Tensor:
+    """`x * x`."""
+    return x * x
+
+
+@composite()
+def reciprocal(x: Float) -> Tensor:
+    """`1 / x`."""
+    return 1 / x
+
+
+def _share_between(g: Tensor, tied: Tensor, x_loses: Tensor, y_loses: Tensor) -> Any:
+    share = where(tied, g / 2, g)
+    return where(x_loses, 0, share), where(y_loses, 0, share)
+
+
+@primitive(
+    broadcast,
+    lambda g, out, x, y: _share_between(g, equal(x, y), x < y, y < x),
+    broadcasts=True,
+    on_sizes=np.frompyfunc(sizes.maximum, 2, 1),
+)
+def maximum(x: Number, y: Number) -> Tensor:
+    """The larger of two, and NaN if either is. Tied operands share the gradient equally."""
+    return np.maximum(x, y)
+
+
+@primitive(
+    broadcast,
+    lambda g, out, x, y: _share_between(g, equal(x, y), x > y, y > x),
+    broadcasts=True,
+    on_sizes=np.frompyfunc(sizes.minimum, 2, 1),
+)
+def minimum(x: Number, y: Number) -> Tensor:
+    """The smaller of two, and NaN if either is. Tied operands share the gradient equally."""
+    return np.minimum(x, y)

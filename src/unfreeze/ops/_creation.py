@@ -1,0 +1,101 @@
+"""Ops that make tensors, read their shapes or change their dtype."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import numpy as np
+
+from unfreeze.core import assumptions, dtypes, sizes
+from unfreeze.core.dtypes import DType
+from unfreeze.core.op import composite, no_gradient, primitive
+from unfreeze.core.schema import Axes, DTypeLike, Indices, Like, Tensor
+from unfreeze.core.types import TensorType, normalize_axes
+from unfreeze.ops._rules import same, shape_from
+
+
+def _cast_gradient(g: Tensor, out: Tensor, x: Tensor, dtype: DType) -> Tensor:
+    return cast(g, x.dtype)
+
+
+def _cast_sizes(x: Tensor, dtype: DType) -> Any:
+    return np.full(x.shape, None) if dtype == dtypes.BOOL else x
+
+
+@primitive(lambda x, dtype: TensorType(dtype, x.shape), _cast_gradient, on_sizes=_cast_sizes)
+def cast(x: Tensor, dtype: DTypeLike) -> Tensor:
+    """`x` as another dtype. Floats become integers by truncation; those out of range saturate, and NaN gives 0."""
+    if not (dtypes.is_float(x.dtype) and dtype.kind in "iu"):
+        return x.astype(dtype, copy=False)
+    # NumPy leaves these cases to the processor.
+    low, high = np.iinfo(dtype).min, np.iinfo(dtype).max
+    wide = x.astype(np.float64)
+    inside = np.where((wide > low) & (wide < high), wide, 0).astype(dtype)
+    return np.where(wide <= low, dtype.type(low), np.where(wide >= high, dtype.type(high), inside))
+
+
+@primitive(same, lambda g, out, x: g, on_sizes=True)
+def identity(x: Tensor) -> Tensor:
+    """`x` under a new name."""
+    return x
+
+
+@primitive(same, no_gradient, on_sizes=True)
+def stop_gradient(x: Tensor) -> Tensor:
+    """`x`, as a constant to autodiff."""
+    return x
+
+
+@primitive(lambda x: TensorType(dtypes.INT64, (x.ndim,), x.shape))
+def shape(x: Like) -> Tensor:
+    """The shape of `x` as an int64 vector."""
+    return np.array(x.shape, np.int64)
+
+
+def _size_type(x: TensorType, axis: Axes) -> TensorType:
+    return TensorType(dtypes.INT64, (), (sizes.product(x.shape[a] for a in normalize_axes(axis, x.ndim)),))
+
+
+@primitive(_size_type)
+def size(x: Like, axis: Axes = None) -> Tensor:
+    """The number of elements along `axis` (by default all axes), as an int64 scalar."""
+    return np.int64(math.prod(x.shape[a] for a in normalize_axes(axis, x.ndim)))
+
+
+def _fill_like_type(x: TensorType, value: TensorType) -> TensorType:
+    assumptions.require_equal(value.ndim, 0, "the rank of value and that of a scalar")
+    return value.with_shape(x.shape)
+
+
+def _fill_like_gradient(g: Tensor, out: Tensor, x: Tensor, value: Tensor) -> Any:
+    return None, g
+
+
+@primitive(_fill_like_type, _fill_like_gradient, broadcasts=True)
+def fill_like(x: Like, value: Tensor) -> Tensor:
+    """The scalar `value`, repeated to the shape of `x`. The result has the dtype of `value`."""
+    return np.full(x.shape, value, value.dtype)
+
+
+@composite(no_gradient)
+def zeros_like(x: Like, dtype: DTypeLike | None = None) -> Tensor:
+    """Zeros with the shape of `x`, and its dtype unless another is given. The values of `x` are never read."""
+    return fill_like(x, np.zeros((), x.dtype if dtype is None else dtype))
+
+
+@composite(no_gradient)
+def ones_like(x: Like, dtype: DTypeLike | None = None) -> Tensor:
+    """Ones with the shape of `x`, and its dtype unless another is given."""
+    return fill_like(x, np.ones((), x.dtype if dtype is None else dtype))
+
+
+def _iota_type(count: TensorType) -> TensorType:
+    assumptions.require_equal(count.ndim, 0, "the rank of count and that of a scalar")
+    return TensorType(dtypes.INT64, shape_from(count))
+
+
+@primitive(_iota_type)
+def iota(count: Indices) -> Tensor:
+    """The int64 vector 0, 1, ..., `count - 1`."""
+    return np.arange(count, dtype=np.int64)

@@ -1,0 +1,94 @@
+"""Comparisons, boolean algebra and selection."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from unfreeze.core import assumptions
+from unfreeze.core.op import composite, primitive
+from unfreeze.core.schema import Float, Mask, Number, Tensor
+from unfreeze.core.sizes import Size
+from unfreeze.ops._rules import broadcast, predicate
+
+
+def _on_sizes(decide: Callable[[Size, Size], bool | None]) -> Callable[..., Any]:
+    return np.frompyfunc(decide, 2, 1)
+
+
+@primitive(predicate, on_sizes=_on_sizes(assumptions.are_equal))
+def equal(x: Tensor, y: Tensor) -> Tensor:
+    """`x == y`, element by element. NaN equals nothing."""
+    return np.equal(x, y)
+
+
+@composite()
+def not_equal(x: Tensor, y: Tensor) -> Tensor:
+    """`x != y`, element by element. NaN differs from everything."""
+    return ~equal(x, y)
+
+
+@primitive(predicate, on_sizes=_on_sizes(lambda x, y: assumptions.is_nonnegative(x - y - 1)))
+def greater(x: Number, y: Number) -> Tensor:
+    """`x > y`; false where either is NaN."""
+    return np.greater(x, y)
+
+
+@primitive(predicate, on_sizes=_on_sizes(lambda x, y: assumptions.is_nonnegative(x - y)))
+def greater_equal(x: Number, y: Number) -> Tensor:
+    """`x >= y`; false where either is NaN."""
+    return np.greater_equal(x, y)
+
+
+@composite()
+def less(x: Number, y: Number) -> Tensor:
+    """`x < y`; false where either is NaN."""
+    return greater(y, x)
+
+
+@composite()
+def less_equal(x: Number, y: Number) -> Tensor:
+    """`x <= y`; false where either is NaN."""
+    return greater_equal(y, x)
+
+
+@primitive(predicate)
+def logical_and(x: Mask, y: Mask) -> Tensor:
+    """True where both are."""
+    return np.logical_and(x, y)
+
+
+@primitive(predicate)
+def logical_or(x: Mask, y: Mask) -> Tensor:
+    """True where either is."""
+    return np.logical_or(x, y)
+
+
+@primitive(predicate)
+def logical_not(x: Mask) -> Tensor:
+    """True where `x` is false."""
+    return np.logical_not(x)
+
+
+@composite()
+def isnan(x: Float) -> Tensor:
+    """True where `x` is NaN."""
+    return not_equal(x, x)
+
+
+@composite()
+def isfinite(x: Float) -> Tensor:
+    """True where `x` is neither infinite nor NaN."""
+    return abs(x) < np.inf
+
+
+def _where_gradient(g: Tensor, out: Tensor, condition: Tensor, x: Tensor, y: Tensor) -> Any:
+    return None, where(condition, g, 0), where(condition, 0, g)
+
+
+@primitive(broadcast, _where_gradient, broadcasts=True, on_sizes=True)
+def where(condition: Mask, x: Tensor, y: Tensor) -> Tensor:
+    """`x` where `condition` holds, and `y` elsewhere."""
+    return np.where(condition, x, y)

@@ -1,0 +1,80 @@
+"""Ops that combine the elements along some axes."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from unfreeze.core import assumptions, dtypes
+from unfreeze.core.op import composite, primitive
+from unfreeze.core.schema import Axes, Float, Mask, Number, Tensor
+from unfreeze.core.types import TensorType, normalize_axes, normalize_axis
+from unfreeze.ops._creation import cast, shape, size
+from unfreeze.ops._logic import equal, isnan, where
+from unfreeze.ops._shapes import accurate_sum, broadcast_to, expand_dims
+
+
+def _reduced(x: TensorType, axis: Axes, keepdims: bool) -> TensorType:
+    axes = normalize_axes(axis, x.ndim)
+    return x.with_shape([1 if a in axes else extent for a, extent in enumerate(x.shape) if keepdims or a not in axes])
+
+
+def _aligned(result: Tensor, axis: Axes, keepdims: bool) -> Tensor:
+    """A reduction's result, shaped to broadcast against its operand."""
+    return result if keepdims or axis is None else expand_dims(result, axis)
+
+
+@primitive(_reduced, lambda g, out, x, axis, keepdims: broadcast_to(_aligned(g, axis, keepdims), shape(x)))
+def sum(x: Number, axis: Axes = None, keepdims: bool = False) -> Tensor:
+    """The sum along `axis` (by default all axes), in the dtype of `x`. Floats are added up in float64."""
+    return accurate_sum(x, normalize_axes(axis, x.ndim), keepdims)
+
+
+@composite()
+def mean(x: Float, axis: Axes = None, keepdims: bool = False) -> Tensor:
+    """The average along `axis`; NaN for no elements."""
+    if x.dtype.itemsize < 4:  # the sum, or even the count, would overflow
+        return cast(mean(cast(x, dtypes.FLOAT32), axis, keepdims), x.dtype)
+    return sum(x, axis, keepdims) / cast(size(x, axis), x.dtype)
+
+
+def _extremum_gradient(g: Tensor, out: Tensor, x: Tensor, axis: Axes, keepdims: bool) -> Tensor:
+    wins = equal(x, _aligned(out, axis, keepdims)) | isnan(x)
+    return where(wins, _aligned(g, axis, keepdims) / sum(cast(wins, x.dtype), axis, keepdims=True), 0)
+
+
+@primitive(_reduced, _extremum_gradient)
+def max(x: Tensor, axis: Axes = None, keepdims: bool = False) -> Tensor:
+    """The largest element: NaN if there is one, and the dtype's lowest value for no elements. Ties share the gradient."""
+    return np.max(x, normalize_axes(axis, x.ndim), keepdims=keepdims, initial=dtypes.lowest(x.dtype))
+
+
+@primitive(_reduced, _extremum_gradient)
+def min(x: Tensor, axis: Axes = None, keepdims: bool = False) -> Tensor:
+    """The smallest element: NaN if there is one, and the dtype's highest value for no elements. Ties share the gradient."""
+    return np.min(x, normalize_axes(axis, x.ndim), keepdims=keepdims, initial=dtypes.highest(x.dtype))
+
+
+@composite()
+def any(x: Mask, axis: Axes = None, keepdims: bool = False) -> Tensor:
+    """Whether at least one element is true."""
+    return max(x, axis, keepdims)
+
+
+@composite()
+def all(x: Mask, axis: Axes = None, keepdims: bool = False) -> Tensor:
+    """Whether every element is true."""
+    return min(x, axis, keepdims)
+
+
+def _argmax_type(x: TensorType, axis: int | None, keepdims: bool) -> Any:
+    for position in range(x.ndim) if axis is None else (normalize_axis(axis, x.ndim),):
+        assumptions.require_at_least(x.shape[position], 1, f"the size of axis {position}")
+    return TensorType(dtypes.INT64, _reduced(x, axis, keepdims).shape)
+
+
+@primitive(_argmax_type)
+def argmax(x: Number, axis: int | None = None, keepdims: bool = False) -> Tensor:
+    """The int64 position of the first largest element, or of the first NaN. Without `axis`, `x` is read flat."""
+    return np.argmax(x, axis, keepdims=keepdims).astype(np.int64)
