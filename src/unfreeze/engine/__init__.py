@@ -1,0 +1,1 @@
+"""Runs programs: op by op with NumPy, or compiled to machine code."""

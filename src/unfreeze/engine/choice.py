@@ -1,0 +1,50 @@
+"""Picks the engine for a program."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from functools import cached_property
+from typing import TYPE_CHECKING, Literal, TypeAlias, get_args
+
+from unfreeze.core.dtypes import Array
+from unfreeze.core.errors import EngineError
+from unfreeze.core.program import Program
+from unfreeze.engine.reference import Interpreter
+
+if TYPE_CHECKING:
+    from unfreeze.engine.compiled import CompiledProgram
+
+Engine: TypeAlias = Literal["auto", "compiled", "reference"]
+
+_WORTH_COMPILING = 2**16
+"""Elements, stored and fed. The choice never depends on timing, so equal calls give equal bits."""
+
+
+def require_engine(engine: str) -> None:
+    if engine not in get_args(Engine):
+        raise EngineError(f"expected engine to be 'auto', 'compiled' or 'reference', got {engine!r}")
+
+
+class Runner:
+    """A program, with what each engine has prepared for it so far."""
+
+    def __init__(self, program: Program) -> None:
+        self.program = program
+        self._stored_elements = sum(variable._array.size for variable in program.stored if variable._array is not None)
+
+    @cached_property
+    def interpreted(self) -> Callable[[Sequence[Array]], list[Array]]:
+        return Interpreter(self.program)
+
+    @cached_property
+    def compiled(self) -> CompiledProgram:
+        from unfreeze.engine.compiled import CompiledProgram  # loads LLVM, which takes a while
+
+        return CompiledProgram(self.program)
+
+    def __call__(self, inputs: Sequence[Array], engine: Engine) -> list[Array]:
+        if engine == "auto":
+            large = self._stored_elements + sum(array.size for array in inputs) >= _WORTH_COMPILING
+            engine = "compiled" if large or self.program.updates else "reference"
+        require_engine(engine)
+        return self.compiled(inputs) if engine == "compiled" else self.interpreted(inputs)

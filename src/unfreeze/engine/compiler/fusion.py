@@ -1,0 +1,200 @@
+"""Gathers stored values into groups that one kernel computes.
+
+A row group works through its members one row at a time, so a softmax or a layer norm reads memory once however it was
+spelled. A product's group applies its other members to each strip of the result while that is still in cache.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+
+from unfreeze.core import sizes
+from unfreeze.engine.compiler.loops import (
+    Buffer,
+    Counter,
+    Expr,
+    Guard,
+    Index,
+    Load,
+    Reduce,
+    buffers_read,
+    flat_offset,
+    walk,
+)
+from unfreeze.engine.compiler.products import Product
+from unfreeze.engine.compiler.values import Read, Shape, Value
+
+_LARGEST_GROUP = 24
+_SERIAL_ELEMENTS = 2**15
+
+
+def reader(homes: Mapping[Value, Buffer]) -> Read:
+    """Builds elements: a load for a value that has a home, and the inlined expression for any other."""
+    done: dict[tuple[Value, Index], Expr] = {}
+
+    def read(value: Value, index: Index) -> Expr:
+        if (value, index) not in done:
+            if value in homes:
+                done[value, index] = Load(value.dtype, homes[value], flat_offset(index, value.shape))
+            else:
+                assert value.element is not None
+                done[value, index] = value.element(read, index)
+        return done[value, index]
+
+    return read
+
+
+def counters_over(shape: Shape) -> tuple[tuple[Counter, ...], Index]:
+    """A counter for each axis longer than 1, named by position so that stages agree, and the index that they make."""
+    counters: list[Counter] = []
+    index: list[sizes.Size] = []
+    for extent in shape:
+        if extent != 1:
+            counters.append(Counter(f"i{len(counters)}", extent))
+        index.append(0 if extent == 1 else counters[-1].size())
+    return tuple(counters), tuple(index)
+
+
+@dataclass(eq=False)
+class Stage:
+    """`buffer[counters] = expr`."""
+
+    buffer: Buffer
+    counters: tuple[Counter, ...]
+    expr: Expr
+    reduces_rows: bool = False
+
+    @staticmethod
+    def of(value: Value, homes: Mapping[Value, Buffer]) -> Stage:
+        assert value.element is not None
+        counters, index = counters_over(value.shape)
+        return Stage(homes[value], counters, value.element(reader(homes), index), value.reduces_rows)
+
+    @cached_property
+    def shape(self) -> Shape:
+        return tuple(counter.extent for counter in self.counters)
+
+    @cached_property
+    def offset(self) -> sizes.Size:
+        return flat_offset([counter.size() for counter in self.counters], self.shape)
+
+    @cached_property
+    def reads(self) -> set[Buffer]:
+        return buffers_read(self.expr)
+
+    @property
+    def reduces(self) -> bool:
+        return isinstance(self.expr, Reduce)
+
+    def loads(self, buffers: Mapping[Buffer, object] | set[Buffer]) -> Iterator[Load]:
+        return (expr for expr in walk(self.expr) if isinstance(expr, Load) and expr.buffer in buffers)
+
+    def reads_under_guard(self, buffers: set[Buffer]) -> bool:
+        return not buffers.isdisjoint(
+            buffers_read(*(expr.inside for expr in walk(self.expr) if isinstance(expr, Guard)))
+        )
+
+    def reads_in_place(self, buffers: set[Buffer]) -> bool:
+        """Whether each element needs only the element at its own offset from `buffers`."""
+        return all(load.offset == self.offset for load in self.loads(buffers)) and not self.reads_under_guard(buffers)
+
+
+@dataclass(eq=False)
+class Group:
+    """`anchor` is a value with a plan of its own, or None for a row group."""
+
+    anchor: Value | None
+    reads: set[Buffer]
+    writes: set[Buffer]
+    rows: Shape = ()
+    stages: list[Stage] = field(default_factory=list)
+
+    @staticmethod
+    def starting_with(stage: Stage) -> Group:
+        return Group(
+            None, set(stage.reads), {stage.buffer}, stage.shape if stage.reduces_rows else stage.shape[:-1], [stage]
+        )
+
+    def add(self, stage: Stage) -> None:
+        self.stages.append(stage)
+        self.reads |= stage.reads
+        self.writes.add(stage.buffer)
+
+    def accepts(self, stage: Stage) -> bool:
+        if len(self.stages) >= _LARGEST_GROUP:
+            return False
+        if self.anchor is None:
+            return self._accepts_by_rows(stage)
+        return (
+            isinstance(self.anchor.plan, Product)
+            and not stage.reduces
+            and sizes.product(stage.shape) == self.anchor.size
+            and self.anchor.plan.columns in (1, *stage.shape[-1:])
+            and stage.reads_in_place(self.writes)
+        )
+
+    def _accepts_by_rows(self, stage: Stage) -> bool:
+        per_row = stage.shape == self.rows and (stage.reduces_rows or not stage.reduces)
+        if not per_row and (stage.reduces_rows or stage.shape[:-1] != self.rows or stage.reduces):
+            return False
+        if self.is_one_loop(stage):
+            return True
+        if not self.rows:  # a single row cannot be shared between threads
+            lengths = [sizes.product(member.shape) for member in (*self.stages, stage)]
+            if not all(isinstance(length, int) and length <= _SERIAL_ELEMENTS for length in lengths):
+                return False
+        if any(member.reduces and not member.reduces_rows for member in self.stages) or stage.reads_under_guard(
+            self.writes
+        ):
+            return False
+        counters = stage.counters[: len(self.rows)]
+        row = flat_offset([counter.size() for counter in counters], self.rows)
+        length = {member.buffer: sizes.product(member.shape[len(self.rows) :]) for member in self.stages}
+        return all(
+            sizes.atoms(load.offset - row * length[load.buffer]).isdisjoint(counters) for load in stage.loads(length)
+        )
+
+    def is_one_loop(self, *more: Stage) -> bool:
+        """Whether the members, and `more`, can all be computed element by element."""
+        stages = (*self.stages, *more)
+        same_loop = all(stage.shape == stages[0].shape and not stage.reduces_rows for stage in stages)
+        return self.anchor is None and same_loop and all(stage.reads_in_place(self.writes) for stage in stages[1:])
+
+
+class Fuser:
+    """Takes stages in an order in which they can run, and puts each into the latest group that it depends on if it can."""
+
+    def __init__(self) -> None:
+        self.groups: list[Group] = []
+        self._producer: dict[Buffer, int] = {}
+        self._first_open = 0
+
+    def append(self, group: Group) -> None:
+        self._producer.update(dict.fromkeys(group.writes, len(self.groups)))
+        self.groups.append(group)
+
+    def close(self) -> int:
+        """Nothing more may join the groups so far. Returns how many they are."""
+        self._first_open = len(self.groups)
+        return self._first_open
+
+    def add(self, stage: Stage) -> None:
+        latest = max((self._producer.get(buffer, -1) for buffer in stage.reads), default=-1)
+        last = len(self.groups) - 1
+        if latest >= self._first_open and self.groups[latest].accepts(stage):
+            position = latest
+        elif last >= self._first_open and self._is_sibling(self.groups[last], stage):
+            position = last
+        else:
+            self.append(Group.starting_with(stage))
+            return
+        self.groups[position].add(stage)
+        self._producer[stage.buffer] = position
+
+    @staticmethod
+    def _is_sibling(group: Group, stage: Stage) -> bool:
+        """Whether one loop could serve both, and save reading an input twice."""
+        shared = any(sizes.product(buffer.shape) != 1 for buffer in group.reads & stage.reads)
+        return shared and not stage.reduces and group.is_one_loop(stage) and group.accepts(stage)

@@ -1,0 +1,280 @@
+"""The loop IR: scalar expressions over buffers, and the loops that store them. Indices are sizes of the core algebra."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal, TypeAlias
+
+from unfreeze.core import dtypes, sizes
+from unfreeze.core.dtypes import Array, DType
+from unfreeze.core.sizes import Atom, Size, Symbol
+
+Index: TypeAlias = tuple[Size, ...]
+Bounds: TypeAlias = tuple[tuple[Size, Size], ...]
+"""Pairs `(index, extent)`, each of which demands `0 <= index < extent`."""
+
+THREADS, THREAD = Symbol("threads"), Symbol("thread")
+_buffer_numbers = itertools.count()
+
+
+@dataclass(eq=False)
+class Buffer:
+    """Row-major memory. Scratch belongs to one step, and has a part for each thread."""
+
+    dtype: DType
+    shape: tuple[Size, ...]
+    home: Literal["input", "output", "array", "arena", "status"] = "arena"
+    array: Array | None = None
+    number: int = field(default_factory=lambda: next(_buffer_numbers))
+
+    @property
+    def nbytes(self) -> Size:
+        return sizes.product(self.shape) * self.dtype.itemsize
+
+
+STATUS = Buffer(dtypes.INT64, (2,), "status")
+"""Whether a step has failed, and a number that says more."""
+
+
+def scratch(dtype: DType, length: Size) -> tuple[Buffer, Size]:
+    """A buffer with `length` elements for each thread, and where the running thread's begin."""
+    line = 128 // dtype.itemsize  # threads must not share a cache line, or a prefetched pair of them
+    stride = sizes.ceildiv(length, line) * line
+    return Buffer(dtype, (THREADS.size(), stride)), THREAD.size() * stride
+
+
+class Counter(Atom):
+    """A loop variable. Knowing that it stays below its extent lets the algebra remove divisions."""
+
+    extent: Size
+
+    def __new__(cls, name: str, extent: Size) -> Counter:
+        atom = super().__new__(cls, f"#{name}<{extent}>")
+        atom.extent, atom.upper_bounds = extent, (extent - 1,)
+        return atom
+
+
+class LoadedIndex(Atom):
+    """An index read from an int64 buffer whose elements have been checked."""
+
+    buffer: Buffer
+
+    def __new__(cls, buffer: Buffer, offset: Size) -> LoadedIndex:
+        atom = super().__new__(cls, f"@{buffer.number:012}[{offset}]")
+        atom.buffer, atom.args = buffer, (offset,)
+        return atom
+
+    def rebuild(self, args: Sequence[Size]) -> Size:
+        return LoadedIndex(self.buffer, args[0]).size()
+
+
+def flat_offset(index: Sequence[Size], shape: Sequence[Size]) -> Size:
+    offset: Size = 0
+    for position, extent in zip(index, shape, strict=True):
+        offset = offset * extent + position
+    return offset
+
+
+def unflatten(offset: Size, shape: Sequence[Size]) -> Index:
+    digits: list[Size] = []
+    for extent in reversed(shape[1:]):
+        quotient = sizes.floordiv(offset, extent)
+        digits.append(offset - quotient * extent)
+        offset = quotient
+    return (offset, *reversed(digits)) if shape else ()
+
+
+@dataclass(eq=False)
+class Expr:
+    """One element. Expressions compare by identity, so sharing a subexpression means computing it once."""
+
+    dtype: DType
+
+
+@dataclass(eq=False)
+class Const(Expr):
+    value: Any
+
+
+@dataclass(eq=False)
+class Position(Expr):
+    """The value of an index, as an int64."""
+
+    index: Size
+
+
+@dataclass(eq=False)
+class Load(Expr):
+    buffer: Buffer
+    offset: Size
+
+
+@dataclass(eq=False)
+class Apply(Expr):
+    function: str
+    args: tuple[Expr, ...]
+
+
+@dataclass(eq=False)
+class Guard(Expr):
+    """`inside` where all bounds hold, and `outside` elsewhere. `inside` reads no memory where they do not."""
+
+    bounds: Bounds
+    inside: Expr
+    outside: Expr
+
+
+@dataclass(eq=False)
+class Reduce(Expr):
+    function: Literal["add", "maximum", "minimum"]
+    counters: tuple[Counter, ...]
+    term: Expr
+
+
+@dataclass(eq=False)
+class Temp(Expr):
+    """Stands for the value of the `Let` that sets it."""
+
+
+def guarded(bounds: Bounds, inside: Expr, outside: Expr) -> Expr:
+    open_bounds = tuple(bound for bound in bounds if not sizes.is_within(*bound))
+    return Guard(inside.dtype, open_bounds, inside, outside) if open_bounds else inside
+
+
+@dataclass
+class Let:
+    temp: Temp
+    value: Expr
+
+
+@dataclass
+class Store:
+    """In a vector loop, `offset` must advance by one with the counter."""
+
+    buffer: Buffer
+    offset: Size
+    value: Expr
+
+
+@dataclass
+class Require:
+    """Unless `condition` holds, writes the failure and `detail` to the status word and leaves the kernel."""
+
+    condition: Expr
+    detail: Expr
+
+
+@dataclass
+class Loop:
+    counter: Counter
+    body: list[Statement]
+    start: Size = 0
+    stop: Size | None = None
+    lanes: int = 1
+    """How many iterations run at once. `start` must be a multiple of it."""
+
+
+@dataclass
+class Tile:
+    """Multiplies a few rows by one packed panel, with the sums held in registers.
+
+    Each of `rows` is a load, or a guard around one with zeros outside. Rows and `panel` are functions of `tap` and `depth`.
+    """
+
+    rows: list[Expr]
+    panel: Load
+    width: int
+    tap: Counter
+    taps: tuple[Size, Size]
+    depth: Counter
+    depths: tuple[Size, Size]
+    target: Load
+    target_stride: Size
+    accumulate: Size
+    """Adds to the target unless this is 0."""
+
+
+Statement: TypeAlias = Let | Store | Require | Loop | Tile
+
+
+@dataclass
+class Kernel:
+    """Runs `body` once for each value of `task`, in any order and on any thread."""
+
+    task: Counter
+    body: list[Statement]
+    work: Size
+    """Roughly the cost of one task, in scalar operations."""
+
+
+def children(expr: Expr) -> tuple[Expr, ...]:
+    match expr:
+        case Apply():
+            return expr.args
+        case Guard():
+            return expr.inside, expr.outside
+        case Reduce():
+            return (expr.term,)
+    return ()
+
+
+def indices(expr: Expr) -> Sequence[Size]:
+    match expr:
+        case Load():
+            return (expr.offset,)
+        case Position():
+            return (expr.index,)
+        case Guard():
+            return [size for bound in expr.bounds for size in bound]
+    return ()
+
+
+def walk(*roots: Expr) -> Iterator[Expr]:
+    """Each distinct subexpression once."""
+    seen, pending = set(roots), list(dict.fromkeys(roots))
+    while pending:
+        yield (expr := pending.pop())
+        fresh = [child for child in dict.fromkeys(children(expr)) if child not in seen]
+        seen.update(fresh)
+        pending.extend(fresh)
+
+
+def buffers_read(*roots: Expr) -> set[Buffer]:
+    found = set()
+    for expr in walk(*roots):
+        if isinstance(expr, Load):
+            found.add(expr.buffer)
+        found.update(
+            atom.buffer for size in indices(expr) for atom in sizes.atoms(size) if isinstance(atom, LoadedIndex)
+        )
+    return found
+
+
+def rewrite(root: Expr, values: Mapping[Atom, Size], redirect: Callable[[Load], Expr] = lambda load: load) -> Expr:
+    """`root` with each load redirected, and then atoms replaced by their `values`."""
+    done: dict[Expr, Expr] = {}
+
+    def index(size: Size) -> Size:
+        return sizes.substitute(size, values)
+
+    def visit(expr: Expr) -> Expr:
+        if expr not in done:
+            match redirect(expr) if isinstance(expr, Load) else expr:
+                case Load() as load:
+                    done[expr] = replace(load, offset=index(load.offset))
+                case Position() as position:
+                    done[expr] = replace(position, index=index(position.index))
+                case Apply() as call:
+                    done[expr] = replace(call, args=tuple(map(visit, call.args)))
+                case Guard() as guard:
+                    bounds = tuple((index(position), index(extent)) for position, extent in guard.bounds)
+                    done[expr] = Guard(guard.dtype, bounds, visit(guard.inside), visit(guard.outside))
+                case Reduce() as reduction:
+                    done[expr] = replace(reduction, term=visit(reduction.term))
+                case other:
+                    done[expr] = other
+        return done[expr]
+
+    return visit(root)

@@ -1,0 +1,197 @@
+"""Replays a program for the sizes of some feeds: expands composites, folds constants, merges repeats and applies the rules."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from unfreeze.core import dtypes, sizes
+from unfreeze.core.assumptions import Assumptions, DataDependentSizeError
+from unfreeze.core.dtypes import Array, DType
+from unfreeze.core.op import Composite, Op, type_of
+from unfreeze.core.program import Program
+from unfreeze.core.sizes import Atom, Size, Symbol
+from unfreeze.core.types import TensorType
+from unfreeze.core.variable import Attributes, Node, Operands, Trace, Variable, flatten, map_operands
+from unfreeze.engine.compiler import values
+from unfreeze.engine.compiler.loops import Buffer
+from unfreeze.engine.compiler.products import Tiling
+from unfreeze.engine.compiler.rules import RULES, Site, size_table
+from unfreeze.engine.compiler.values import Value
+
+_FOLDED_GROWTH = 4096
+"""Folding may make a constant larger than its operands only up to this many elements."""
+
+
+class StageBreakError(Exception):
+    """The size of a result of `node` depends on data, so a compiled stage has to end before it."""
+
+    def __init__(self, node: Node) -> None:
+        super().__init__(node)
+        self.node = node
+
+
+@dataclass
+class KernelCall:
+    """A plan: the results of `op`, computed by its NumPy kernel. Each result is a value whose only input is the call."""
+
+    op: Op
+    operands: Operands
+    attributes: Attributes
+    node: Node
+    results: list[Buffer]
+
+
+@dataclass
+class Lowered:
+    inputs: list[Buffer]
+    symbols: dict[Atom, tuple[int, int]]
+    """For each size that is an argument of the plan, the input and the axis that have it."""
+    assumptions: Assumptions
+    outputs: list[Value]
+    gate: Value | None
+    updates: dict[Buffer, Value]
+
+
+def has_native_arithmetic(dtype: DType) -> bool:
+    return not dtypes.is_float(dtype) or dtype.itemsize >= 4
+
+
+class _Lowering(Trace):
+    def __init__(self, tiling: Tiling) -> None:
+        self.node: Node
+        self._tiling = tiling
+        self._values: dict[Variable, Value] = {}
+        self._seen: dict[Hashable, tuple[Variable, ...]] = {}
+
+    def bind(self, type: TensorType, value: Value) -> Variable:
+        variable = Variable(self, "result", type)
+        self._values[variable] = value
+        return variable
+
+    def value(self, variable: Variable) -> Value:
+        if variable not in self._values:
+            array = variable._array
+            self._values[variable] = size_table(variable._type) if array is None else values.constant(array)
+        return self._values[variable]
+
+    def literal(self, array: Array) -> Variable:
+        if array.size > 64:
+            return super().literal(array)
+        return self._seen.setdefault((array.dtype, array.shape, array.tobytes()), (super().literal(array),))[0]
+
+    def apply(self, op: Op, operands: Operands, attributes: Attributes) -> tuple[Variable, ...]:
+        if op.name in ("identity", "stop_gradient"):
+            return operands
+        key = (op, operands, repr(attributes))
+        if key not in self._seen:
+            self._seen[key] = (
+                op.expand(operands, attributes) if isinstance(op, Composite) else self._lower(op, operands, attributes)
+            )
+        return self._seen[key]
+
+    def _lower(self, op: Op, operands: Operands, attributes: Attributes) -> tuple[Variable, ...]:
+        types = map_operands(type_of, operands)
+        results = op.infer(types, attributes)
+        if any(result.sizes is None for result in results):
+            raise DataDependentSizeError
+        if all(result.contents is not None for result in results):
+            return tuple(map(self._from_contents, results))
+        if self._can_fold(op, operands, results):
+            arrays = map_operands(
+                lambda x: np.broadcast_to(x.dtype.type(0), x._type.static_shape) if x._array is None else x._array,
+                operands,
+            )
+            return tuple(map(self.literal, op.evaluate(arrays, attributes)))
+        inputs = map_operands(self.value, operands)
+        if op.name in RULES and all(has_native_arithmetic(item.dtype) for item in (*flatten(types), *results)):
+            value = RULES[op.name](Site(results[0], types, self.node, self._tiling), *inputs, **attributes)
+            if value is not None:
+                return (self.bind(results[0], value),)
+        buffers = [Buffer(result.dtype, result.shape) for result in results]
+        call = Value(
+            dtypes.BOOL, (0,), tuple(flatten(inputs)), plan=KernelCall(op, inputs, attributes, self.node, buffers)
+        )
+        return tuple(
+            self.bind(result, Value(buffer.dtype, buffer.shape, (call,), buffer=buffer))
+            for result, buffer in zip(results, buffers, strict=True)
+        )
+
+    def _from_contents(self, type: TensorType) -> Variable:
+        array = type.contents_array()
+        return (
+            self._seen.setdefault(type, (Variable(self, "result", type),))[0]
+            if array.dtype == object
+            else self.literal(array)
+        )
+
+    @staticmethod
+    def _can_fold(op: Op, operands: Operands, results: Sequence[TensorType]) -> bool:
+        budget = _FOLDED_GROWTH
+        for role, operand in op.schema.paired(operands):
+            if role.use == "type" and operand._type.static_shape is not None:
+                continue
+            if operand._array is None:
+                return False
+            budget += operand._array.size
+        return all(result.static_shape is not None and math.prod(result.static_shape) <= budget for result in results)
+
+
+def _input_buffers(
+    program: Program, shapes: Sequence[tuple[int, ...]]
+) -> tuple[list[Buffer], dict[Atom, tuple[int, int]]]:
+    """A declared number stays a number. Every other size becomes a symbol, one for all placeholder axes of one name."""
+    symbols: dict[Atom, tuple[int, int]] = {}
+    by_name: dict[Hashable, Size] = {}
+    buffers = []
+    for number, (variable, shape) in enumerate(zip(program.inputs, shapes, strict=True)):
+        extents = []
+        for axis, declared in enumerate(variable._type.sizes or [None] * len(shape)):
+            named = (
+                declared is not None and variable.kind == "placeholder" and isinstance(sizes.public_size(declared), str)
+            )
+            key = (declared, shape[axis]) if named else (number, axis, None)
+            if not isinstance(declared, int) and key not in by_name:
+                symbols[atom := Symbol(f"n{len(symbols)}")] = number, axis
+                by_name[key] = atom.size()
+            extents.append(declared if isinstance(declared, int) else by_name[key])
+        buffers.append(Buffer(variable.dtype, tuple(extents), "input"))
+    return buffers, symbols
+
+
+def lower(program: Program, shapes: Sequence[tuple[int, ...]], tiling: Tiling) -> Lowered:
+    """Raises StageBreakError at the first node whose sizes the shapes of the inputs do not determine."""
+    inputs, symbols = _input_buffers(program, shapes)
+    assumptions = Assumptions({atom: shapes[number][axis] for atom, (number, axis) in symbols.items()})
+    trace = _Lowering(tiling)
+    homes = dict(zip(program.inputs, inputs, strict=True))
+    twins: dict[Variable, Variable] = {}
+    for variable in (*program.stored, *program.updates):
+        assert variable._array is not None
+        if variable.kind == "constant":
+            twins[variable] = trace.literal(variable._array)
+        else:
+            homes[variable] = Buffer(variable.dtype, variable._array.shape, "array", variable._array)
+    for variable, buffer in homes.items():
+        twins[variable] = trace.bind(TensorType(buffer.dtype, buffer.shape), values.leaf(buffer))
+
+    with assumptions.active():
+        for node in program.nodes:
+            trace.node, operands = node, map_operands(twins.__getitem__, node.operands)
+            try:
+                with node.op.explaining_errors(operands, node):
+                    results = trace.apply(node.op, operands, node.attributes)
+            except DataDependentSizeError:
+                raise StageBreakError(node) from None
+            for variable, result in zip(node.outputs, results, strict=True):
+                twins.setdefault(variable, result)
+
+    def lowered(variable: Variable) -> Value:
+        return trace.value(twins[variable])
+
+    gate = None if program.gate is None else lowered(program.gate)
+    updates = {homes[target]: lowered(new) for target, new in program.updates.items()}
+    return Lowered(inputs, symbols, assumptions, list(map(lowered, program.outputs)), gate, updates)

@@ -1,0 +1,225 @@
+"""Builds the loop nest of each group, and of the values that have a plan of their own."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass
+
+from unfreeze.core import dtypes, sizes
+from unfreeze.core.sizes import Atom, Size
+from unfreeze.engine.compiler import loops
+from unfreeze.engine.compiler.fusion import Group, Stage, counters_over
+from unfreeze.engine.compiler.loops import (
+    Apply,
+    Buffer,
+    Const,
+    Counter,
+    Expr,
+    Kernel,
+    Let,
+    Load,
+    Loop,
+    Position,
+    Reduce,
+    Require,
+    Statement,
+    Store,
+    Temp,
+    flat_offset,
+    unflatten,
+)
+from unfreeze.engine.compiler.products import panel_element
+from unfreeze.engine.compiler.rules import IndexCheck, loaded_index
+from unfreeze.engine.compiler.values import Read, Value
+
+_CHUNK = 2048
+_PACKED_ROWS = 16
+
+
+@dataclass
+class Placement:
+    """Where a group's results go."""
+
+    needed: Collection[Buffer]
+    """Buffers that are read outside the group that writes them."""
+    moved: Mapping[Buffer, Buffer]
+    """Results that overwrite a parameter in place."""
+
+    def home(self, buffer: Buffer) -> Buffer:
+        return self.moved.get(buffer, buffer)
+
+
+def grid(*extents: Size) -> tuple[Counter, loops.Index]:
+    """A task counter that covers `extents`, and its position along each."""
+    task = Counter("task", sizes.product(extents))
+    kept = iter(unflatten(task.size(), [extent for extent in extents if extent != 1]))
+    return task, tuple(0 if extent == 1 else next(kept) for extent in extents)
+
+
+def cost(expr: Expr) -> Size:
+    if isinstance(expr, Reduce):
+        return sizes.product(counter.extent for counter in expr.counters) * cost(expr.term)
+    return sum(
+        8 if isinstance(part, Apply) and part.function in ("exp", "log", "tanh", "erf") else 1
+        for part in loops.walk(expr)
+    )
+
+
+def pointwise_body(
+    stages: Sequence[Stage],
+    bind: Callable[[Stage], Mapping[Atom, Size]],
+    placement: Placement,
+    redirect: Callable[[Load], Expr] = lambda load: load,
+) -> list[Statement]:
+    """One element of each stage. Stores come last, so a parameter is read before it is overwritten."""
+    temps: dict[Buffer, Temp] = {}
+    lets: list[Statement] = []
+    stores: list[Statement] = []
+    for stage in stages:
+        binding = bind(stage)
+        value = loops.rewrite(stage.expr, binding, lambda load: temps.get(load.buffer) or redirect(load))
+        temps[stage.buffer] = Temp(stage.buffer.dtype)
+        lets.append(Let(temps[stage.buffer], value))
+        if stage.buffer in placement.needed:
+            stores.append(
+                Store(placement.home(stage.buffer), sizes.substitute(stage.offset, binding), temps[stage.buffer])
+            )
+    return lets + stores
+
+
+def group_kernel(group: Group, placement: Placement, lanes: int) -> Kernel:
+    if not group.is_one_loop():
+        return _row_by_row(group, placement, lanes)
+    if not group.stages[0].counters:
+        return Kernel(Counter("task", 1), pointwise_body(group.stages, lambda stage: {}, placement), 1)
+    return _one_loop(group.stages, placement, lanes)
+
+
+def _is_flat(stages: Sequence[Stage]) -> bool:
+    """Whether no index cares where one row ends and the next begins."""
+    counters = set(stages[0].counters)
+    used = [size for expr in loops.walk(*(stage.expr for stage in stages)) for size in loops.indices(expr)]
+    return all(
+        counters.isdisjoint(sizes.atoms(size)) or counters.isdisjoint(sizes.atoms(size - stages[0].offset))
+        for size in used
+    )
+
+
+def _one_loop(stages: Sequence[Stage], placement: Placement, lanes: int) -> Kernel:
+    counters, shape = stages[0].counters, stages[0].shape
+    split = 0 if _is_flat(stages) else len(shape) - 1
+    inner = Counter("j", sizes.product(shape[split:]))
+    # A reduction down columns takes several vectors at once, to use whole cache lines and overlap its additions.
+    lanes, chunk = (4 * lanes, 4 * lanes) if stages[0].reduces else (lanes, _CHUNK)
+    task, (*rows, block) = grid(*shape[:split], sizes.ceildiv(inner.extent, chunk))
+    binding: dict[Atom, Size] = dict(zip(counters, (*rows, *unflatten(inner.size(), shape[split:])), strict=True))
+    start = block * chunk
+    stop = start + chunk if inner.extent % chunk == 0 else sizes.minimum(start + chunk, inner.extent)
+    loop = Loop(inner, pointwise_body(stages, lambda stage: binding, placement), start, stop, lanes)
+    return Kernel(task, [loop], sizes.minimum(inner.extent, chunk) * sum(cost(stage.expr) for stage in stages))
+
+
+def _passes(group: Group) -> list[list[Stage]]:
+    """The members in order, with neighbours that one loop over the row can compute put together."""
+    passes: list[list[Stage]] = []
+    for stage in group.stages:
+        last = passes[-1] if passes else []
+        if (
+            last
+            and last[0].shape == stage.shape != group.rows
+            and stage.reads_in_place({member.buffer for member in last})
+        ):
+            last.append(stage)
+        else:
+            passes.append([stage])
+    return passes
+
+
+def _row_by_row(group: Group, placement: Placement, lanes: int) -> Kernel:
+    task, rows = grid(*group.rows)
+    counters = group.stages[0].counters[: len(rows)]
+    binding: dict[Atom, Size] = dict(zip(counters, rows, strict=True))
+    row = flat_offset([counter.size() for counter in counters], group.rows)
+    passes = _passes(group)
+    scalars: dict[Buffer, Temp] = {}
+    kept_rows: dict[Buffer, tuple[Buffer, Size]] = {}
+
+    def redirect(load: Load) -> Expr:
+        if load.buffer in kept_rows:
+            buffer, shift = kept_rows[load.buffer]
+            return Load(load.dtype, buffer, load.offset + shift)
+        return scalars.get(load.buffer) or Load(load.dtype, placement.home(load.buffer), load.offset)
+
+    body: list[Statement] = []
+    for number, stages in enumerate(passes):
+        statements = pointwise_body(stages, lambda stage: binding, placement, redirect)
+        temps = [statement.temp for statement in statements if isinstance(statement, Let)]
+        if stages[0].shape == group.rows:
+            scalars[stages[0].buffer] = temps[0]
+            body.extend(statements)
+            continue
+        inner = stages[0].counters[-1]
+        for stage, temp in zip(stages, temps, strict=True):
+            read_later = any(stage.buffer in other.reads for later in passes[number + 1 :] for other in later)
+            if read_later and stage.buffer not in placement.needed:
+                buffer, start = loops.scratch(stage.buffer.dtype, inner.extent)
+                kept_rows[stage.buffer] = buffer, start - row * inner.extent
+                statements.append(Store(buffer, start + inner.size(), temp))
+        body.append(Loop(inner, statements, lanes=lanes))
+    return Kernel(task, body, sum(sizes.product(stage.shape[len(rows) :]) * cost(stage.expr) for stage in group.stages))
+
+
+def panels_kernel(value: Value, target: Buffer, read: Read, lanes: int) -> Kernel:
+    *batch, count, depth, width = value.shape
+    k, lane = Counter("k", depth), Counter("j", width)
+    probe = panel_element(value, read, (*[0] * len(batch), 0, k.size(), lane.size()))
+    blocks = sizes.ceildiv(depth, _PACKED_ROWS)
+    # Consecutive tasks should read consecutive memory.
+    if any(isinstance(expr, Load) and sizes.coefficient_of(expr.offset, k) == 1 for expr in loops.walk(probe)):
+        task, (*at, panel, block) = grid(*batch, count, blocks)
+    else:
+        task, (*at, block, panel) = grid(*batch, blocks, count)
+    index = (*at, panel, k.size(), lane.size())
+    element = panel_element(value, read, index)
+    row = Loop(lane, [Store(target, flat_offset(index, value.shape), element)], lanes=lanes)
+    rows = Loop(k, [row], block * _PACKED_ROWS, sizes.minimum((block + 1) * _PACKED_ROWS, depth))
+    return Kernel(task, [rows], _PACKED_ROWS * width * (1 + cost(element)))
+
+
+def index_check_kernel(value: Value, target: Buffer, read: Read) -> Kernel:
+    """One task, so that the index that is reported is the first bad one."""
+    plan: IndexCheck = value.plan
+    counters, index = counters_over(value.shape)
+    given = read(value.inputs[0], index)
+    wide = Apply(dtypes.INT64, "cast", (given,))
+    extent, zero = Position(dtypes.INT64, plan.extent), Const(dtypes.INT64, 0)
+    position: Expr = wide
+    if plan.from_end and given.dtype.kind == "i":
+        negative = Apply(dtypes.BOOL, "greater", (zero, wide))
+        position = Apply(dtypes.INT64, "where", (negative, Apply(dtypes.INT64, "add", (wide, extent)), wide))
+    limits = Apply(dtypes.BOOL, "greater_equal", (position, zero)), Apply(dtypes.BOOL, "greater", (extent, position))
+    body: list[Statement] = [
+        Require(Apply(dtypes.BOOL, "logical_and", limits), wide),
+        Store(target, flat_offset(index, value.shape), position),
+    ]
+    for counter in reversed(counters):
+        body = [Loop(counter, body)]
+    return Kernel(Counter("task", 1), body, 1)
+
+
+def scatter_add_kernel(value: Value, target: Buffer, read: Read, lanes: int) -> Kernel:
+    """Adds to `target`, which already holds the start value. Indices go in order, as they may repeat."""
+    _, checked, updates = value.inputs
+    axis: int = value.plan.axis
+    task, before = grid(*value.shape[:axis])
+    nested = [Counter(f"s{number}", extent) for number, extent in enumerate((*checked.shape, *value.shape[axis + 1 :]))]
+    which, after = (
+        tuple(counter.size() for counter in part)
+        for part in (nested[: len(checked.shape)], nested[len(checked.shape) :])
+    )
+    offset = flat_offset((*before, loaded_index(read, checked, which), *after), value.shape)
+    total = Apply(value.dtype, "add", (Load(value.dtype, target, offset), read(updates, (*before, *which, *after))))
+    body: list[Statement] = [Store(target, offset, total)]
+    for counter in reversed(nested):
+        body = [Loop(counter, body, lanes=lanes if after and counter is nested[-1] else 1)]
+    return Kernel(task, body, sizes.product(counter.extent for counter in nested) * cost(total))

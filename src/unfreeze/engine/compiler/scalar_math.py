@@ -1,0 +1,209 @@
+"""Scalar functions written with the few that every back end has, free of branches so that they vectorise.
+
+The float32 polynomials are minimax fits, with each coefficient rounded before the later ones were fitted again.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from unfreeze.core.dtypes import BOOL, FLOAT32, INT32, DType
+from unfreeze.engine.compiler.loops import Apply, Const, Expr
+
+
+class Term:
+    """An expression with operators."""
+
+    def __init__(self, expr: Expr) -> None:
+        self.expr, self.dtype = expr, expr.dtype
+
+    def call(self, function: str, *others: Any, dtype: DType | None = None) -> Term:
+        args = (self.expr, *(self.like(other).expr for other in others))
+        return Term(Apply(self.dtype if dtype is None else dtype, function, args))
+
+    def like(self, number: Any) -> Term:
+        return number if isinstance(number, Term) else Term(Const(self.dtype, self.dtype.type(number)))
+
+    def select(self, then: Any, otherwise: Any) -> Term:
+        typed = then if isinstance(then, Term) else otherwise
+        return Term(Apply(typed.dtype, "where", (self.expr, typed.like(then).expr, typed.like(otherwise).expr)))
+
+    def equals(self, other: Any) -> Term:
+        return self.call("equal", other, dtype=BOOL)
+
+    def __add__(self, other: Any) -> Term:
+        return self.call("add", other)
+
+    def __sub__(self, other: Any) -> Term:
+        return self.call("subtract", other)
+
+    def __rsub__(self, other: Any) -> Term:
+        return self.like(other) - self
+
+    def __mul__(self, other: Any) -> Term:
+        return self.call("multiply", other)
+
+    def __truediv__(self, other: Any) -> Term:
+        return self.call("divide", other)
+
+    def __neg__(self) -> Term:
+        return self.call("negative")
+
+    def __gt__(self, other: Any) -> Term:
+        return self.call("greater", other, dtype=BOOL)
+
+    def __lt__(self, other: Any) -> Term:
+        return self.like(other) > self
+
+    def __and__(self, other: Any) -> Term:
+        return self.call("logical_and", other)
+
+    def __or__(self, other: Any) -> Term:
+        return self.call("logical_or", other)
+
+    def __invert__(self) -> Term:
+        return self.call("logical_not")
+
+
+def _horner(x: Term, coefficients: Sequence[float]) -> Term:
+    result = x.like(coefficients[-1])
+    for coefficient in reversed(coefficients[:-1]):
+        result = result.call("multiply_add", x, coefficient)
+    return result
+
+
+_LN2_HIGH = 0.693359375  # so few bits that its multiples are exact
+_LN2_LOW = math.log(2) - _LN2_HIGH
+_ROUNDER = 1.5 * 2**23  # adding it rounds to a whole number, which then sits in the low bits
+
+
+def _exp_parts(x: Term) -> tuple[Term, Term]:
+    """`exp(x)` as a factor near 1 and an int32 power of two."""
+    shifted = x.call("multiply_add", 1 / math.log(2), _ROUNDER)
+    whole = shifted - _ROUNDER
+    rest = whole.call("multiply_add", -_LN2_LOW, whole.call("multiply_add", -_LN2_HIGH, x))
+    series = _horner(rest, (0.49999994, 0.16666521, 0.041668277, 0.008368687, 0.0013819826))
+    power = shifted.call("bitcast", dtype=INT32) - np.float32(_ROUNDER).view(np.int32)
+    return series.call("multiply_add", rest * rest, rest) + 1, power
+
+
+def _two_to(power: Term) -> Term:
+    return (power + 127).call("shift_left", 23).call("bitcast", dtype=FLOAT32)
+
+
+def _moderate_exp(x: Term) -> Term:
+    """For arguments whose result is a normal number."""
+    factor, power = _exp_parts(x)
+    return factor * _two_to(power)
+
+
+def _exp(x: Term) -> Term:
+    vanishes = x < -104  # computed at 0 instead, because underflow is slow on some processors
+    factor, power = _exp_parts(vanishes.select(0, (x > 89).select(89, x)))
+    half = power.call("shift_right", 1)  # two steps reach subnormal results and the largest ones
+    return vanishes.select(0, factor * _two_to(half) * _two_to(power - half))
+
+
+def _log(x: Term) -> Term:
+    subnormal = x < 2.0**-126
+    bits = subnormal.select(x * 2.0**23, x).call("bitcast", dtype=INT32)
+    power = (bits - np.float32(math.sqrt(0.5)).view(np.int32)).call("shift_right", 23)
+    near_zero = (bits - power.call("shift_left", 23)).call("bitcast", dtype=FLOAT32) - 1
+    whole = subnormal.select(power - 23, power).call("cast", dtype=FLOAT32)
+    ratio, half_square = near_zero / (near_zero + 2), near_zero * near_zero * 0.5
+    tail = ratio * ratio * _horner(ratio * ratio, (0.66666776, 0.39977577, 0.29871053))
+    small = near_zero - (half_square - ratio.call("multiply_add", half_square + tail, whole * _LN2_LOW))
+    result = whole.call("multiply_add", _LN2_HIGH, small)
+    return ((x > 0) & (x < np.inf)).select(result, x.equals(0).select(-np.inf, (x < 0).select(np.nan, x)))
+
+
+def _tanh(x: Term) -> Term:
+    size, square = x.call("abs"), x * x
+    series = _horner(square, (-0.33333284, 0.13331485, -0.05374299, 0.02064901, -0.005715355))
+    far = 1 - x.like(2) / (_moderate_exp((size > 10).select(10, size) * 2) + 1)
+    return (size < 0.625).select((square * series).call("multiply_add", size, size), far).call("copysign", x)
+
+
+def _erf(x: Term) -> Term:
+    size = x.call("abs")
+    near = _horner(x * x, (0.12837917, -0.3761263, 0.11283618, -0.026855126, 0.005190734, -0.00080307614, 7.920368e-05))
+    log_tail = (-1.8496056, -2.6389627, -0.8431724, -0.041262165, 0.00945244, -0.0014806791, 8.99248e-05)
+    far = 1 - _moderate_exp(_horner((size > 4).select(4, size) - 1, log_tail))
+    return (size < 1).select(near.call("multiply_add", size, size), far).call("copysign", x)
+
+
+def _maximum(x: Term, y: Term) -> Term:
+    if x.dtype == BOOL:
+        return x | y
+    return (~x.equals(x)).select(x, (x > y).select(x, y)) if x.dtype.kind == "f" else (x > y).select(x, y)
+
+
+def _minimum(x: Term, y: Term) -> Term:
+    if x.dtype == BOOL:
+        return x & y
+    return (~x.equals(x)).select(x, (x < y).select(x, y)) if x.dtype.kind == "f" else (x < y).select(x, y)
+
+
+def _sign(x: Term) -> Term:
+    zero_or_nan = x.equals(0).select(0, x)
+    return (x > 0).select(1, zero_or_nan if x.dtype.kind == "u" else (x < 0).select(-1, zero_or_nan))
+
+
+def _safe_divisor(y: Term) -> Term:
+    """Division traps on 0, and on -1 under the lowest integer."""
+    return (y.equals(0) | y.equals(-1) if y.dtype.kind == "i" else y.equals(0)).select(1, y)
+
+
+def _truncate_divide(x: Term, y: Term) -> Term:
+    quotient = y.equals(0).select(0, x.call("quotient", _safe_divisor(y)))
+    return y.equals(-1).select(-x, quotient) if y.dtype.kind == "i" else quotient
+
+
+def _fmod(x: Term, y: Term) -> Term:
+    return x.call("remainder", y if x.dtype.kind == "f" else _safe_divisor(y))
+
+
+def _rounded_up(remainder: Term, y: Term) -> Term:
+    """Whether truncation gave a quotient above the floor."""
+    return ~remainder.equals(0) & ~(remainder < 0).equals(y < 0)
+
+
+def _mod(x: Term, y: Term) -> Term:
+    remainder = _fmod(x, y)
+    result = _rounded_up(remainder, y).select(remainder + y, remainder)
+    return remainder.equals(0).select(x.like(0).call("copysign", y), result) if x.dtype.kind == "f" else result
+
+
+def _floor_divide(x: Term, y: Term) -> Term:
+    remainder = _fmod(x, y)
+    quotient = (x - remainder) / y if x.dtype.kind == "f" else _truncate_divide(x, y)
+    quotient = _rounded_up(remainder, y).select(quotient - 1, quotient)
+    if x.dtype.kind != "f":
+        return quotient
+    whole = quotient.call("floor")  # the division may have landed just under a whole number
+    whole = quotient.equals(0).select(
+        x.like(0).call("copysign", x / y), (quotient - whole > 0.5).select(whole + 1, whole)
+    )
+    return y.equals(0).select(x / y, whole)
+
+
+_ANY_DTYPE: dict[str, Callable[..., Term]] = {
+    "maximum": _maximum,
+    "minimum": _minimum,
+    "sign": _sign,
+    "truncate_divide": _truncate_divide,
+    "floor_divide": _floor_divide,
+    "fmod": _fmod,
+    "mod": _mod,
+}
+_FLOAT32: dict[str, Callable[..., Term]] = {**_ANY_DTYPE, "exp": _exp, "log": _log, "tanh": _tanh, "erf": _erf}
+
+
+def expand(call: Apply) -> Expr | None:
+    """`call` in simpler functions, or None if the back end must provide it."""
+    expansion = (_FLOAT32 if call.dtype == FLOAT32 else _ANY_DTYPE).get(call.function)
+    return expansion(*map(Term, call.args)).expr if expansion else None

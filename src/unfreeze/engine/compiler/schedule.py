@@ -1,0 +1,147 @@
+"""Orders the work of a lowered program as a list of steps."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Protocol, TypeAlias
+
+from unfreeze.core.variable import Operands, map_operands
+from unfreeze.engine.compiler import nests, values
+from unfreeze.engine.compiler.fusion import Fuser, Group, Stage, counters_over, reader
+from unfreeze.engine.compiler.loops import Buffer, Kernel, Load, buffers_read, flat_offset
+from unfreeze.engine.compiler.lowering import KernelCall, Lowered
+from unfreeze.engine.compiler.nests import Placement
+from unfreeze.engine.compiler.products import Panels, Product, Tiling
+from unfreeze.engine.compiler.rules import IndexCheck, ScatterAdd
+from unfreeze.engine.compiler.storage import choose_stored, reachable
+from unfreeze.engine.compiler.values import Read, Value
+
+
+class Backend(Tiling, Protocol):
+    @property
+    def lanes(self) -> int: ...
+
+    def product_kernel(self, group: Group, target: Buffer, read: Read, placement: Placement) -> Kernel: ...
+
+
+@dataclass
+class Launch:
+    kernel: Kernel
+    check: IndexCheck | None = None
+    """What it means if the kernel fails."""
+
+
+@dataclass
+class Fallback:
+    call: KernelCall
+    operands: Operands
+
+
+@dataclass
+class Commit:
+    """The program ends here unless `gate` is true. No step after this one can fail."""
+
+    gate: Buffer
+
+
+Step: TypeAlias = Launch | Fallback | Commit
+
+
+@dataclass
+class Schedule:
+    steps: list[Step]
+    outputs: list[Buffer]
+
+
+def schedule(lowered: Lowered, backend: Backend) -> Schedule:
+    taken: set[Value] = set()
+
+    def own(value: Value) -> Value:
+        """A value that can be given a buffer which nothing else claims."""
+        value = values.copy(value) if value.buffer is not None or value in taken else value
+        taken.add(value)
+        return value
+
+    outputs = list(map(own, lowered.outputs))
+    updates = {target: own(value if value.element else values.copy(value)) for target, value in lowered.updates.items()}
+    results = [*outputs, *([] if lowered.gate is None else [lowered.gate])]
+    ordered = reachable([*results, *updates.values()])
+    stored = choose_stored(ordered, [*results, *updates.values()])
+    homes = {value: value.buffer or Buffer(value.dtype, value.shape) for value in ordered if value in stored}
+    for value in outputs:
+        homes[value].home = "output"
+
+    early = set(reachable([*results, *(value for value in ordered if isinstance(value.plan, IndexCheck | KernelCall))]))
+    fuser = Fuser()
+    for value in homes:
+        if value in early:
+            _add(fuser, value, homes)
+    commit = fuser.close()
+    for value in homes:
+        if value not in early:
+            _add(fuser, value, homes)
+
+    new_values = {homes[value]: target for target, value in updates.items()}
+    moved = _in_place(fuser.groups, commit, new_values)
+    for buffer, target in new_values.items():
+        if buffer not in moved:
+            counters, index = counters_over(target.shape)
+            fuser.append(
+                Group.starting_with(
+                    Stage(target, counters, Load(buffer.dtype, buffer, flat_offset(index, buffer.shape)))
+                )
+            )
+
+    needed = {buffer for group in fuser.groups for buffer in group.reads - group.writes}
+    placement = Placement(needed.union(map(homes.__getitem__, results), new_values, updates), moved)
+    steps: list[Step] = []
+    for number, group in enumerate(fuser.groups):
+        if number == commit and lowered.gate is not None:
+            steps.append(Commit(homes[lowered.gate]))
+        steps.extend(_steps(group, homes, placement, backend))
+    return Schedule(steps, [homes[value] for value in outputs])
+
+
+def _add(fuser: Fuser, value: Value, homes: Mapping[Value, Buffer]) -> None:
+    if value.plan is not None:
+        sources = [reader(homes)(source, counters_over(source.shape)[1]) for source in value.inputs]
+        writes = set(value.plan.results) if isinstance(value.plan, KernelCall) else {homes[value]}
+        fuser.append(Group(value, buffers_read(*sources), writes))
+    elif value.buffer is None:
+        fuser.add(Stage.of(value, homes))
+
+
+def _in_place(groups: list[Group], commit: int, new_values: Mapping[Buffer, Buffer]) -> dict[Buffer, Buffer]:
+    """The new values that can be written straight over their parameters, because nothing needs the old ones afterwards."""
+    last_read = {buffer: number for number, group in enumerate(groups) for buffer in group.reads}
+    moved = {}
+    for number, group in enumerate(groups[commit:], commit):
+        for buffer in group.writes & new_values.keys():
+            target = new_values[buffer]
+            alone = target not in group.reads or (
+                group.is_one_loop() and all(s.reads_in_place({target}) for s in group.stages)
+            )
+            if alone and max(last_read.get(target, 0), last_read.get(buffer, 0)) <= number:
+                moved[buffer] = target
+    return moved
+
+
+def _steps(group: Group, homes: Mapping[Value, Buffer], placement: Placement, backend: Backend) -> list[Step]:
+    value, read = group.anchor, reader(homes)
+    if value is None:
+        return [Launch(nests.group_kernel(group, placement, backend.lanes))]
+    target = homes[value]
+    match value.plan:
+        case Product():
+            return [Launch(backend.product_kernel(group, target, read, placement))]
+        case Panels():
+            return [Launch(nests.panels_kernel(value, target, read, backend.lanes))]
+        case IndexCheck():
+            return [Launch(nests.index_check_kernel(value, target, read), value.plan)]
+        case ScatterAdd():
+            counters, index = counters_over(value.shape)
+            start = Group.starting_with(Stage(target, counters, read(value.inputs[0], index)))
+            fill = nests.group_kernel(start, Placement({target}, {}), backend.lanes)
+            return [Launch(fill), Launch(nests.scatter_add_kernel(value, target, read, backend.lanes))]
+    return [Fallback(value.plan, map_operands(homes.__getitem__, value.plan.operands))]

@@ -1,0 +1,244 @@
+"""Lowered tensors. Each is a shape and a function from an index to one element, so inlining is fusion and views are free."""
+
+from __future__ import annotations
+
+import enum
+import itertools
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal, TypeAlias
+
+import numpy as np
+
+from unfreeze.core import assumptions, sizes
+from unfreeze.core.dtypes import Array, DType
+from unfreeze.core.sizes import Size
+from unfreeze.engine.compiler.loops import (
+    Apply,
+    Bounds,
+    Buffer,
+    Const,
+    Counter,
+    Expr,
+    Index,
+    Reduce,
+    flat_offset,
+    guarded,
+    unflatten,
+)
+
+Shape: TypeAlias = tuple[Size, ...]
+Read: TypeAlias = Callable[["Value", Index], Expr]
+Element: TypeAlias = Callable[[Read, Index], Expr]
+
+_CHEAP_FUNCTIONS = {
+    "add",
+    "subtract",
+    "multiply",
+    "divide",
+    "negative",
+    "cast",
+    "greater",
+    "greater_equal",
+    "equal",
+    "logical_not",
+}
+_serials = itertools.count()
+
+
+class Cost(enum.Enum):
+    """When a value gets memory of its own."""
+
+    FREE = enum.auto()
+    """Only where a consumer needs an address."""
+    CHEAP = enum.auto()
+    """Also where one consumer would compute each element many times."""
+    COSTLY = enum.auto()
+    """Also where it has several consumers."""
+    STORED = enum.auto()
+    """Always."""
+
+
+@dataclass(eq=False)
+class Value:
+    dtype: DType
+    shape: Shape
+    inputs: tuple[Value, ...] = ()
+    element: Element | None = None
+    """None for a leaf, which has a `buffer`, and for a value with a `plan` of its own."""
+    cost: Cost = Cost.STORED
+    access: Literal["same", "moved", "repeated"] = "same"
+    """Whether an element reads its inputs at its own index, at another, or where other elements read too."""
+    reduces_rows: bool = False
+    buffer: Buffer | None = None
+    constant: Array | None = None
+    plan: Any = None
+    view: tuple[str, Any] | None = None
+    """What a view of one input does, for the rewrites that look through it."""
+    derived: dict[Hashable, Value] = field(default_factory=dict)
+    serial: int = field(default_factory=lambda: next(_serials))
+
+    @property
+    def size(self) -> Size:
+        return sizes.product(self.shape)
+
+    def source(self, view: str) -> Value | None:
+        return self.inputs[0] if self.view and self.view[0] == view else None
+
+
+def leaf(buffer: Buffer) -> Value:
+    return Value(buffer.dtype, buffer.shape, buffer=buffer)
+
+
+def constant(array: Array) -> Value:
+    if array.size == 1:
+        scalar = Const(array.dtype, array.flat[0])
+        return Value(array.dtype, array.shape, (), lambda read, index: scalar, Cost.FREE, constant=array)
+    return Value(array.dtype, array.shape, buffer=Buffer(array.dtype, array.shape, "array", array), constant=array)
+
+
+def uniform_value(x: Value) -> Any:
+    """The one number that fills `x`, or None."""
+    while x.view and x.view[0] in ("broadcast", "reshape", "transpose"):
+        x = x.inputs[0]
+    return x.constant.flat[0] if x.constant is not None and x.constant.size == 1 else None
+
+
+def view(
+    x: Value,
+    shape: Sequence[Size],
+    name: tuple[str, Hashable],
+    locate: Callable[[Index], tuple[Index, Bounds]],
+    *,
+    repeats: bool = False,
+    fill: Any = 0,
+) -> Value:
+    """Element `i` is `x` at `locate(i)`, or `fill` where the bounds that come with that fail."""
+
+    def element(read: Read, index: Index) -> Expr:
+        source, bounds = locate(index)
+        return guarded(bounds, read(x, source), Const(x.dtype, fill))
+
+    key = (name, tuple(shape))
+    if key not in x.derived:
+        x.derived[key] = Value(
+            x.dtype, tuple(shape), (x,), element, Cost.FREE, "repeated" if repeats else "moved", view=name
+        )
+    return x.derived[key]
+
+
+def reshape(x: Value, shape: Sequence[Size]) -> Value:
+    x, shape = x.source("reshape") or x, tuple(shape)
+    if x.shape == shape:
+        return x
+    if x.constant is not None and all(isinstance(extent, int) for extent in shape):
+        return constant(x.constant.reshape(shape))  # type: ignore[arg-type]
+    runs = _matching_runs(x.shape, shape)
+
+    def locate(index: Index) -> tuple[Index, Bounds]:
+        source: list[Size] = [0] * len(x.shape)
+        for old, new in runs:
+            offset = flat_offset([index[axis] for axis in new], [shape[axis] for axis in new])
+            for axis, position in zip(old, unflatten(offset, [x.shape[axis] for axis in old]), strict=True):
+                source[axis] = position
+        return tuple(source), ()
+
+    return view(x, shape, ("reshape", None), locate)
+
+
+def _matching_runs(old: Shape, new: Shape) -> list[tuple[list[int], list[int]]]:
+    """Cuts both shapes into runs of axes with equal products, so that no index is divided needlessly."""
+
+    def tails(shape: Shape) -> dict[int, Size]:
+        return {axis: sizes.product(shape[axis:]) for axis, extent in enumerate(shape) if extent != 1}
+
+    old_tails, new_tails = tails(old), tails(new)
+    shared = set(list(old_tails.values())[1:]) & set(list(new_tails.values())[1:]) - {0}
+
+    def runs(tail_of: dict[int, Size]) -> list[list[int]]:
+        result: list[list[int]] = [[]]
+        for axis, tail in tail_of.items():
+            if tail in shared:
+                result.append([])
+            result[-1].append(axis)
+        return result
+
+    return list(zip(runs(old_tails), runs(new_tails), strict=True))
+
+
+def transpose(x: Value, order: Sequence[int]) -> Value:
+    order = tuple(order)
+    if (source := x.source("transpose")) and x.view:
+        x, order = source, tuple(x.view[1][axis] for axis in order)
+    shape = [x.shape[axis] for axis in order]
+    moved = [axis for axis in order if x.shape[axis] != 1]
+    if moved == sorted(moved):
+        return reshape(x, shape)
+    if x.constant is not None:
+        return constant(x.constant.transpose(order))
+    inverse = np.argsort(order).tolist()
+    return view(x, shape, ("transpose", order), lambda index: (tuple(index[axis] for axis in inverse), ()))
+
+
+def broadcast(x: Value, shape: Sequence[Size]) -> Value:
+    added = len(shape) - len(x.shape)
+    stretched = [assumptions.stretches(extent, target) for extent, target in zip(x.shape, shape[added:], strict=True)]
+    if not any(stretched) and all(extent == 1 for extent in shape[:added]):
+        return x if not added else reshape(x, (*shape[:added], *x.shape))
+
+    def locate(index: Index) -> tuple[Index, Bounds]:
+        return tuple(0 if repeat else position for position, repeat in zip(index[added:], stretched, strict=True)), ()
+
+    return view(x, shape, ("broadcast", None), locate, repeats=True)
+
+
+def copy(x: Value) -> Value:
+    return Value(x.dtype, x.shape, (x,), lambda read, index: read(x, index))
+
+
+def _is_varying(x: Value) -> bool:
+    while x.view:
+        x = x.inputs[0]
+    return x.size != 1
+
+
+def elementwise(function: str, operands: Sequence[Value], dtype: DType, shape: Shape) -> Value:
+    full = [
+        x for x in operands if x.shape == shape and x.constant is None and not x.source("broadcast") and _is_varying(x)
+    ]
+    views = {x.view for x in full}
+    if len(views) == 1 and (only := views.pop()) and only[0] == "transpose":
+        # Working in the operands' own layout keeps a convolutional network channels-last from end to end.
+        inverse = np.argsort(only[1]).tolist()
+        restored = [transpose(reshape(x, (1,) * (len(shape) - len(x.shape)) + x.shape), inverse) for x in operands]
+        return transpose(elementwise(function, restored, dtype, tuple(shape[axis] for axis in inverse)), only[1])
+
+    inputs = tuple(broadcast(x, shape) for x in operands)
+    cheap = function in _CHEAP_FUNCTIONS and len({x for x in operands if _is_varying(x)}) <= 1
+    cost = Cost.FREE if sizes.product(shape) == 1 else Cost.CHEAP if cheap else Cost.COSTLY
+    return Value(
+        dtype, shape, inputs, lambda read, index: Apply(dtype, function, tuple(read(x, index) for x in inputs)), cost
+    )
+
+
+def reduce(function: Literal["add", "maximum", "minimum"], x: Value, axes: Sequence[int]) -> Value:
+    """The reduced axes stay, with size 1."""
+    axes = sorted(axis for axis in axes if x.shape[axis] != 1)
+    if not axes:
+        return x
+    if (source := x.source("transpose")) and x.view:
+        order = x.view[1]
+        return transpose(reduce(function, source, [order[axis] for axis in axes]), order)
+    kept = [axis for axis, extent in enumerate(x.shape) if extent != 1 and axis not in axes]
+    if not kept and len(axes) > 1 and (function != "add" or x.dtype.kind != "f"):
+        return reduce(function, reduce(function, x, axes[-1:]), axes[:-1])  # so that threads can share the rows
+    counters = {axis: Counter(f"r{number}", x.shape[axis]) for number, axis in enumerate(axes)}
+
+    def element(read: Read, index: Index) -> Expr:
+        source_index = tuple(
+            counters[axis].size() if axis in counters else position for axis, position in enumerate(index)
+        )
+        return Reduce(x.dtype, function, tuple(counters.values()), read(x, source_index))
+
+    shape = tuple(1 if axis in counters else extent for axis, extent in enumerate(x.shape))
+    return Value(x.dtype, shape, (x,), element, access="moved", reduces_rows=not kept or axes[-1] > kept[-1])

@@ -1,0 +1,96 @@
+"""The LLVM instructions for the basic scalar functions and for size expressions. No fast-math flag is ever set."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+
+from unfreeze.core import sizes
+from unfreeze.core.dtypes import DType
+from unfreeze.core.sizes import Atom, Call, Size
+from unfreeze.engine.cpu.builder import Builder, Register, constant, mangled, scalar_type
+
+# For floats, signed integers, and unsigned integers or bools.
+_BINARY = {
+    "add": ("fadd", "add", "add"),
+    "subtract": ("fsub", "sub", "sub"),
+    "multiply": ("fmul", "mul", "mul"),
+    "divide": ("fdiv", "", ""),
+    "quotient": ("", "sdiv", "udiv"),
+    "remainder": ("frem", "srem", "urem"),
+    "equal": ("fcmp oeq", "icmp eq", "icmp eq"),
+    "greater": ("fcmp ogt", "icmp sgt", "icmp ugt"),
+    "greater_equal": ("fcmp oge", "icmp sge", "icmp uge"),
+    "logical_and": ("", "", "and"),
+    "logical_or": ("", "", "or"),
+    "shift_left": ("", "shl", "shl"),
+    "shift_right": ("", "ashr", "lshr"),
+}
+_INTRINSICS = {"sqrt": "sqrt", "floor": "floor", "copysign": "copysign", "multiply_add": "fmuladd", "abs": "fabs"}
+_C_LIBRARY = {"exp": "exp", "log": "log", "tanh": "tanh", "erf": "erf", "power": "pow"}
+
+
+def apply(code: Builder, function: str, args: Sequence[Register], source: DType, result: DType) -> Register:
+    """`source` is the dtype of the first argument."""
+    x = args[0]
+    if function in _BINARY:
+        return code.binary(_BINARY[function][{"f": 0, "i": 1}.get(source.kind, 2)], x, args[1])
+    if function in _C_LIBRARY:
+        name = _C_LIBRARY[function] + ("f" if x.scalar == "float" else "")
+        lanes = [code.call(name, x.scalar, 1, *(code.lane(arg, lane) for arg in args)) for lane in range(x.lanes)]
+        return lanes[0] if x.lanes == 1 else code.gather_lanes(lanes)
+    match function:
+        case "where":
+            return code.select(*args)
+        case "cast":
+            return cast(code, x, source, result)
+        case "bitcast":
+            return code.convert("bitcast", x, scalar_type(result))
+        case "logical_not":
+            return code.binary("xor", x, constant("i1", 1, x.lanes))
+        case "negative" if source.kind == "f":
+            return code.value(x.scalar, x.lanes, f"fneg {x}")
+        case "negative":
+            return code.binary("sub", constant(x.scalar, 0, x.lanes), x)
+        case "abs" if source.kind != "f":
+            return x if source.kind == "u" else code.intrinsic("abs", x, constant("i1", 0))
+    return code.intrinsic(_INTRINSICS[function], *args)
+
+
+def cast(code: Builder, x: Register, source: DType, result: DType) -> Register:
+    scalar = scalar_type(result)
+    if scalar == x.scalar:
+        return x
+    if result.kind == "b":
+        return code.binary("fcmp une" if source.kind == "f" else "icmp ne", x, constant(x.scalar, 0, x.lanes))
+    widens = result.itemsize > source.itemsize or source.kind == "b"
+    if source.kind != "f":
+        signed = source.kind == "i"
+        to_integer = ("sext" if signed else "zext") if widens else "trunc"
+        return code.convert(("sitofp" if signed else "uitofp") if result.kind == "f" else to_integer, x, scalar)
+    if result.kind == "f":
+        return code.convert("fpext" if widens else "fptrunc", x, scalar)
+    name = f"llvm.fpto{'s' if result.kind == 'i' else 'u'}i.sat.{mangled(x._replace(scalar=scalar))}.{mangled(x)}"
+    return code.call(name, scalar, x.lanes, x)
+
+
+def polynomial(code: Builder, size: Size, lanes: int, atom_value: Callable[[Atom], Register]) -> Register:
+    parts = []
+    for monomial, coefficient in sizes.terms(size):
+        factors = [atom_value(atom) for atom in monomial]
+        if coefficient != 1 or not factors:
+            factors.append(constant("i64", (coefficient + 2**63) % 2**64 - 2**63, lanes))
+        parts.append(functools.reduce(functools.partial(code.binary, "mul"), factors))
+    return functools.reduce(functools.partial(code.binary, "add"), parts) if parts else constant("i64", 0, lanes)
+
+
+def size_call(code: Builder, call: Call, args: Sequence[Register]) -> Register:
+    if call.function != "floordiv":
+        return code.intrinsic({"min": "smin", "max": "smax"}[call.function], *args)
+    dividend, lanes = args[0], args[0].lanes
+    divisor = args[1] if isinstance(call.args[1], int) else code.intrinsic("smax", args[1], constant("i64", 1, lanes))
+    if call.nonnegative:
+        return code.binary("udiv", dividend, divisor)
+    # floor(a / b) is ~(~a / b) for a negative a.
+    flip = code.binary("ashr", dividend, constant("i64", 63, lanes))
+    return code.binary("xor", code.binary("udiv", code.binary("xor", dividend, flip), divisor), flip)

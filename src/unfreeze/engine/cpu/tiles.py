@@ -1,0 +1,84 @@
+"""The innermost loop of a matrix product: a block of sums in registers, fed by broadcasts and one packed panel."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from unfreeze.core import sizes
+from unfreeze.engine.compiler.loops import Guard, Load, Tile
+from unfreeze.engine.cpu.builder import Builder, Register, constant, integer, scalar_type
+from unfreeze.engine.cpu.matmul import DEPTH_BLOCK
+
+if TYPE_CHECKING:
+    from unfreeze.engine.cpu.emitter import Emitter
+
+_UNROLL = 4
+
+
+def zeros(code: Builder) -> Register:
+    """Memory that stands in for padding. It is as long as the longest run that a tile reads."""
+    code.declarations[f"@zeros = internal constant [{DEPTH_BLOCK} x i64] zeroinitializer, align 64"] = None
+    return Register("ptr", 1, "@zeros")
+
+
+def _start(emitter: Emitter, tile: Tile, load: Load) -> tuple[Register, int]:
+    """Where `load` begins in this run, and how far it moves with each step of the depth."""
+    step = sizes.coefficient_of(load.offset, tile.depth)
+    assert isinstance(step, int), "the operands of a tile must be evenly spaced"
+    return emitter.address(load.buffer, emitter.index(load.offset + step * (tile.depths[0] - tile.depth.size()))), step
+
+
+def _row_start(emitter: Emitter, tile: Tile, row: object) -> tuple[Register, int]:
+    load = row.inside if isinstance(row, Guard) else row
+    assert isinstance(load, Load)
+    address, step = _start(emitter, tile, load)
+    if isinstance(row, Guard):
+        address = emitter.code.select(emitter.within(row.bounds, emitter.index), address, zeros(emitter.code))
+    return address, step
+
+
+def emit_tile(emitter: Emitter, tile: Tile) -> None:
+    code, scalar = emitter.code, scalar_type(tile.panel.dtype)
+    lanes = emitter.native_lanes * 4 // tile.panel.dtype.itemsize
+    columns = range(0, tile.width, lanes)
+    sums = [[code.variable(constant(scalar, 0, lanes)) for _ in columns] for _ in tile.rows]
+
+    def at(start: Register, step: int, position: Register, extra: int) -> Register:
+        return code.address(
+            scalar, code.address(scalar, start, code.binary("mul nsw", position, integer(step))), integer(extra)
+        )
+
+    with code.loop(*map(emitter.index, tile.taps)) as tap, emitter.scope(counter=(tile.tap, tap)):  # type: ignore[call-arg]
+        rows = [_row_start(emitter, tile, row) for row in tile.rows]
+        panel, panel_step = _start(emitter, tile, tile.panel)
+
+        def multiply(position: Register, ahead: int) -> None:
+            vectors = [
+                code.load(scalar, lanes, at(panel, panel_step, position, ahead * panel_step + column))
+                for column in columns
+            ]
+            for (start, step), cells in zip(rows, sums, strict=True):
+                factor = code.splat(code.load(scalar, 1, at(start, step, position, ahead * step)), lanes)
+                for vector, cell in zip(vectors, cells, strict=True):
+                    code.store(code.intrinsic("fmuladd", factor, vector, code.load(scalar, lanes, cell)), cell)
+
+        length = emitter.index(tile.depths[1] - tile.depths[0])
+        unrolled = code.binary("and", length, integer(-_UNROLL))
+        with code.loop(integer(0), unrolled, _UNROLL) as position:
+            for ahead in range(_UNROLL):
+                multiply(position, ahead)
+        with code.loop(unrolled, length) as position:
+            multiply(position, 0)
+
+    corner = emitter.address(tile.target.buffer, emitter.index(tile.target.offset))
+    places = [
+        (cell, code.address(scalar, corner, emitter.index(row * tile.target_stride + column)))
+        for row, cells in enumerate(sums)
+        for column, cell in zip(columns, cells, strict=True)
+    ]
+    if tile.accumulate != 0:
+        with code.when(code.binary("icmp ne", emitter.index(tile.accumulate), integer(0))):
+            for cell, place in places:
+                code.store(code.binary("fadd", code.load(scalar, lanes, cell), code.load(scalar, lanes, place)), cell)
+    for cell, place in places:
+        code.store(code.load(scalar, lanes, cell), place)
