@@ -1,0 +1,1 @@
+"""The public graph: thin doors to the layers below."""

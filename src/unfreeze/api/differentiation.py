@@ -1,0 +1,71 @@
+"""Gradients as variables."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, overload
+
+from unfreeze.autodiff import reverse
+from unfreeze.core import dtypes
+from unfreeze.core.dtypes import Array
+from unfreeze.core.errors import GradientError
+from unfreeze.core.variable import Variable
+
+
+def as_list(items: Any) -> list[Any]:
+    """A single name or variable counts as a list of one."""
+    return [items] if isinstance(items, str | Variable) else list(items)
+
+
+def check_request(of: Sequence[Variable], wrt: Sequence[Variable], cotangents: Any) -> list[Any]:
+    """One cotangent or None for each of `of`."""
+    if not of:
+        raise GradientError("expected at least one variable to differentiate")
+    reverse.require_differentiable(of, "of")
+    reverse.require_differentiable(wrt, "wrt")
+    if cotangents is None:
+        return [None] * len(of)
+    given = list(cotangents) if isinstance(cotangents, list | tuple) else [cotangents]
+    if len(given) != len(of):
+        raise GradientError(
+            f"expected a list with one cotangent for each of the {len(of)} variables in of, got {len(given)}"
+        )
+    return given
+
+
+def cotangent_array(data: Any, output: Variable) -> Array:
+    try:
+        return dtypes.convert(data, output.dtype)
+    except ValueError as error:
+        raise GradientError(f"the cotangent of {output.name!r}: {error}") from None
+
+
+@overload
+def grad(of: Variable | Sequence[Variable | str], wrt: Variable | str, cotangents: Any = None) -> Variable: ...  # type: ignore[overload-overlap]
+@overload
+def grad(
+    of: Variable | str | Sequence[Variable | str], wrt: Sequence[Variable | str], cotangents: Any = None
+) -> list[Variable]: ...
+def grad(of: Any, wrt: Any, cotangents: Any = None) -> Variable | list[Variable]:
+    """Adds the gradients of `of` with respect to `wrt` to their graph, and returns them: one for one, a list for a list.
+
+    `cotangents` holds an array or variable shaped like each of `of`; without it, the outputs are summed.
+    A variable that `of` does not depend on gets zeros.
+    """
+    outputs, inputs = as_list(of), as_list(wrt)
+    anchor = next((item for item in (*outputs, *inputs) if isinstance(item, Variable)), None)
+    if anchor is None:
+        raise GradientError("expected at least one variable, as names alone do not tell the graph")
+    graph = anchor._graph
+    outputs, inputs = list(map(graph.find, outputs)), list(map(graph.find, inputs))
+    seeds = []
+    for output, seed in zip(outputs, check_request(outputs, inputs, cotangents), strict=True):
+        if isinstance(seed, Variable | str):
+            seed = graph.find(seed)
+            if seed.dtype != output.dtype:
+                raise GradientError(f"the cotangent of {output.name!r}: expected {output.dtype}, got {seed!r}")
+        elif seed is not None:
+            seed = graph.literal(cotangent_array(seed, output))
+        seeds.append(seed)
+    results = reverse.gradients(outputs, inputs, seeds)
+    return results[0] if isinstance(wrt, Variable | str) else results

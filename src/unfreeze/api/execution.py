@@ -1,0 +1,98 @@
+"""Turns requests for values and gradients into programs, and keeps those until the graph changes."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from unfreeze.api.feeds import feed_type, needed_feeds
+from unfreeze.autodiff import reverse
+from unfreeze.core import sizes
+from unfreeze.core.dtypes import Array
+from unfreeze.core.graph import GraphData
+from unfreeze.core.program import Program, copy_between
+from unfreeze.core.types import TensorType
+from unfreeze.core.variable import Variable
+from unfreeze.engine.choice import Runner
+
+_KEPT_PROGRAMS = 16
+"""Each may hold its own packed copy of the weights."""
+
+
+@dataclass
+class Prepared:
+    """`runner` takes the arrays of `fed` in that order, and then any extra inputs."""
+
+    fed: list[Variable]
+    runner: Runner
+
+    def inputs(self, feeds: Mapping[Variable, Array]) -> list[Array]:
+        return [feeds[variable] for variable in self.fed]
+
+
+class ProgramCache:
+    def __init__(self, graph: GraphData) -> None:
+        self._graph = graph
+        self._revision = graph.revision
+        self._entries: dict[Hashable, Prepared] = {}
+        self._lock = threading.Lock()
+
+    def get(self, request: Hashable, feeds: Mapping[Variable, Array], prepare: Callable[[], Prepared]) -> Prepared:
+        key = (request, frozenset((variable, array.ndim) for variable, array in feeds.items()))
+        with self._lock:
+            if self._revision != self._graph.revision:
+                self._revision, self._entries = self._graph.revision, {}
+            self._entries[key] = self._entries.pop(key, None) or prepare()
+            if len(self._entries) > _KEPT_PROGRAMS:
+                del self._entries[next(iter(self._entries))]
+            return self._entries[key]
+
+
+def cut_out(
+    feeds: Mapping[Variable, Array], outputs: Sequence[Variable]
+) -> tuple[list[Variable], GraphData, dict[Variable, Variable]]:
+    """The feeds that `outputs` need, a private graph in which exactly those are placeholders, and its twin of each variable."""
+    fed = needed_feeds(feeds, outputs)
+    return fed, *copy_between({variable: feed_type(variable, feeds[variable]) for variable in fed}, outputs)
+
+
+def prepare_values(feeds: Mapping[Variable, Array], outputs: Sequence[Variable]) -> Prepared:
+    fed = needed_feeds(feeds, outputs)
+    if all(variable.kind == "placeholder" for variable in fed):
+        return Prepared(fed, Runner(Program(fed, outputs)))
+    # Types downstream may rest on the value of what is now fed, so they are inferred again.
+    fed, _, twins = cut_out(feeds, outputs)
+    return Prepared(
+        fed, Runner(Program([twins[variable] for variable in fed], [twins[variable] for variable in outputs]))
+    )
+
+
+def prepare_gradients(
+    feeds: Mapping[Variable, Array],
+    of: Sequence[Variable],
+    wrt: Sequence[Variable],
+    cotangent_ranks: Sequence[int | None],
+) -> Prepared:
+    """The extra inputs are the cotangents that have a rank."""
+    reached = {variable for node in Program(list(feeds), of).nodes for variable in (*node.inputs, *node.outputs)}.union(
+        of
+    )
+    # A variable that is neither reached nor fed gets zeros, and needs no feeds for that if its shape is known.
+    blank = {item for item in wrt if item not in reached and item not in feeds and item._type.static_shape is not None}
+    fed, graph, twins = cut_out(feeds, [*of, *(item for item in wrt if item not in blank)])
+    twins |= {item: graph.adopt(graph.literal(np.zeros(item._type.static_shape or (), item.dtype))) for item in blank}
+    cotangents = [
+        None
+        if rank is None
+        else graph.add_placeholder(
+            graph.fresh_name(f"cotangent of {output.name}"),
+            TensorType(output.dtype, tuple(sizes.symbol() for _ in range(rank))),
+        )
+        for output, rank in zip(of, cotangent_ranks, strict=True)
+    ]
+    results = reverse.gradients([twins[item] for item in of], [twins[item] for item in wrt], cotangents)
+    inputs = [*(twins[variable] for variable in fed), *(item for item in cotangents if item is not None)]
+    return Prepared(fed, Runner(Program(inputs, results)))

@@ -1,0 +1,83 @@
+"""Checks what the caller feeds against what the graph declares."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any, TypeAlias
+
+from unfreeze.core import dtypes, sizes
+from unfreeze.core.dtypes import Array
+from unfreeze.core.errors import FeedError, GraphError
+from unfreeze.core.graph import GraphData
+from unfreeze.core.sizes import Size
+from unfreeze.core.types import TensorType
+from unfreeze.core.variable import Variable
+from unfreeze.core.walk import leaves, nodes_between
+
+Key: TypeAlias = str | Variable
+Feeds: TypeAlias = Mapping[Any, Any]
+"""Arrays, or what NumPy can make one of, under variables or their names."""
+
+
+def checked_feeds(graph: GraphData, feeds: Feeds | None) -> dict[Variable, Array]:
+    if feeds is not None and not isinstance(feeds, Mapping):
+        raise FeedError(f"expected feeds as a mapping from names to arrays, got {type(feeds).__name__}")
+    arrays: dict[Variable, Array] = {}
+    named: dict[Size, tuple[int, Variable]] = {}
+    for key, data in (feeds or {}).items():
+        try:
+            variable = graph.find(key)
+            graph.require_changeable(variable)
+        except GraphError as error:
+            inputs = ", ".join(repr(item.name) for item in graph.of_kind("placeholder"))
+            raise FeedError(f"cannot feed {key!r}: {error}\n  The graph's inputs are: {inputs or 'none'}") from None
+        if variable in arrays:
+            raise FeedError(f"{variable.name!r} is fed twice, by name and as a variable")
+        try:
+            arrays[variable] = dtypes.convert(data, variable.dtype)
+        except ValueError as error:
+            raise FeedError(f"the feed for {variable.name!r}: {error}") from None
+        _check_shape(variable, arrays[variable].shape, named)
+    return arrays
+
+
+def _check_shape(variable: Variable, shape: tuple[int, ...], named: dict[Size, tuple[int, Variable]]) -> None:
+    declared = variable._type.sizes
+    if declared is None:
+        return
+
+    def refuse(reason: str = "") -> FeedError:
+        return FeedError(f"the feed for {variable.name!r}: expected shape {variable.shape}{reason}, got {shape}")
+
+    if len(shape) != len(declared):
+        raise refuse()
+    for size, actual in zip(declared, shape, strict=True):
+        if isinstance(size, int):
+            if size != actual:
+                raise refuse()
+        elif variable.kind == "placeholder":
+            earlier, source = named.setdefault(size, (actual, variable))
+            if earlier != actual:
+                raise refuse(f" with {sizes.public_size(size)} = {earlier} as in {source.name!r}")
+
+
+def needed_feeds(fed: Collection[Variable], outputs: Sequence[Variable]) -> list[Variable]:
+    """Those of `fed` that `outputs` depend on. Raises FeedError if that leaves a placeholder without a value."""
+    nodes = nodes_between(fed, outputs)
+    missing = [
+        variable for variable in leaves(nodes, outputs) if variable.kind == "placeholder" and variable not in fed
+    ]
+    if missing:
+        listed = "; ".join(f"{variable.name!r}, expected {variable._type}" for variable in missing)
+        raise FeedError(f"missing {'a feed' if len(missing) == 1 else 'feeds'} for {listed}")
+    read = {variable for node in nodes for variable in node.inputs}.union(outputs)
+    return [variable for variable in fed if variable in read]
+
+
+def feed_type(variable: Variable, array: Array) -> TensorType:
+    """The type of a placeholder that stands for `variable`: all that holds for every feed of this rank, and no more."""
+    declared = variable._type.sizes
+    if declared is not None and variable.kind == "placeholder":
+        return variable._type
+    known = declared or [None] * array.ndim
+    return TensorType(variable.dtype, tuple(size if isinstance(size, int) else sizes.symbol() for size in known))

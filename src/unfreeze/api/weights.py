@@ -1,0 +1,106 @@
+"""Tells a model's learned tensors from its other constants, and finds them by pattern."""
+
+from __future__ import annotations
+
+import fnmatch
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from unfreeze.core import dtypes
+from unfreeze.core.errors import GraphError
+from unfreeze.core.graph import GraphData
+from unfreeze.core.schema import Role
+from unfreeze.core.variable import Node, Variable
+
+_PASSES_VALUES_ON = {"identity", "cast", "reshape", "expand_dims", "squeeze", "transpose", "broadcast_to", "slice"}
+_APPLIES_A_MASK = {"multiply", "where", "subtract"}
+_COMPARES = {"equal", "not_equal", "greater", "greater_equal", "less", "less_equal"}
+_NEEDS_A_FLOOR = {"sqrt", "rsqrt", "log", "divide", "reciprocal", "power"}
+_MASKED_OUT = -1e4
+_LARGEST_EPSILON = 1e-3
+
+
+class WeightFinder:
+    def __init__(self, graph: GraphData) -> None:
+        self._graph = graph
+        self._readers: defaultdict[Variable, list[tuple[Node, Role]]] = defaultdict(list)
+        for node in graph.nodes:
+            for role, operand in node.op.schema.paired(node.operands):
+                if role.use == "data":
+                    self._readers[operand].append((node, role))
+
+    def _uses(self, variable: Variable) -> Iterator[tuple[Node, Role]]:
+        """The nodes that read `variable`, directly or through ops that only pass its values on."""
+        pending = [variable]
+        while pending:
+            for node, role in self._readers[pending.pop()]:
+                yield node, role
+                if node.op.name in _PASSES_VALUES_ON:
+                    pending.extend(node.outputs)
+
+    def is_weight(self, variable: Variable) -> bool:
+        if variable.kind == "parameter":
+            return True
+        array = variable._array
+        if (
+            array is None
+            or not dtypes.is_float(array.dtype)
+            or variable in self._graph.literals
+            or variable in self._graph.baked
+        ):
+            return False
+        uses = [
+            (node, role) for node, role in self._uses(variable) if node.op.name not in {*_PASSES_VALUES_ON, *_COMPARES}
+        ]
+        if array.ndim == 0 or array.size == 0 or not uses or not all(role.learned for _, role in uses):
+            return False
+        ops = {node.op.name for node, _ in uses}
+        if ops & {"matmul", "conv"}:
+            return True
+        if array.size == 1:
+            next_ops = {reader.op.name for node, _ in uses for reader, _ in self._uses(node.outputs[0])}
+            is_epsilon = 0 < array.flat[0] <= _LARGEST_EPSILON and bool(next_ops & _NEEDS_A_FLOOR)
+            return not is_epsilon and ops == {"add"}  # the bias of a single output; a lone factor is a scale
+        is_switch = ops <= _APPLIES_A_MASK and set(np.unique(array).tolist()) == {0, 1}
+        return not is_switch and bool(array.min() > _MASKED_OUT)
+
+    def paths(self, variable: Variable) -> set[str]:
+        return {_dotted(name) for name in (variable.name, *(node.name for node, _ in self._uses(variable))) if name}
+
+    def matching(self, patterns: Sequence[str | Variable], candidates: Sequence[Variable], what: str) -> list[Variable]:
+        """The `candidates` that any pattern matches. A variable, or its exact name, picks it even if it is not among them."""
+        if not patterns and not candidates:
+            raise GraphError(f"the graph has no {what}")
+        paths = {variable: self.paths(variable) for variable in candidates}
+        found = set() if patterns else set(candidates)
+        for pattern in patterns:
+            if not isinstance(pattern, str) or (
+                pattern in self._graph.variables and self._graph.find(pattern)._array is not None
+            ):
+                matched = [self._exact(self._graph.find(pattern))]
+            else:
+                matched = [
+                    variable
+                    for variable in candidates
+                    if any(fnmatch.fnmatchcase(path, _dotted(pattern)) for path in paths[variable])
+                ]
+            if not matched:
+                examples = sorted({path for names in paths.values() for path in names})
+                shown = ", ".join(map(repr, examples[:: max(1, len(examples) // 4)]))
+                raise GraphError(
+                    f"{pattern!r} matches none of the graph's {len(candidates)} {what}; their paths include {shown}"
+                )
+            found.update(matched)
+        return [variable for variable in self._graph.variables.values() if variable in found]
+
+    def _exact(self, variable: Variable) -> Variable:
+        if variable._array is None or not dtypes.is_float(variable.dtype):
+            raise GraphError(f"expected a stored float tensor, got {variable!r}")
+        self._graph.require_changeable(variable)
+        return variable
+
+
+def _dotted(path: str) -> str:
+    return path.replace("/", ".").lstrip(".")
