@@ -47,7 +47,7 @@ def grad(
     of: Variable | str | Sequence[Variable | str], wrt: Sequence[Variable | str], cotangents: Any = None
 ) -> list[Variable]: ...
 def grad(of: Any, wrt: Any, cotangents: Any = None) -> Variable | list[Variable]:
-    """Adds the gradients of `of` with respect to `wrt` to their graph, and returns them: one for one, a list for a list.
+    """Adds the gradients of `of` with respect to `wrt` to their graph. Returns one for one, and a list for a list.
 
     `cotangents` holds an array or variable shaped like each of `of`; without it, the outputs are summed.
     A variable that `of` does not depend on gets zeros.

@@ -45,7 +45,7 @@ class ProgramCache:
         with self._lock:
             if self._revision != self._graph.revision:
                 self._revision, self._entries = self._graph.revision, {}
-            self._entries[key] = self._entries.pop(key, None) or prepare()
+            self._entries[key] = self._entries.pop(key) if key in self._entries else prepare()
             if len(self._entries) > _KEPT_PROGRAMS:
                 del self._entries[next(iter(self._entries))]
             return self._entries[key]
@@ -54,7 +54,7 @@ class ProgramCache:
 def cut_out(
     feeds: Mapping[Variable, Array], outputs: Sequence[Variable]
 ) -> tuple[list[Variable], GraphData, dict[Variable, Variable]]:
-    """The feeds that `outputs` need, a private graph in which exactly those are placeholders, and its twin of each variable."""
+    """The feeds that `outputs` need, a private graph with those as placeholders, and its twin of each variable."""
     fed = needed_feeds(feeds, outputs)
     return fed, *copy_between({variable: feed_type(variable, feeds[variable]) for variable in fed}, outputs)
 

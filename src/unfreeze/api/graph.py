@@ -44,7 +44,8 @@ class Graph:
 
     def __repr__(self) -> str:
         inputs, outputs = ([variable.name for variable in side] for side in (self.inputs, self.outputs))
-        return f"<Graph of {len(self._data.nodes)} nodes and {len(self.parameters)} parameters, from {inputs} to {outputs}>"
+        counts = f"{len(self._data.nodes)} nodes and {len(self.parameters)} parameters"
+        return f"<Graph of {counts}, from {inputs} to {outputs}>"
 
     @property
     def variables(self) -> list[Variable]:
@@ -61,7 +62,7 @@ class Graph:
 
     @property
     def outputs(self) -> list[Variable]:
-        """What `run` and `save` use by default: the file's outputs or those assigned, or else the results that nothing reads."""
+        """The default of `run` and `save`: those of the file or assigned, or else the results that nothing reads."""
         declared = self._data.outputs
         return self._data.unused(self._data.of_kind("result")) if declared is None else list(declared)
 
@@ -94,7 +95,7 @@ class Graph:
         return self._data.add_stored(name, kind, array)
 
     def set_shape(self, key: Key, shape: DeclaredShape) -> None:
-        """Declares a placeholder's shape anew, and infers all types downstream again. If they do not fit, nothing changes."""
+        """Declares a placeholder's shape anew and infers types downstream again. If they clash, nothing changes."""
         variable = self[key]
         if variable.kind != "placeholder":
             raise GraphError(f"expected a placeholder, got {variable!r}")
@@ -158,7 +159,7 @@ class Graph:
         return {variable.name: array for variable, array in zip(inputs, results, strict=True)}
 
     def save(self, path: str | os.PathLike[str], outputs: Keys | None = None) -> None:
-        """Writes what `outputs` depend on, in the format that the extension names. A failed save leaves an old file whole."""
+        """Writes what `outputs` depend on, in the extension's format. A failed save leaves an old file whole."""
         formats.save(self._data, self._find_all(outputs), path)
 
 

@@ -70,7 +70,7 @@ class WeightFinder:
         return {_dotted(name) for name in (variable.name, *(node.name for node, _ in self._uses(variable))) if name}
 
     def matching(self, patterns: Sequence[str | Variable], candidates: Sequence[Variable], what: str) -> list[Variable]:
-        """The `candidates` that any pattern matches. A variable, or its exact name, picks it even if it is not among them."""
+        """The `candidates` that any pattern matches. An exact name picks a variable even if it is not among them."""
         if not patterns and not candidates:
             raise GraphError(f"the graph has no {what}")
         paths = {variable: self.paths(variable) for variable in candidates}

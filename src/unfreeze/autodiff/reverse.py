@@ -1,4 +1,4 @@
-"""Adds the nodes that compute vector-Jacobian products. Rules use ordinary ops, so the result can be differentiated again."""
+"""Adds the nodes of vector-Jacobian products. They are ordinary ops, so they can be differentiated again."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ def require_differentiable(variables: Sequence[Variable], argument: str) -> None
 def backpropagate(
     seeds: Sequence[tuple[Variable, Variable]], wrt: Collection[Variable], boundary: Collection[Variable] = ()
 ) -> dict[Variable, Variable]:
-    """The gradients of those of `wrt` that the `(output, cotangent)` pairs reach, looking no further back than `boundary`."""
+    """The gradients of those of `wrt` that the `(output, cotangent)` seeds reach, back to `boundary` at most."""
     nodes = nodes_between(boundary, [output for output, _ in seeds])
     wanted = set(wrt)
     active = set(wanted)
@@ -71,7 +71,8 @@ def _pull_back(
         parts = _through_body(node, totals, needed) if node.op.gradient is None else _by_rule(node, totals)
     except UndecidedError:
         raise GradientError(
-            f"the gradient of {node} depends on a rank that is not known yet; declare it with set_shape, or use graph.gradients"
+            f"the gradient of {node} depends on a rank that is not known yet; "
+            "declare it with set_shape, or use graph.gradients"
         ) from None
     return [
         (operand, ops.sum_like(part, operand) if node.op.broadcasts else part)
@@ -99,7 +100,7 @@ def _by_rule(node: Node, totals: Mapping[Variable, Variable]) -> list[Variable |
 def _through_body(node: Node, totals: Mapping[Variable, Variable], needed: Sequence[bool]) -> list[Variable | None]:
     if not isinstance(node.op, Composite):
         raise GradientError(f"{node} has no gradient; cut it off with ops.stop_gradient")
-    # Stand-ins keep apart two operands that are one variable. The compiler merges the repeated body with the forward one.
+    # Stand-ins keep apart two operands that are one variable. The compiler merges this body with the forward one.
     operands = map_operands(ops.identity, node.operands)
     stand_ins = [item for _, item in node.op.schema.paired(operands)]
     results = node.op.expand(operands, node.attributes)

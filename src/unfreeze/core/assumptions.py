@@ -1,7 +1,7 @@
 """How type rules ask questions about sizes that are not known yet.
 
-While a graph is built, a question that the algebra cannot settle stays open and is asked again when data arrives. While a
-plan is compiled, it is answered from the sizes of the first feeds, and the answer becomes a guard that every later call checks.
+While a graph is built, a question that the algebra cannot settle stays open and is asked again when data arrives.
+While a plan is compiled, the sizes of the first feeds answer it, and the answer becomes a guard that each call checks.
 """
 
 from __future__ import annotations

@@ -116,7 +116,7 @@ class GraphData(Trace):
 
     @contextmanager
     def keeping_only(self, wanted: list[Variable]) -> Iterator[None]:
-        """Of the nodes added meanwhile, keeps those that `wanted` depends on when the block ends, and none on an error."""
+        """Of the nodes added meanwhile, keeps those that `wanted` needs at the end, and none on an error."""
         node_count, variable_count = len(self.nodes), len(self.variables)
         try:
             yield

@@ -25,7 +25,7 @@ P = ParamSpec("P")
 TypeRule: TypeAlias = Callable[..., Any]
 """`(*operand types, **attributes)` -> the result's TensorType, or a tuple of them."""
 GradientRule: TypeAlias = Callable[..., Any]
-"""`(cotangent, result, *operands, **attributes)` -> a gradient or None for each operand; trailing Nones may be left out."""
+"""`(cotangent, result, *operands, **attributes)` -> a gradient or None for each operand, or the first few."""
 
 _PROBED_RANKS = range(7)
 
@@ -101,7 +101,7 @@ class Op(ABC):
             return self._infer_dtypes(types, attributes)
 
     def _infer_dtypes(self, types: Operands, attributes: Attributes) -> tuple[TensorType, ...]:
-        """The results' dtypes alone, for a rule that cannot go on without ranks. No rule has to handle that case itself."""
+        """The results' dtypes alone, so that no rule has to handle unknown ranks itself."""
         try:
             return tuple(TensorType(result.dtype, None) for result in self._probe(types, attributes))
         except UndecidedError:
@@ -246,5 +246,5 @@ def primitive(
 def composite(
     gradient: GradientRule | None = None, *, broadcasts: bool = False
 ) -> Callable[[Callable[P, Any]], Callable[P, Any]]:
-    """Makes an op of a function over other ops. The body gives values and types, and the gradient unless one is passed."""
+    """Makes an op of a function over other ops. Its body gives values, types and the default gradient."""
     return lambda body: Composite(body, gradient, broadcasts)

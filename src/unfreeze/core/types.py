@@ -56,7 +56,8 @@ class TensorType:
 
     def contents_array(self) -> Array:
         """The contents in their own dtype if they are all numbers, and as objects if some are symbolic."""
-        assert self.contents is not None and self.static_shape is not None
+        assert self.contents is not None
+        assert self.static_shape is not None
         concrete = all(isinstance(item, int) for item in self.contents)
         return np.array(self.contents, self.dtype if concrete else object).reshape(self.static_shape)
 

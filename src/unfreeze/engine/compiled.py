@@ -1,4 +1,4 @@
-"""The compiled engine: finds or builds the plan that fits the inputs, and splits a program where sizes depend on data."""
+"""The compiled engine: finds or builds the plan for the inputs, and splits programs where sizes depend on data."""
 
 from __future__ import annotations
 

@@ -117,7 +117,7 @@ def ceil(x: Float) -> Tensor:
 
 
 def _power_gradient(g: Tensor, out: Tensor, x: Tensor, y: Tensor) -> Any:
-    # Both formulas are 0 * inf at x = 0, where the limit is 0. Masking their arguments keeps higher derivatives finite too.
+    # Both formulas can be 0 * inf at x = 0. Masking their arguments keeps higher derivatives finite too.
     at_zero = equal(x, 0)
     by_base = y * where(equal(y, 0) & at_zero, 1, x) ** (y - 1)
     return g * by_base, g * out * log(where(at_zero & (y >= 0), 1, x))

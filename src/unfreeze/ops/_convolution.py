@@ -100,7 +100,7 @@ def max_pool(
     dilations: PerAxis = 1,
     ceil_mode: bool = False,
 ) -> Tensor:
-    """The largest element of each window. `strides` defaults to `window`. Of tied elements, the first gets the gradient."""
+    """The largest element of each window. `strides` defaults to `window`. The first of ties gets the gradient."""
     geometry = _geometry(window, strides, padding=padding, dilations=dilations, ceil_mode=ceil_mode)
     return moveaxis(reductions.max(windows(_channels_last(x), **geometry, fill=-math.inf), _tap_axes(x)), -1, 1)
 

@@ -136,7 +136,7 @@ def _take_type(x: TensorType, indices: TensorType, axis: int) -> TensorType:
 
 @primitive(_take_type, lambda g, out, x, indices, axis: scatter_add(zeros_like(x), indices, g, axis), on_sizes=True)
 def take(x: Tensor, indices: Indices, axis: int = 0) -> Tensor:
-    """The slices of `x` at `indices` along `axis`. Negative indices count from the end; one out of range is an error."""
+    """The slices of `x` at `indices` along `axis`. Negative ones count from the end; one out of range is an error."""
     _require_in_range(indices, x.shape[axis], from_end=True)
     return x[(*[builtins.slice(None)] * (axis % x.ndim), indices.astype(np.intp), ...)]
 
@@ -151,7 +151,8 @@ def scatter_add(x: Number, indices: Indices, updates: Number, axis: int = 0) -> 
     """`x` with `updates` added to the slices that `take` would pick. Repeated indices add up."""
     _require_in_range(indices, x.shape[axis], from_end=True)
     result = x.copy()
-    np.add.at(result, (*[builtins.slice(None)] * (axis % x.ndim), indices.astype(np.intp)), updates)
+    places: Any = (*[builtins.slice(None)] * (axis % x.ndim), indices.astype(np.intp))
+    np.add.at(result, places, updates)
     return result
 
 

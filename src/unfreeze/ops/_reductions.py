@@ -46,13 +46,13 @@ def _extremum_gradient(g: Tensor, out: Tensor, x: Tensor, axis: Axes, keepdims: 
 
 @primitive(_reduced, _extremum_gradient)
 def max(x: Tensor, axis: Axes = None, keepdims: bool = False) -> Tensor:
-    """The largest element: NaN if there is one, and the dtype's lowest value for no elements. Ties share the gradient."""
+    """The largest element: NaN if there is one, the dtype's lowest value for none at all. Ties share the gradient."""
     return np.max(x, normalize_axes(axis, x.ndim), keepdims=keepdims, initial=dtypes.lowest(x.dtype))
 
 
 @primitive(_reduced, _extremum_gradient)
 def min(x: Tensor, axis: Axes = None, keepdims: bool = False) -> Tensor:
-    """The smallest element: NaN if there is one, and the dtype's highest value for no elements. Ties share the gradient."""
+    """The smallest element: NaN if there is one, the dtype's highest value for none at all. Ties share the gradient."""
     return np.min(x, normalize_axes(axis, x.ndim), keepdims=keepdims, initial=dtypes.highest(x.dtype))
 
 

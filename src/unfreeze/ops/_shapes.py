@@ -100,7 +100,7 @@ def _squeeze_type(x: TensorType, axis: Axes) -> TensorType:
 @primitive(_squeeze_type, _reshape_gradient, on_sizes=True)
 def squeeze(x: Tensor, axis: Axes = None) -> Tensor:
     """Removes the given axes, which must have size 1; by default, all such axes."""
-    return np.squeeze(x, axis)  # type: ignore[arg-type]
+    return np.squeeze(x, axis)
 
 
 @composite()

@@ -28,7 +28,7 @@ class Sweep(NamedTuple):
     dilation: int
     before: Size
     after: Size
-    count: Size
+    places: Size
 
     @property
     def reach(self) -> int:
@@ -72,13 +72,13 @@ def sweeps(
 
 def _windows_type(x: TensorType, fill: float = 0, **geometry: Any) -> TensorType:
     axes = sweeps(x.shape, **geometry)
-    return x.with_shape((x.shape[0], *(axis.count for axis in axes), *(axis.taps for axis in axes), x.shape[-1]))
+    return x.with_shape((x.shape[0], *(axis.places for axis in axes), *(axis.taps for axis in axes), x.shape[-1]))
 
 
 def _margins(shape: Sequence[int], axes: Sequence[Any]) -> list[tuple[int, int]]:
     """How much to pad each axis so that all windows lie inside."""
     spatial = [
-        (axis.before, max(0, (axis.count - 1) * axis.stride + axis.reach - axis.before - extent))
+        (axis.before, max(0, (axis.places - 1) * axis.stride + axis.reach - axis.before - extent))
         for extent, axis in zip(shape[1:-1], axes, strict=True)
     ]
     return [(0, 0), *spatial, (0, 0)]
@@ -101,8 +101,8 @@ def windows(
     """The windows of a `(batch, *spatial, channels)` tensor, as `(batch, *places, *window, channels)`."""
     axes: list[Any] = sweeps(x.shape, window, strides, dilations, padding, ceil_mode)
     padded = np.pad(x, _margins(x.shape, axes), constant_values=fill_value(fill, x.dtype))
-    every = sliding_window_view(padded, [axis.reach for axis in axes], tuple(range(1, x.ndim - 1)))  # type: ignore[call-overload]
-    places = [slice(0, axis.count * axis.stride, axis.stride) for axis in axes]
+    every = sliding_window_view(padded, [axis.reach for axis in axes], tuple(range(1, x.ndim - 1)))
+    places = [slice(0, axis.places * axis.stride, axis.stride) for axis in axes]
     taps = [slice(None, None, axis.dilation) for axis in axes]
     return np.moveaxis(every[:, *places, :, *taps], x.ndim - 1, -1)
 
@@ -132,7 +132,7 @@ def overlap_add(
     for tap in itertools.product(*(range(axis.taps) for axis in axes)):
         starts = [position * axis.dilation for position, axis in zip(tap, axes, strict=True)]
         places = [
-            slice(start, start + (a.count - 1) * a.stride + 1, a.stride) for start, a in zip(starts, axes, strict=True)
+            slice(start, start + (a.places - 1) * a.stride + 1, a.stride) for start, a in zip(starts, axes, strict=True)
         ]
         total[:, *places] += x[..., *tap, :]
     return total[tuple(slice(before, before + extent) for (before, _), extent in zip(margins, like.shape, strict=True))]

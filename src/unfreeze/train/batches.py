@@ -12,7 +12,7 @@ from unfreeze.core.errors import TrainingError
 
 
 class ShuffledBatches:
-    """Cuts arrays with one example in each row into batches, in a new order for each pass. Scalars go into every batch."""
+    """Cuts arrays of examples into batches, in a new order for each pass. Scalars go into every batch."""
 
     def __init__(self, data: Feeds, batch_size: int, seed: int) -> None:
         self._arrays = {key: np.asanyarray(value) for key, value in data.items()}

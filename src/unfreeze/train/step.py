@@ -26,7 +26,7 @@ def prepare_step(
     optimizer: Optimizer,
     state: dict[tuple[Variable, str], Array],
 ) -> Prepared:
-    """The extra input is the optimiser's scalars. The outputs are the loss, whether the update was made, and which gradients were finite."""
+    """Takes the optimiser's scalars last. Gives the loss, whether it updated, and which gradients were finite."""
     fed, graph, twins = cut_out(feeds, [loss])
     if twins[loss].shape != ():
         raise TrainingError(f"expected a scalar loss, got {twins[loss]!r}; reduce it with ops.mean")

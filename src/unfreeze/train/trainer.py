@@ -45,7 +45,7 @@ def _listed(variables: Iterable[Variable]) -> str:
 class Trainer:
     """Trains every parameter of the loss's graph, in place.
 
-    Parameters that get no gradient raise an `UntrainedParameterWarning`, are listed in `untrained`, and stay as they are.
+    Those that get no gradient cause an `UntrainedParameterWarning`, are listed in `untrained`, and stay as they are.
     """
 
     def __init__(self, loss: Variable, optimizer: Optimizer, engine: Engine = "auto") -> None:
@@ -103,7 +103,7 @@ class Trainer:
         return prepared, [*prepared.inputs(arrays), scalars]
 
     def step(self, feeds: Feeds) -> float:
-        """Makes one update, and returns the loss from before it. If the loss or a gradient is not finite, raises instead."""
+        """Makes one update, and returns the loss from before it. Raises instead if it or a gradient is not finite."""
         with self._stepping:
             prepared, inputs = self._prepare(feeds)
             loss, updated, finite = prepared.runner(inputs, self._engine)
@@ -130,8 +130,8 @@ class Trainer:
     ) -> History:
         """Steps through `data`, `epochs` times.
 
-        `data` is an iterable of feeds, or one mapping of arrays with an example in each row, which is shuffled by `seed` and
-        cut into batches of `batch_size` (32 by default). A progress bar shows on a terminal, unless `progress` says otherwise.
+        `data` is an iterable of feeds, or one mapping of arrays with an example in each row, which is shuffled by
+        `seed` and cut into batches of `batch_size` (32 by default). By default, a terminal shows a progress bar.
         """
         from tqdm.auto import tqdm
 

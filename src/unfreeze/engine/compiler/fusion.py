@@ -164,7 +164,7 @@ class Group:
 
 
 class Fuser:
-    """Takes stages in an order in which they can run, and puts each into the latest group that it depends on if it can."""
+    """Takes stages in running order, and puts each into the latest group that it depends on, if it can."""
 
     def __init__(self) -> None:
         self.groups: list[Group] = []

@@ -1,4 +1,4 @@
-"""The loop IR: scalar expressions over buffers, and the loops that store them. Indices are sizes of the core algebra."""
+"""The loop IR: scalar expressions over buffers, and the loops that store them. Indices use the size algebra."""
 
 from __future__ import annotations
 
@@ -180,7 +180,7 @@ class Loop:
 class Tile:
     """Multiplies a few rows by one packed panel, with the sums held in registers.
 
-    Each of `rows` is a load, or a guard around one with zeros outside. Rows and `panel` are functions of `tap` and `depth`.
+    Each of `rows` is a load, or a guard around one with zeros outside. Rows and `panel` depend on `tap` and `depth`.
     """
 
     rows: list[Expr]

@@ -1,4 +1,4 @@
-"""Replays a program for the sizes of some feeds: expands composites, folds constants, merges repeats and applies the rules."""
+"""Replays a program for the sizes of some feeds: expands composites, folds, merges repeats and applies the rules."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ import numpy as np
 
 from unfreeze.core import dtypes, sizes
 from unfreeze.core.assumptions import Assumptions, DataDependentSizeError
-from unfreeze.core.dtypes import Array, DType
+from unfreeze.core.dtypes import Array
 from unfreeze.core.op import Composite, Op, type_of
 from unfreeze.core.program import Program
 from unfreeze.core.sizes import Atom, Size, Symbol
@@ -36,7 +36,7 @@ class StageBreakError(Exception):
 
 @dataclass
 class KernelCall:
-    """A plan: the results of `op`, computed by its NumPy kernel. Each result is a value whose only input is the call."""
+    """A plan: the results of `op`, computed by its NumPy kernel. Each is a value whose only input is the call."""
 
     op: Op
     operands: Operands
@@ -54,10 +54,6 @@ class Lowered:
     outputs: list[Value]
     gate: Value | None
     updates: dict[Buffer, Value]
-
-
-def has_native_arithmetic(dtype: DType) -> bool:
-    return not dtypes.is_float(dtype) or dtype.itemsize >= 4
 
 
 class _Lowering(Trace):
@@ -107,7 +103,7 @@ class _Lowering(Trace):
             )
             return tuple(map(self.literal, op.evaluate(arrays, attributes)))
         inputs = map_operands(self.value, operands)
-        if op.name in RULES and all(has_native_arithmetic(item.dtype) for item in (*flatten(types), *results)):
+        if op.name in RULES and all(values.has_arithmetic(item.dtype) for item in (*flatten(types), *results)):
             value = RULES[op.name](Site(results[0], types, self.node, self._tiling), *inputs, **attributes)
             if value is not None:
                 return (self.bind(results[0], value),)

@@ -1,4 +1,4 @@
-"""Plans the arena: buffers whose lives do not overlap share a slot. Slot sizes stay symbolic, so one plan fits all shapes."""
+"""Plans the arena: buffers whose lives do not overlap share a slot. Slot sizes stay symbolic, to fit all shapes."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ class Arena:
 
 
 def plan_arena(steps: Sequence[Sequence[Buffer]], example: Callable[[Size], int]) -> Arena:
-    """`steps` lists the buffers that each step touches. `example` gives typical values of sizes, which only guide the choice."""
+    """`steps` lists the buffers that each step touches. The typical sizes from `example` only guide the choice."""
     last_use = {buffer: number for number, buffers in enumerate(steps) for buffer in buffers}
     arena = Arena([], {})
     capacity: list[int] = []

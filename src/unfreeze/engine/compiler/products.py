@@ -112,7 +112,7 @@ def _run_length(chain: Sequence[Value], shape: Shape) -> Size | None:
     """The longest run of adjacent elements that every row of a matrix divides into."""
     outer = tuple(Counter(f"i{axis}", extent).size() for axis, extent in enumerate(shape[:-1]))
     for length in dict.fromkeys([shape[-1], *(value.shape[-1] for value in chain if value.shape)]):
-        taps = 1 if length == shape[-1] else shape[-1] // length
+        taps = 1 if length == shape[-1] else sizes.floordiv(shape[-1], length)
         if length != 0 and (length != 1 or taps == 1) and taps * length == shape[-1]:
             tap, depth = Counter("tap", taps).size() if taps != 1 else 0, Counter("depth", length)
             if _steps_by_one(chain, (*outer, tap * length + depth.size()), depth):

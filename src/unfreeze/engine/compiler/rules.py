@@ -276,7 +276,7 @@ def _checked(site: Site, indices: Value, extent: Size, from_end: bool) -> Value:
 
 @rule("check_indices")
 def _check_indices(site: Site, indices: Value, like: Value, axis: int) -> Value:
-    return _cast(site, _checked(site, indices, like.shape[axis], from_end=False), indices.dtype)
+    return _map("cast", site, _checked(site, indices, like.shape[axis], from_end=False))
 
 
 def loaded_index(read: Read, checked: Value, index: Index) -> Size:
@@ -343,7 +343,7 @@ def _overlap_add(site: Site, x: Value, like: Value, **geometry: Any) -> Value:
 
     def element(read: Read, index: Index) -> Expr:
         found = [
-            _undo_stride(position + axis.before - tap.size() * axis.dilation, axis.stride, axis.count)
+            _undo_stride(position + axis.before - tap.size() * axis.dilation, axis.stride, axis.places)
             for axis, position, tap in zip(axes, index[1:-1], taps, strict=True)
         ]
         term = read(x, (index[0], *(place for place, _ in found), *(tap.size() for tap in taps), index[-1]))

@@ -113,7 +113,7 @@ def _add(fuser: Fuser, value: Value, homes: Mapping[Value, Buffer]) -> None:
 
 
 def _in_place(groups: list[Group], commit: int, new_values: Mapping[Buffer, Buffer]) -> dict[Buffer, Buffer]:
-    """The new values that can be written straight over their parameters, because nothing needs the old ones afterwards."""
+    """The new values that can be written straight over their parameters, as nothing reads those afterwards."""
     last_read = {buffer: number for number, group in enumerate(groups) for buffer in group.reads}
     moved = {}
     for number, group in enumerate(groups[commit:], commit):

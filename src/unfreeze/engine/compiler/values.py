@@ -1,4 +1,4 @@
-"""Lowered tensors. Each is a shape and a function from an index to one element, so inlining is fusion and views are free."""
+"""Lowered tensors. Each is a shape and a function from index to element, so inlining is fusion and views are free."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from typing import Any, Literal, TypeAlias
 
 import numpy as np
 
-from unfreeze.core import assumptions, sizes
+from unfreeze.core import assumptions, dtypes, sizes
 from unfreeze.core.dtypes import Array, DType
 from unfreeze.core.sizes import Size
 from unfreeze.engine.compiler.loops import (
@@ -86,12 +86,16 @@ class Value:
         return self.inputs[0] if self.view and self.view[0] == view else None
 
 
+def has_arithmetic(dtype: DType) -> bool:
+    return dtype.kind in "biu" or dtype in (dtypes.FLOAT32, dtypes.FLOAT64)
+
+
 def leaf(buffer: Buffer) -> Value:
     return Value(buffer.dtype, buffer.shape, buffer=buffer)
 
 
 def constant(array: Array) -> Value:
-    if array.size == 1:
+    if array.size == 1 and has_arithmetic(array.dtype):
         scalar = Const(array.dtype, array.flat[0])
         return Value(array.dtype, array.shape, (), lambda read, index: scalar, Cost.FREE, constant=array)
     return Value(array.dtype, array.shape, buffer=Buffer(array.dtype, array.shape, "array", array), constant=array)
@@ -168,8 +172,8 @@ def _matching_runs(old: Shape, new: Shape) -> list[tuple[list[int], list[int]]]:
 
 def transpose(x: Value, order: Sequence[int]) -> Value:
     order = tuple(order)
-    if (source := x.source("transpose")) and x.view:
-        x, order = source, tuple(x.view[1][axis] for axis in order)
+    if (source := x.source("transpose")) and (earlier := x.view):
+        x, order = source, tuple(earlier[1][axis] for axis in order)
     shape = [x.shape[axis] for axis in order]
     moved = [axis for axis in order if x.shape[axis] != 1]
     if moved == sorted(moved):
@@ -207,7 +211,8 @@ def elementwise(function: str, operands: Sequence[Value], dtype: DType, shape: S
         x for x in operands if x.shape == shape and x.constant is None and not x.source("broadcast") and _is_varying(x)
     ]
     views = {x.view for x in full}
-    if len(views) == 1 and (only := views.pop()) and only[0] == "transpose":
+    only = views.pop() if len(views) == 1 else None
+    if only is not None and only[0] == "transpose":
         # Working in the operands' own layout keeps a convolutional network channels-last from end to end.
         inverse = np.argsort(only[1]).tolist()
         restored = [transpose(reshape(x, (1,) * (len(shape) - len(x.shape)) + x.shape), inverse) for x in operands]

@@ -33,7 +33,8 @@ def vector_type(scalar: str, lanes: int) -> str:
 
 @functools.cache
 def scalar_type(dtype: DType) -> str:
-    return {"b": "i1", "f": "float" if dtype.itemsize == 4 else "double"}.get(dtype.kind, f"i{8 * dtype.itemsize}")
+    """A dtype that has no arithmetic here is moved about as plain bits."""
+    return {"bool": "i1", "float32": "float", "float64": "double"}.get(dtype.name, f"i{8 * dtype.itemsize}")
 
 
 def memory_type(dtype: DType) -> str:

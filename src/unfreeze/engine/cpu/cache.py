@@ -1,4 +1,4 @@
-"""Object code on disk. The cache is only ever a shortcut: a missing, damaged or unwritable entry means compiling again."""
+"""Object code on disk. A missing, damaged or unwritable entry only means compiling again."""
 
 from __future__ import annotations
 

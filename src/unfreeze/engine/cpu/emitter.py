@@ -5,6 +5,7 @@ Buffers and sizes are numbered in the order in which they appear, so equal kerne
 
 from __future__ import annotations
 
+import functools
 from collections import ChainMap
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
@@ -319,10 +320,8 @@ class Emitter:
                     self._store(statement)
                 case Loop():
                     stop = statement.counter.extent if statement.stop is None else statement.stop
-                    inner = statement.body
-                    self._loop(
-                        statement.counter, statement.start, stop, statement.lanes, lambda: self.statements(inner)
-                    )
+                    inner = functools.partial(self.statements, statement.body)
+                    self._loop(statement.counter, statement.start, stop, statement.lanes, inner)
                 case Require():
                     failed = self.code.binary("xor", self.expr(statement.condition), constant("i1", 1))
                     with self.code.when(failed), self.scope():
@@ -344,7 +343,8 @@ def emit_kernel(kernel: Kernel, lanes: int) -> KernelCode:
     # The memory plan never lets a buffer that a kernel writes overlap another of its buffers.
     parameters = "".join(f"{item.type} {'noalias ' if item.scalar == 'ptr' else ''}{item.name}, " for item in arguments)
     unpack = "".join(
-        f"{item.name}.at = getelementptr i64, ptr %arguments, i64 {number}\n{item.name} = load {item.type}, ptr {item.name}.at\n"
+        f"{item.name}.at = getelementptr i64, ptr %arguments, i64 {number}\n"
+        f"{item.name} = load {item.type}, ptr {item.name}.at\n"
         for number, item in enumerate(arguments)
     )
     ranges = "i64 %begin, i64 %end, i64 %thread"

@@ -1,4 +1,4 @@
-"""LLVM text in, the address of machine code out. Equal text compiles once per process, and once per machine while cached."""
+"""LLVM text in, the address of machine code out. Equal text compiles once, and is then read from the cache."""
 
 from __future__ import annotations
 

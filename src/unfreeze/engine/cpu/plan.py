@@ -59,7 +59,7 @@ def _run_fallback(step: Fallback, addresses: Any, symbols: dict[sizes.Atom, int]
     def array(buffer: Buffer, address: int) -> Array:
         shape: Any = [sizes.substitute(extent, symbols) for extent in buffer.shape]
         memory = (ctypes.c_char * (math.prod(shape) * buffer.dtype.itemsize)).from_address(address)
-        return np.frombuffer(memory, buffer.dtype).reshape(shape)
+        return np.frombuffer(memoryview(memory), buffer.dtype).reshape(shape)
 
     call = step.call
     arrays = {
@@ -98,7 +98,7 @@ class Plan:
         self._arrays: list[Array] = []
         for key, word in layout.words.items():
             if isinstance(key, Buffer) and key.array is not None:
-                self._arrays.append(np.require(key.array, requirements="CA"))
+                self._arrays.append(np.require(key.array, requirements=("C", "A")))
                 self._template[word] = self._arrays[-1].ctypes.data
             elif isinstance(key, tuple) and key[0] == "kernel":
                 self._template[word] = jit.address_of(key[1])

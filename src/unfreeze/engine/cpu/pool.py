@@ -1,7 +1,7 @@
 """The thread pool. Workers live in generated code without the GIL: they spin briefly after a job, and then sleep.
 
 The launching thread offers a job to every worker, takes tasks itself, and then withdraws the offers that nobody has
-accepted, so it never waits for a worker that has yet to wake. Sleep uses CPython's locks, which exist on every platform.
+accepted, so it never waits for a worker that has yet to wake. Sleep uses CPython's locks, which are portable.
 """
 
 from __future__ import annotations
@@ -196,7 +196,7 @@ def _python_function(name: str) -> int:
 
 
 class Pool:
-    """`launch` is the address of `void(pool, kernel, arguments, count, grain)`. A second caller runs its kernel alone."""
+    """`launch` is the address of `void(pool, kernel, arguments, count, grain)`. A second caller works alone."""
 
     def __init__(self, threads: int) -> None:
         self.threads = threads

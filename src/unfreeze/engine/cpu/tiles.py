@@ -48,7 +48,8 @@ def emit_tile(emitter: Emitter, tile: Tile) -> None:
             scalar, code.address(scalar, start, code.binary("mul nsw", position, integer(step))), integer(extra)
         )
 
-    with code.loop(*map(emitter.index, tile.taps)) as tap, emitter.scope(counter=(tile.tap, tap)):  # type: ignore[call-arg]
+    first_tap, end_tap = map(emitter.index, tile.taps)
+    with code.loop(first_tap, end_tap) as tap, emitter.scope(counter=(tile.tap, tap)):
         rows = [_row_start(emitter, tile, row) for row in tile.rows]
         panel, panel_step = _start(emitter, tile, tile.panel)
 

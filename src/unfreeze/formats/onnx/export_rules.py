@@ -1,4 +1,4 @@
-"""How each of our ops is spelled in ONNX. A composite with no rule, or whose rule returns None, is written as its body."""
+"""How each of our ops is spelled in ONNX. A composite with no rule, or whose rule gives None, becomes its body."""
 
 from __future__ import annotations
 
@@ -110,7 +110,7 @@ def _iota(target: Target, count: Variable) -> Any:
 
 @rule("reshape")
 def _reshape(target: Target, x: Variable, shape: Variable, zero_copies: bool) -> Any:
-    # Older opsets always let a 0 copy its axis. That differs only for empty tensors, which they then refuse or keep empty.
+    # Older opsets always let a 0 copy its axis. That makes a difference only for empty tensors.
     literal_zeros = not zero_copies and (target.opset >= 14 or 0 in (shape._type.contents or ()))
     return target.emit("Reshape", x, _vector(shape), allowzero=1 if literal_zeros else None)
 
@@ -326,7 +326,7 @@ def _tap_places(image: Variable, geometry: dict[str, Any]) -> list[tuple[Any, An
     sweep: Sweep
     for axis, sweep in enumerate(sweeps([sizes.symbol() for _ in range(rank(image))], **geometry), 1):
         extent = ops.size(image, axis)
-        starts = ops.iota(_computed(sweep.count, extent)) * sweep.stride - _computed(sweep.before, extent)
+        starts = ops.iota(_computed(sweep.places, extent)) * sweep.stride - _computed(sweep.before, extent)
         places = ops.expand_dims(starts, 1) + np.arange(sweep.taps) * sweep.dilation
         inside = (places >= 0) & (places < extent)
         result.append((ops.where(inside, places, 0), inside))

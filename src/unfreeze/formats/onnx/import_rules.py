@@ -37,7 +37,7 @@ class Source:
             raise ValueError(f"expected the attribute {name!r}")
         return self.get(name)
 
-    def axes(self, operand: Variable | None) -> list[int] | None:
+    def axes(self, operand: Variable | None) -> Any:
         return fixed(operand) if names.takes_axes_as_input(self.op_type, self.opset) else self.get("axes")
 
 
@@ -148,7 +148,7 @@ def _flatten(node: Source, x: Variable) -> Any:
 
 @rule("Unsqueeze")
 def _unsqueeze(node: Source, x: Variable, axes: Variable | None = None) -> Any:
-    return ops.expand_dims(x, node.axes(axes))  # type: ignore[arg-type]
+    return ops.expand_dims(x, node.axes(axes))
 
 
 @rule("Squeeze")

@@ -43,7 +43,7 @@ def array_of(tensor: onnx.TensorProto, directory: Path) -> Array:
     if any(extent < 0 for extent in tensor.dims):
         raise ValueError(f"expected sizes that are not negative, got {list(tensor.dims)}")
     if tensor.data_location != onnx.TensorProto.EXTERNAL:
-        return np.require(onnx.numpy_helper.to_array(tensor), dtype, "CA")
+        return np.require(onnx.numpy_helper.to_array(tensor), dtype, ("C", "A"))
     # Read here because onnx refuses symbolic links, and a model hub's cache consists of them.
     where = {entry.key: entry.value for entry in tensor.external_data}
     location, count = where.get("location", ""), math.prod(tensor.dims)

@@ -1,0 +1,14 @@
+import os
+import tempfile
+
+# Two threads, so that the pool is at work on any machine; and a cache of the tests' own, shared by their processes.
+os.environ.setdefault("UNFREEZE_THREADS", "2")
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+if "UNFREEZE_CACHE_DIR" not in os.environ:
+    _cache = tempfile.TemporaryDirectory(prefix="unfreeze-tests-")
+    os.environ["UNFREEZE_CACHE_DIR"] = _cache.name
+
+
+def pytest_unconfigure():
+    if "_cache" in globals():
+        _cache.cleanup()

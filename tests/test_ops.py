@@ -1,0 +1,118 @@
+"""What holds for every op, tried on every sample."""
+
+import numpy as np
+import pytest
+from helpers import ENGINES, assert_matches
+from sample_graphs import as_tuple, build, is_float, map_arrays
+from samples import SAMPLES
+
+import unfreeze as uf
+from unfreeze.core.registry import OPS
+
+
+def over(samples):
+    counts = {}
+    ids = [f"{s.name}-{counts.setdefault(s.name, []).append(s) or len(counts[s.name])}" for s in samples]
+    return pytest.mark.parametrize("sample", samples, ids=ids)
+
+
+def is_differentiable(sample):
+    inputs = []
+    map_arrays(inputs.append, [*sample.args, *sample.kwargs.values()])
+    return sample.smooth and any(map(is_float, inputs)) and any(map(is_float, sample.expected))
+
+
+every_sample, smooth_samples = over(SAMPLES), over(list(filter(is_differentiable, SAMPLES)))
+
+
+def assert_expected(results, sample):
+    assert len(results) == len(sample.expected)
+    for result, expected in zip(results, sample.expected, strict=True):
+        assert_matches(result, expected, sample.tolerance)
+
+
+def test_every_op_has_samples_and_a_docstring():
+    assert OPS.keys() - {sample.name for sample in SAMPLES} == set()
+    assert [name for name, op in OPS.items() if not op.__doc__] == []
+
+
+@every_sample
+def test_on_arrays(sample):
+    inputs = []
+
+    def read_only(array):
+        inputs.append(array.copy())
+        inputs[-1].flags.writeable = False
+        return inputs[-1]
+
+    results = as_tuple(sample.op(*map_arrays(read_only, sample.args), **sample.kwargs))
+    assert_expected(results, sample)
+    assert all(result.flags.writeable for result in results)
+    assert not any(np.shares_memory(result, array) for result in results for array in inputs)
+
+
+@every_sample
+def test_inferred_types(sample):
+    for sizes in ("static", "symbolic", "unknown rank"):
+        graph, feeds, outputs = build(sample, sizes)
+        named = {f"{name}_{axis}": size for name, array in feeds.items() for axis, size in enumerate(array.shape)}
+        for output, expected in zip(outputs, sample.expected, strict=True):
+            assert output.dtype == expected.dtype, sizes
+            for size, actual in zip(output.shape, expected.shape, strict=True) if output.shape is not None else ():
+                formula = {**named, "floordiv": lambda a, b: a // max(b, 1)}
+                assert size is None or (size if isinstance(size, int) else eval(size, formula)) == actual, sizes
+        assert_expected(list(graph.run(feeds, outputs, engine="reference").values()), sample)
+
+
+@every_sample
+def test_compiled(sample):
+    graph, feeds, outputs = build(sample, "symbolic")
+    assert_expected(list(graph.run(feeds, outputs, engine="compiled").values()), sample)
+
+
+def check_derivative(graph, feeds, outputs, random):
+    """Compares a random vector-Jacobian product with finite differences, and returns its variables."""
+    inputs = [name for name, array in feeds.items() if is_float(array)]
+    values = graph.run(feeds, outputs, engine="reference")
+    cotangents = [random.standard_normal(values[output.name].shape) for output in outputs]
+    gradients = uf.grad(list(outputs), inputs, cotangents)
+    computed = graph.run(feeds, gradients, engine="reference")
+
+    def projection(name, shift):
+        moved = graph.run(feeds | {name: feeds[name] + shift}, outputs, engine="reference")
+        return sum(np.vdot(moved[output.name], g) for output, g in zip(outputs, cotangents, strict=True))
+
+    for name, gradient in zip(inputs, gradients, strict=True):
+        assert computed[gradient.name].shape == feeds[name].shape
+        for _ in range(2):
+            direction = random.standard_normal(feeds[name].shape)
+            slope = (projection(name, 1e-6 * direction) - projection(name, -1e-6 * direction)) / 2e-6
+            assert np.vdot(computed[gradient.name], direction) == pytest.approx(slope, rel=1e-5, abs=1e-6), name
+    return gradients
+
+
+def differentiable_graph(sample, widen):
+    """With symbolic sizes, unless the op cannot tell its ranks from those."""
+    for sizes in ("symbolic", "static"):
+        graph, feeds, outputs = build(sample, sizes, widen)
+        if all(output.shape is not None for output in outputs):
+            break
+    return graph, feeds, [output for output in outputs if is_float(output)]
+
+
+@smooth_samples
+def test_first_and_second_derivatives(sample):
+    graph, feeds, outputs = differentiable_graph(sample, widen=True)
+    random = np.random.default_rng(0)
+    check_derivative(graph, feeds, check_derivative(graph, feeds, outputs, random), random)
+
+
+@smooth_samples
+def test_compiled_gradients(sample):
+    graph, feeds, outputs = differentiable_graph(sample, widen=False)
+    inputs = [name for name, array in feeds.items() if is_float(array)]
+    random = np.random.default_rng(0)
+    cotangents = [random.standard_normal(array.shape) for array in sample.expected if is_float(array)]
+    want, got = (graph.gradients(feeds, outputs, inputs, cotangents, engine) for engine in ENGINES)
+    for name in inputs:
+        assert_matches(got[name], want[name], sample.tolerance)
