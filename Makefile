@@ -15,6 +15,7 @@ lint: $(VENV)/.lint
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+	$(BIN)/python tools/generate.py --check
 
 benchmark: $(VENV)/.benchmark
 	$(BIN)/python benchmarks/run.py

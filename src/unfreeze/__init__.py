@@ -1,11 +1,11 @@
 """Opens a model file as a graph that you can run, differentiate, edit, fine-tune and save.
 
-The names here, and those in `ops`, `losses` and `optim`, are the public interface. All other modules may change.
+The names here, and those in `ops`, `losses`, `optim` and `nd4j`, are the public interface. All else may change.
 """
 
 import sys
 
-from unfreeze import ops
+from unfreeze import nd4j, ops
 from unfreeze._version import __version__
 from unfreeze.api.differentiation import grad
 from unfreeze.api.graph import Graph, load
@@ -54,6 +54,7 @@ __all__ = [
     "grad",
     "load",
     "losses",
+    "nd4j",
     "ops",
     "optim",
 ]

@@ -5,7 +5,10 @@ from __future__ import annotations
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any, TypeAlias
 
-from unfreeze.core import dtypes, sizes
+import numpy as np
+
+from unfreeze.core import sizes
+from unfreeze.core.boxes import box
 from unfreeze.core.dtypes import Array
 from unfreeze.core.errors import FeedError, GraphError
 from unfreeze.core.graph import GraphData
@@ -34,16 +37,18 @@ def checked_feeds(graph: GraphData, feeds: Feeds | None) -> dict[Variable, Array
         if variable in arrays:
             raise FeedError(f"{variable.name!r} is fed twice, by name and as a variable")
         try:
-            arrays[variable] = dtypes.convert(data, variable.dtype)
+            arrays[variable] = box(data, variable.dtype, variable._type.containers)
         except ValueError as error:
             raise FeedError(f"the feed for {variable.name!r}: {error}") from None
         _check_shape(variable, arrays[variable].shape, named)
+    if graph.run_counter is not None and graph.run_counter not in arrays:
+        arrays[graph.run_counter] = np.array(next(graph.runs), np.int64)
     return arrays
 
 
 def _check_shape(variable: Variable, shape: tuple[int, ...], named: dict[Size, tuple[int, Variable]]) -> None:
     declared = variable._type.sizes
-    if declared is None:
+    if declared is None or variable._type.containers:
         return
 
     def refuse(reason: str = "") -> FeedError:
@@ -77,6 +82,8 @@ def needed_feeds(fed: Collection[Variable], outputs: Sequence[Variable]) -> list
 def feed_type(variable: Variable, array: Array) -> TensorType:
     """The type of a placeholder that stands for `variable`: all that holds for every feed of this rank, and no more."""
     declared = variable._type.sizes
+    if variable._type.containers:
+        return TensorType(variable.dtype, None, containers=variable._type.containers)
     if declared is not None and variable.kind == "placeholder":
         return variable._type
     known = declared or [None] * array.ndim

@@ -14,6 +14,7 @@ from unfreeze.api.differentiation import as_list, check_request, cotangent_array
 from unfreeze.api.feeds import Feeds, Key, checked_feeds
 from unfreeze.api.weights import WeightFinder
 from unfreeze.core import dtypes, sizes
+from unfreeze.core.boxes import unbox
 from unfreeze.core.dtypes import Array
 from unfreeze.core.errors import GraphError
 from unfreeze.core.graph import GraphData
@@ -54,7 +55,7 @@ class Graph:
     @property
     def inputs(self) -> list[Variable]:
         """The placeholders."""
-        return self._data.of_kind("placeholder")
+        return [item for item in self._data.of_kind("placeholder") if item is not self._data.run_counter]
 
     @property
     def parameters(self) -> dict[str, Variable]:
@@ -132,7 +133,9 @@ class Graph:
         """Computes `outputs`. Only what they depend on must be fed; any variable can be, which cuts the graph there."""
         wanted = self._find_all(outputs)
         prepared, inputs = self._prepare(feeds, wanted)
-        return {variable.name: array for variable, array in zip(wanted, prepared.runner(inputs, engine), strict=True)}
+        return {
+            variable.name: unbox(array) for variable, array in zip(wanted, prepared.runner(inputs, engine), strict=True)
+        }
 
     def explain(self, feeds: Feeds | None = None, outputs: Keys | None = None) -> PlanSummary:
         """Compiles what `run` would, and says how the compiled engine will run it."""
@@ -156,7 +159,7 @@ class Graph:
             request, arrays, lambda: execution.prepare_gradients(arrays, outputs, inputs, ranks)
         )
         results = prepared.runner([*prepared.inputs(arrays), *(seed for seed in seeds if seed is not None)], engine)
-        return {variable.name: array for variable, array in zip(inputs, results, strict=True)}
+        return {variable.name: unbox(array) for variable, array in zip(inputs, results, strict=True)}
 
     def save(self, path: str | os.PathLike[str], outputs: Keys | None = None) -> None:
         """Writes what `outputs` depend on, in the extension's format. A failed save leaves an old file whole."""

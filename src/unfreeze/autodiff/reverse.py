@@ -30,7 +30,7 @@ def backpropagate(
     active = set(wanted)
     for node in nodes:
         if any(_carries_gradient(role, item, active) for role, item in node.op.schema.paired(node.operands)):
-            active.update(output for output in node.outputs if dtypes.is_float(output.dtype))
+            active.update(output for output in node.outputs if dtypes.carries_gradient(output.dtype))
 
     totals: dict[Variable, Variable] = {}
 
@@ -55,7 +55,9 @@ def reached_by_gradient(output: Variable) -> set[Variable]:
     for node in reversed(nodes_between((), [output])):
         if node.op.gradient is not no_gradient and not reached.isdisjoint(node.outputs):
             paired = node.op.schema.paired(node.operands)
-            reached.update(operand for role, operand in paired if role.use == "data" and dtypes.is_float(operand.dtype))
+            reached.update(
+                operand for role, operand in paired if role.use == "data" and dtypes.carries_gradient(operand.dtype)
+            )
     return reached
 
 

@@ -8,19 +8,23 @@ from typing import Any
 import numpy as np
 
 from unfreeze.core import dtypes
+from unfreeze.core.boxes import box
 from unfreeze.core.dtypes import DType
 from unfreeze.core.errors import OpError
 from unfreeze.core.registry import OPS
 from unfreeze.core.schema import Role, Schema
-from unfreeze.core.variable import Operands, Trace, Variable
+from unfreeze.core.variable import Operands, Trace, Variable, open_body
 
 
 def find_trace(operands: Operands) -> Trace | None:
     """The trace of the variables among `operands`, or None if there are only arrays."""
     found: Variable | None = None
+    body = open_body.get()
     for entry in operands:
         for item in entry if isinstance(entry, list | tuple) else (entry,):
             if isinstance(item, Variable):
+                if body is not None and item._trace.serial <= body.serial:
+                    return body  # even an op on outer variables alone belongs to the branch or loop it is written in
                 if found is not None and found._trace is not item._trace:
                     raise OpError(
                         f"expected variables of one graph, but {found.name!r} and {item.name!r} belong to two"
@@ -31,16 +35,22 @@ def find_trace(operands: Operands) -> Trace | None:
 
 def coerce(schema: Schema, operands: Operands, trace: Trace) -> Operands:
     for role, entry in zip(schema.roles, operands, strict=True):
-        if entry is None and not role.optional:
+        if entry is None and not (role.optional or role.is_seed or role.form == "optional"):
             raise OpError(f"expected {role.name} to be a tensor, got None")
-        if role.many and not (isinstance(entry, list | tuple) and entry):
+        if role.many and entry is not None and not (isinstance(entry, list | tuple) and (entry or role.form == "any")):
             raise OpError(f"expected {role.name} to be a list of at least one tensor, got {entry!r}")
+    operands = tuple(
+        trace.random_seed(_as_seed(entry)) if role.is_seed and not isinstance(entry, Variable | np.ndarray) else entry
+        for role, entry in zip(schema.roles, operands, strict=True)
+    )
     shared = _shared_dtype([(role, item) for role, item in schema.paired(operands) if role.shared])
 
     def variable(role: Role, item: Any) -> Variable:
         if isinstance(item, Variable):
-            return item
+            return trace.lift(item)
         try:
+            if role.form in ("list", "optional"):
+                return trace.literal(box(item, shared or dtypes.FLOAT32, (role.form,)))
             if role.use == "sizes":
                 return _size_vector(item, trace)
             array = dtypes.convert(item, shared) if role.shared and shared is not None else dtypes.as_array(item)
@@ -56,6 +66,12 @@ def coerce(schema: Schema, operands: Operands, trace: Trace) -> Operands:
     )
 
 
+def _as_seed(seed: Any) -> int | None:
+    if seed is not None and not isinstance(seed, int | np.integer):
+        raise OpError(f"expected seed to be an int, an integer variable or None, got {seed!r}")
+    return None if seed is None else int(seed)
+
+
 def _shared_dtype(operands: Sequence[tuple[Role, Any]]) -> DType | None:
     """A variable's dtype wins. Among arrays alone NumPy's promotion holds, with weak Python scalars."""
     for _, item in operands:
@@ -63,14 +79,24 @@ def _shared_dtype(operands: Sequence[tuple[Role, Any]]) -> DType | None:
             return item.dtype
     if not operands:
         return None
-    items = []
+    items: list[Any] = []
     for role, item in operands:
         try:
-            items.append(item if isinstance(item, bool | int | float) else dtypes.as_array(item))
-        except ValueError as error:
+            parts = [part for part in item if part is not None] if role.form == "list" else [item]
+            items.extend(
+                part if isinstance(part, bool | int | float | complex) else dtypes.as_array(part) for part in parts
+            )
+        except (TypeError, ValueError) as error:
             raise OpError(f"{role.name}: {error}") from None
-    dtype: DType = np.result_type(*items)
-    return dtypes.FLOAT64 if operands[0][0].kinds == "f" and not dtypes.is_float(dtype) else dtype
+    arrays: set[DType] = {item.dtype for item in items if isinstance(item, np.ndarray)}
+    if len(arrays) == 1 and dtypes.is_narrow_float(*arrays):  # NumPy does not let bfloat16 win over a Python float
+        return arrays.pop()
+    try:
+        dtype: DType = np.result_type(*items) if items else dtypes.FLOAT32
+    except TypeError:
+        raise OpError(f"expected operands with a common dtype, got {sorted(map(str, arrays))}") from None
+    wants_fractions = operands[0][0].kinds in ("f", "fc")
+    return dtypes.FLOAT64 if wants_fractions and dtypes.kind(dtype) in "biu" else dtype
 
 
 def _size_vector(data: Any, trace: Trace) -> Variable:
@@ -97,4 +123,4 @@ def _size_vector(data: Any, trace: Trace) -> Variable:
         item = item if item.dtype == dtypes.INT64 else OPS["cast"](item, dtypes.INT64)
         parts.append(OPS["expand_dims"](item, 0) if item.shape == () else item)
     vector: Variable = parts[0] if len(parts) == 1 else OPS["concatenate"](parts)
-    return vector
+    return trace.lift(vector)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -11,30 +12,61 @@ Array: TypeAlias = NDArray[Any]
 DType: TypeAlias = np.dtype[Any]
 
 BOOL, INT32, INT64, FLOAT32, FLOAT64 = map(np.dtype, ("bool", "int32", "int64", "float32", "float64"))
+STRING = np.dtype(object)
+"""Strings are object arrays of `str`, or of `bytes` where they are not text."""
+
+
+@functools.cache
+def kind(dtype: DType) -> str:
+    """NumPy's letter for bools, integers, floats and complex numbers, extended to ml_dtypes; "T" for strings."""
+    if dtype.type.__module__.startswith("ml_dtypes"):
+        return "f" if "float" in dtype.name else dtype.name[0]
+    return "T" if dtype.kind in "OUST" else dtype.kind
 
 
 def as_dtype(spec: Any) -> DType:
-    """Raises ValueError for anything but a bool, integer or float dtype."""
+    """Raises ValueError for anything but a bool, integer, float, complex or string dtype."""
+    if isinstance(spec, str) and spec.startswith(
+        ("bfloat", "float8", "float6_", "float4", "int4", "uint4", "int2", "uint2")
+    ):
+        import ml_dtypes  # noqa: F401  # slow to import; it registers these names with NumPy
     try:
-        dtype: DType | None = None if spec is None else np.dtype(spec)
+        dtype: DType | None = (
+            None if spec is None else np.dtype(object if isinstance(spec, str) and spec == "string" else spec)
+        )
     except TypeError:
         dtype = None
-    if dtype is None or dtype.kind not in "biuf" or dtype.itemsize > 8:
-        raise ValueError(f"expected a bool, integer or float dtype, got {spec if dtype is None else dtype.name!r}")
-    return dtype.newbyteorder("=") if not dtype.isnative else dtype
+    if dtype is not None and kind(dtype) == "T":
+        return STRING
+    if dtype is None or kind(dtype) not in "biufc" or dtype.itemsize > (16 if dtype.kind == "c" else 8):
+        raise ValueError(f"expected a bool, number or string dtype, got {spec if dtype is None else dtype.name!r}")
+    return dtype if dtype.isnative else dtype.newbyteorder("=")
 
 
 def is_float(dtype: DType) -> bool:
-    return dtype.kind == "f"
+    return kind(dtype) == "f"
+
+
+def is_narrow_float(dtype: DType) -> bool:
+    """Kernels compute these in float32, and round their results."""
+    return kind(dtype) == "f" and dtype.itemsize < 4
+
+
+def carries_gradient(dtype: DType) -> bool:
+    return kind(dtype) in "fc"
 
 
 def as_array(data: Any) -> Array:
-    """Raises ValueError for ragged or non-numeric data."""
+    """Raises ValueError for ragged data, and for objects that are neither numbers nor strings."""
     if isinstance(data, np.ma.MaskedArray):
         raise ValueError("expected a plain array, got a masked one, whose mask would be ignored")
+    if hasattr(data, "__dlpack__") and not hasattr(data, "__array__"):
+        data = np.from_dlpack(data)
     array = np.asarray(data)
-    if array.dtype.kind not in "biuf":
-        raise ValueError(f"expected numbers, got {array.dtype.name if array.ndim else type(data).__name__} data")
+    if array.dtype == object:
+        for item in array.flat:
+            if not isinstance(item, str | bytes):
+                raise ValueError(f"expected numbers or strings, got {type(item).__name__} data")
     return array.astype(as_dtype(array.dtype), copy=False)
 
 
@@ -43,17 +75,26 @@ def convert(data: Any, dtype: DType) -> Array:
     array = as_array(data)
     if array.dtype == dtype:
         return array
+    if array.size and STRING in (array.dtype, dtype):
+        raise ValueError("expected strings, got numbers" if dtype == STRING else "expected numbers, got strings")
+    if kind(array.dtype) == "c" and kind(dtype) != "c":
+        raise ValueError(f"expected {dtype}, got complex numbers")
     with np.errstate(all="ignore"):
         converted = array.astype(dtype)
-    changed = np.isinf(converted) & np.isfinite(array) if is_float(dtype) else converted != array
+        changed = ~np.isfinite(converted) & np.isfinite(array) if carries_gradient(dtype) else converted != array
     if changed.any():
         raise ValueError(f"expected {dtype}, which cannot hold the value {array[changed].flat[0]}")
     return converted
 
 
+def integer_limits(dtype: DType) -> tuple[int, int]:
+    bits = int(dtype.name.rpartition("int")[2])
+    return (0, 2**bits - 1) if kind(dtype) == "u" else (-(2 ** (bits - 1)), 2 ** (bits - 1) - 1)
+
+
 def lowest(dtype: DType) -> Any:
-    return -np.inf if is_float(dtype) else False if dtype == BOOL else np.iinfo(dtype).min
+    return -np.inf if is_float(dtype) else False if dtype == BOOL else integer_limits(dtype)[0]
 
 
 def highest(dtype: DType) -> Any:
-    return np.inf if is_float(dtype) else True if dtype == BOOL else np.iinfo(dtype).max
+    return np.inf if is_float(dtype) else True if dtype == BOOL else integer_limits(dtype)[1]

@@ -11,16 +11,21 @@ from typing import Any
 import numpy as np
 
 from unfreeze.core import dtypes, sizes
+from unfreeze.core.boxes import Box
 from unfreeze.core.dtypes import Array
 from unfreeze.core.errors import GraphError, UnknownVariableError
 from unfreeze.core.op import Op, type_of
 from unfreeze.core.types import TensorType
-from unfreeze.core.variable import Attributes, Kind, Node, Operands, Trace, Variable, map_operands
+from unfreeze.core.variable import Attributes, Kind, Node, Operands, Trace, Variable, map_operands, wrapped_seed
 from unfreeze.core.walk import nodes_between
+
+# Odd and far from any seed that a person would choose, so that streams do not run into each other.
+_RUN_DISTANCE, _STREAM_DISTANCE = 0x9E3779B97F4A7C15, 0xD1B54A32D192ED03
 
 
 class GraphData(Trace):
     def __init__(self) -> None:
+        super().__init__()
         self.variables: dict[str, Variable] = {}
         self.nodes: list[Node] = []
         """In an order in which they can run."""
@@ -37,6 +42,10 @@ class GraphData(Trace):
         self.origin: dict[str, Any] = {}
         """What a format wants to remember about the file, under the format's name."""
         self.reserved_names: Collection[str] = ()
+        self.run_counter: Variable | None = None
+        """A placeholder that random ops read. Unless it is fed, it counts the runs."""
+        self.runs = itertools.count()
+        self._unseeded = itertools.count(1)
         self._node_name = ""
         self._counter = itertools.count(1)
 
@@ -81,7 +90,7 @@ class GraphData(Trace):
 
     def literal(self, array: Array) -> Variable:
         # It gets a name only once a node takes it, so a refused node leaves nothing behind.
-        return super().literal(np.array(array, order="C"))
+        return super().literal(array if isinstance(array, Box) else np.array(array, order="C"))
 
     def adopt(self, variable: Variable) -> Variable:
         if not variable.name:
@@ -97,6 +106,16 @@ class GraphData(Trace):
         )
         self.nodes.append(node)
         return node.outputs
+
+    def random_seed(self, seed: int | None) -> Variable:
+        if self.run_counter is None or self.variables.get(self.run_counter.name) is not self.run_counter:
+            self.run_counter = self.add_placeholder(self.fresh_name("run_counter"), TensorType(dtypes.INT64, ()))
+        start = next(self._unseeded) * _STREAM_DISTANCE if seed is None else seed
+        return self.run_counter * wrapped_seed(_RUN_DISTANCE) + wrapped_seed(start)
+
+    def captured_from(self, variable: Variable) -> Variable:
+        """The outermost variable that `variable` stands for. Only the body of a branch or loop has stand-ins."""
+        return variable
 
     def locate_size(self, name: str) -> tuple[Variable, int] | None:
         for variable in self.variables.values():

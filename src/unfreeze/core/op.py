@@ -4,15 +4,16 @@ from __future__ import annotations
 
 import functools
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from typing import Any, ParamSpec, TypeAlias
 
 import numpy as np
 
-from unfreeze.core import sizes
+from unfreeze.core import dtypes, sizes
 from unfreeze.core.assumptions import UndecidedError
+from unfreeze.core.boxes import Box, unbox
 from unfreeze.core.coercion import coerce, find_trace
 from unfreeze.core.dtypes import Array
 from unfreeze.core.errors import OpError
@@ -41,10 +42,13 @@ class Op(ABC):
         self.gradient = gradient
         self.broadcasts = broadcasts
         """If true, the gradient rule may return broadcast shapes, and autodiff sums them back."""
-        self.schema = Schema(function)
         functools.update_wrapper(self, function)
         assert self.name not in OPS, f"two ops are named {self.name}"
         OPS[self.name] = self
+
+    @functools.cached_property
+    def schema(self) -> Schema:
+        return Schema(self.function)  # built on first use, which keeps importing the catalogue quick
 
     def __repr__(self) -> str:
         return f"<op {self.name}>"
@@ -56,15 +60,15 @@ class Op(ABC):
         try:
             raw, attributes = self.schema.bind(args, kwargs)
             trace = find_trace(raw)
-            operands = coerce(self.schema, raw, trace or EAGER)
+            operands = coerce(self.schema, raw, trace or EagerTrace())
         except OpError as error:
             raise OpError(f"{self.name}: {error}") from None
         if trace is not None:
             results: Sequence[Any] = trace.apply(self, operands, attributes)
         else:
             with self.explaining_errors(operands):
-                arrays = map_operands(lambda variable: variable._array, operands)
-                results = [owned(result, flatten(arrays)) for result in self.evaluate(arrays, attributes)]
+                arrays = map_operands(array_of, operands)
+                results = [unbox(owned(result, flatten(arrays))) for result in self.evaluate(arrays, attributes)]
         return tuple(results) if self.schema.returns_many else results[0]
 
     @contextmanager
@@ -76,7 +80,7 @@ class Op(ABC):
             named = flatten(node.operands if node else operands)
             lines = [
                 f"\n  {role.name}{f' = {variable.name!r}' if variable.name else ''}: "
-                f"{item._type if isinstance(item, Variable) else TensorType(item.dtype, item.shape)}"
+                f"{item._type if isinstance(item, Variable) else TensorType.of(item)}"
                 for (role, item), variable in zip(self.schema.paired(operands), named, strict=True)
             ]
             raise type(error)(f"{node or self.name}: {error}{''.join(lines)}") from None
@@ -84,7 +88,7 @@ class Op(ABC):
     def _check_dtypes(self, types: Operands) -> None:
         first = None
         for role, item in self.schema.paired(types):
-            role.check(item.dtype)
+            role.check(item)
             if role.shared:
                 first = first or (role.name, item.dtype)
                 if item.dtype != first[1]:
@@ -115,7 +119,10 @@ class Op(ABC):
 
         def with_rank(rank: int) -> Operands:
             return map_operands(
-                lambda x: x.with_shape([sizes.symbol() for _ in range(rank)]) if x.sizes is None else x, types
+                lambda x: (
+                    x.with_shape([sizes.symbol() for _ in range(rank)]) if x.sizes is None and not x.containers else x
+                ),
+                types,
             )
 
         for rank in _PROBED_RANKS:
@@ -159,7 +166,7 @@ class Primitive(Op):
         arrays = map_operands(TensorType.contents_array, types)
         symbolic = [role for role, array in self.schema.paired(arrays) if array.dtype == object]
         if not symbolic:
-            return TensorType.of(self._compute(arrays, attributes)[0]).contents
+            return TensorType.of(self._compute(arrays, attributes, (result,))[0]).contents
         could_wrap = result.dtype.kind != "b" and (result.dtype.kind == "u" or result.dtype.itemsize < 4)
         if self._on_sizes is None or could_wrap or not all(role.shared for role in symbolic):
             return None
@@ -168,15 +175,23 @@ class Primitive(Op):
             return None
         return tuple(item if isinstance(item, sizes.Polynomial) else int(item) for item in items)
 
-    def _compute(self, arrays: Operands, attributes: Attributes) -> tuple[Array, ...]:
+    def _compute(self, arrays: Operands, attributes: Attributes, types: Sequence[TensorType]) -> tuple[Any, ...]:
+        """Kernels that do arithmetic never see a narrow float, and none has to mind the dtype of its results."""
+        widened = (
+            map_operands(_at_least_float32, (entry,))[0] if "T" not in role.kinds else entry
+            for role, entry in zip(self.schema.roles, arrays, strict=True)
+        )
         with np.errstate(all="ignore"):
-            return tuple(map(np.asarray, self._as_tuple(self.function(*arrays, **attributes))))
+            results = self._as_tuple(self.function(*widened, **attributes))
+            return tuple(
+                result if isinstance(result, Box) else np.asarray(result, type.dtype)
+                for result, type in zip(results, types, strict=True)
+            )
 
     def evaluate(self, arrays: Operands, attributes: Attributes) -> tuple[Array, ...]:
         types = map_operands(TensorType.of, arrays)
         self._check_dtypes(types)
-        self._types(*types, **attributes)
-        return self._compute(arrays, attributes)
+        return self._compute(arrays, attributes, self._as_tuple(self._types(*types, **attributes)))
 
 
 class Composite(Op):
@@ -187,45 +202,62 @@ class Composite(Op):
         return tuple(item if isinstance(item, Variable) else trace.literal(np.asarray(item)) for item in results)
 
     def _infer(self, types: Operands, attributes: Attributes) -> tuple[TensorType, ...]:
-        operands = map_operands(lambda item: Variable(_TYPES_ONLY, "placeholder", item), types)
+        operands = map_operands(TypeTrace().stand_in, types)
         return tuple(result._type for result in self.expand(operands, attributes))
 
     def evaluate(self, arrays: Operands, attributes: Attributes) -> tuple[Array, ...]:
-        operands = map_operands(EAGER.literal, arrays)
+        operands = map_operands(EagerTrace().literal, arrays)
         self._check_dtypes(map_operands(type_of, operands))
-        return tuple(result.value for result in self.expand(operands, attributes))
+        return tuple(map(array_of, self.expand(operands, attributes)))
 
 
-class _EagerTrace(Trace):
+class EagerTrace(Trace):
     def apply(self, op: Op, operands: Operands, attributes: Attributes) -> tuple[Variable, ...]:
-        return tuple(
-            map(self.literal, op.evaluate(map_operands(lambda variable: variable._array, operands), attributes))
-        )
+        return tuple(map(self.literal, op.evaluate(map_operands(array_of, operands), attributes)))
 
 
-class _TypeTrace(Trace):
+class TypeTrace(Trace):
+    def stand_in(self, type: TensorType) -> Variable:
+        return Variable(self, "placeholder", type)
+
     def apply(self, op: Op, operands: Operands, attributes: Attributes) -> tuple[Variable, ...]:
         return tuple(
             Variable(self, "result", result) for result in op.infer(map_operands(type_of, operands), attributes)
         )
 
 
-EAGER, _TYPES_ONLY = _EagerTrace(), _TypeTrace()
+def _at_least_float32(array: Array) -> Array:
+    return array.astype(np.float32) if dtypes.is_narrow_float(array.dtype) else array
+
+
+def array_of(variable: Variable) -> Array:
+    assert variable._array is not None
+    return variable._array
 
 
 def type_of(variable: Variable) -> TensorType:
     return variable._type
 
 
-def owned(result: Array, others: Sequence[Array]) -> Array:
+def owned(result: Any, others: Sequence[Any]) -> Any:
     """`result` as an array that the caller may write to without changing any of `others`."""
+    if isinstance(result, Box):
+        return result.holding(None if item is None else owned(item, [item]) for item in result.items)
     if (
         result.flags.writeable
         and result.flags.c_contiguous
-        and not any(np.may_share_memory(result, other) for other in others)
+        and not any(np.may_share_memory(result, other) for other in _arrays_in(others))
     ):
         return result
     return np.array(result, order="C")
+
+
+def _arrays_in(values: Iterable[Any]) -> Iterator[Array]:
+    for value in values:
+        if isinstance(value, Box):
+            yield from _arrays_in(value.items)
+        elif value is not None:
+            yield value
 
 
 def primitive(

@@ -18,41 +18,58 @@ import numpy as np
 
 from unfreeze.core import dtypes
 from unfreeze.core.errors import OpError
+from unfreeze.core.types import TensorType
 from unfreeze.core.variable import Attributes, Operands
 
-_KIND_NAMES = {"biuf": "any", "iuf": "a numeric", "f": "a float", "iu": "an integer", "b": "the bool"}
+_KIND_NAMES = {"b": "bool", "i": "integer", "u": "integer", "f": "float", "c": "complex", "T": "string"}
 
 
 @dataclass(frozen=True)
 class Role:
     """What an op does with one operand."""
 
-    kinds: str = "biuf"
+    kinds: str = "biufcT"
     shared: bool = True
     """All shared operands of an op have one dtype."""
     use: Literal["data", "sizes", "type"] = "data"
     """A `sizes` operand is a vector such as a shape; of a `type` operand only the dtype and shape are read."""
     learned: bool = True
     """False where a stored tensor in this place is not a weight."""
+    form: Literal["tensor", "list", "optional", "any"] = "tensor"
+    is_seed: bool = False
     name: str = ""
     many: bool = False
     optional: bool = False
 
-    def check(self, dtype: dtypes.DType) -> None:
-        if dtype.kind not in self.kinds:
-            raise OpError(f"expected {self.name} to have {_KIND_NAMES[self.kinds]} dtype, got {dtype}; use ops.cast")
+    def check(self, type: TensorType) -> None:
+        if self.form not in ("any", type.containers[0] if type.containers else "tensor"):
+            raise OpError(f"expected {self.name} to be a {self.form}, got {type}")
+        if dtypes.kind(type.dtype) not in self.kinds:
+            allowed = " or ".join(dict.fromkeys(_KIND_NAMES[kind] for kind in self.kinds))
+            raise OpError(f"expected {self.name} to be of {allowed} dtype, got {type.dtype}; use ops.cast")
 
 
 Tensor: TypeAlias = Annotated[Any, Role()]
-Number: TypeAlias = Annotated[Any, Role("iuf")]
+Number: TypeAlias = Annotated[Any, Role("iufc")]
+Real: TypeAlias = Annotated[Any, Role("iuf")]
+Ordered: TypeAlias = Annotated[Any, Role("biuf")]
+Inexact: TypeAlias = Annotated[Any, Role("fc")]
+Complex: TypeAlias = Annotated[Any, Role("c")]
+Text: TypeAlias = Annotated[Any, Role("T")]
 Integer: TypeAlias = Annotated[Any, Role("iu")]
 Float: TypeAlias = Annotated[Any, Role("f")]
-Exponent: TypeAlias = Annotated[Any, Role("iuf", learned=False)]
+Exponent: TypeAlias = Annotated[Any, Role("iufc", learned=False)]
 Statistic: TypeAlias = Annotated[Any, Role("f", learned=False)]
 Mask: TypeAlias = Annotated[Any, Role("b", shared=False)]
 Indices: TypeAlias = Annotated[Any, Role("iu", shared=False)]
 Sizes: TypeAlias = Annotated[Any, Role("iu", shared=False, use="sizes")]
 Like: TypeAlias = Annotated[Any, Role(shared=False, use="type", learned=False)]
+Seed: TypeAlias = Annotated[Any, Role("iu", shared=False, is_seed=True)]
+"""An integer variable is used as it is. An int or None starts a stream that moves on with each run of the graph."""
+TensorList: TypeAlias = Annotated[Any, Role(form="list")]
+Maybe: TypeAlias = Annotated[Any, Role(form="optional")]
+Item: TypeAlias = Annotated[Any, Role(form="any")]
+Anything: TypeAlias = Annotated[Any, Role(shared=False, form="any")]
 
 DTypeLike: TypeAlias = Annotated[Any, "dtype"]
 Axes: TypeAlias = int | Sequence[int] | None
@@ -88,7 +105,7 @@ def _converter(annotation: Any) -> Callable[[Any], Any]:
     def exact(value: Any) -> Any:
         if not isinstance(value, accepted):
             raise TypeError
-        return None if value is None else annotation(value)
+        return annotation(value) if annotation in (bool, float, str) else value
 
     return exact
 

@@ -9,7 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from unfreeze.core import assumptions
+from unfreeze.core import assumptions, dtypes
+from unfreeze.core.boxes import Box, Containers
 from unfreeze.core.dtypes import Array, DType
 from unfreeze.core.errors import OpError
 from unfreeze.core.sizes import Size
@@ -24,9 +25,15 @@ class TensorType:
     """None while even the rank is unknown."""
     contents: tuple[Size, ...] | None = None
     """The elements of a small integer or bool tensor, flat, where they follow from shapes and constants alone."""
+    containers: Containers = ()
+    """Not empty for a list or optional. The dtype and sizes are then those that all its tensors share."""
+    vacant: bool = False
+    """Whether this is a container known to hold nothing yet, so that the first tensor decides the sizes."""
 
     @staticmethod
-    def of(array: Array) -> TensorType:
+    def of(array: Array | Box) -> TensorType:
+        if isinstance(array, Box):
+            return TensorType(array.dtype, None, containers=array.containers)
         tracked = array.dtype.kind in "biu" and array.size <= MAX_CONTENTS
         return TensorType(array.dtype, array.shape, tuple(map(int, array.flat)) if tracked else None)
 
@@ -46,9 +53,17 @@ class TensorType:
         return known if known == self.sizes else None
 
     @property
+    def is_plain(self) -> bool:
+        """Whether this is one block of numbers, which generated code can handle."""
+        return not self.containers and self.dtype != dtypes.STRING
+
+    @property
     def can_have_contents(self) -> bool:
         return (
-            self.dtype.kind in "biu" and self.static_shape is not None and math.prod(self.static_shape) <= MAX_CONTENTS
+            self.is_plain
+            and self.dtype.kind in "biu"
+            and self.static_shape is not None
+            and math.prod(self.static_shape) <= MAX_CONTENTS
         )
 
     def with_shape(self, shape: Sequence[Size]) -> TensorType:
@@ -70,7 +85,23 @@ class TensorType:
         return (None,) * (assumptions.fixed(self.shape[0]) if self.shape else 1)
 
     def __str__(self) -> str:
-        return f"{self.dtype} {'of unknown rank' if self.sizes is None else assumptions.shown_shape(self.sizes)}"
+        shape = "of unknown rank" if self.sizes is None else assumptions.shown_shape(self.sizes)
+        wrapping = "".join(f"{container} of " for container in self.containers)
+        return f"{wrapping}{'string' if self.dtype == dtypes.STRING else self.dtype} {shape}"
+
+
+def join(a: TensorType, b: TensorType, what: str) -> TensorType:
+    """The most exact type that describes both."""
+    if (a.dtype, a.containers) != (b.dtype, b.containers):
+        raise OpError(f"expected {what} to have one dtype, got {a} and {b}")
+    if a == b or a.vacant or b.vacant:
+        return b if a.vacant else a
+    if a.sizes is None or b.sizes is None or a.ndim != b.ndim:
+        return TensorType(a.dtype, None, containers=a.containers)
+    shape = tuple(
+        x if assumptions.are_equal(x, y) else assumptions.unknown() for x, y in zip(a.shape, b.shape, strict=True)
+    )
+    return TensorType(a.dtype, shape, containers=a.containers)
 
 
 def normalize_axis(axis: int, ndim: int) -> int:

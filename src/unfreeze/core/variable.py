@@ -3,9 +3,13 @@
 from __future__ import annotations
 
 import itertools
+import secrets
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping
+from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any, Literal, NoReturn, TypeAlias
+
+import numpy as np
 
 from unfreeze.core import sizes
 from unfreeze.core.dtypes import Array, DType
@@ -41,6 +45,9 @@ def map_operands(function: Callable[[Any], Any], operands: Operands) -> Operands
 class Trace(ABC):
     """What calling an op on variables means: add a node, compute at once, infer types only, or lower to loops."""
 
+    def __init__(self) -> None:
+        self.serial = next(_serials)
+
     @abstractmethod
     def apply(self, op: Op, operands: Operands, attributes: Attributes) -> tuple[Variable, ...]: ...
 
@@ -48,9 +55,25 @@ class Trace(ABC):
         """A variable for a number or array that was passed straight to an op."""
         return Variable(self, "constant", TensorType.of(array), array=array)
 
+    def lift(self, variable: Variable) -> Variable:
+        """`variable` as one of this trace. Only the body of a branch or loop takes those of other traces."""
+        return variable
+
+    def random_seed(self, seed: int | None) -> Variable:
+        """An int64 scalar for a random op that was given no variable as its seed."""
+        return self.literal(wrapped_seed(secrets.randbits(64) if seed is None else seed))
+
     def locate_size(self, name: str) -> tuple[Variable, int] | None:
         """A variable and one of its axes whose size goes by `name`."""
         return None
+
+
+open_body: ContextVar[Trace | None] = ContextVar("open_body", default=None)
+"""The body of the innermost branch or loop whose Python function is being traced."""
+
+
+def wrapped_seed(seed: int) -> Array:
+    return np.array((seed + 2**63) % 2**64 - 2**63, np.int64)
 
 
 class Node:

@@ -8,11 +8,32 @@ import numpy as np
 
 from unfreeze.core import dtypes, sizes
 from unfreeze.core.op import composite, no_gradient, primitive
-from unfreeze.core.schema import Exponent, Float, Integer, Number, Tensor
+from unfreeze.core.schema import Exponent, Float, Inexact, Integer, Number, Real, Tensor
 from unfreeze.core.sizes import Size
 from unfreeze.ops._logic import equal, where
 from unfreeze.ops._rules import broadcast, same
 from unfreeze.ops._transcendental import log
+
+__all__ = [
+    "abs",
+    "add",
+    "ceil",
+    "divide",
+    "floor",
+    "floor_divide",
+    "fmod",
+    "maximum",
+    "minimum",
+    "mod",
+    "multiply",
+    "negative",
+    "power",
+    "reciprocal",
+    "sign",
+    "square",
+    "subtract",
+    "truncate_divide",
+]
 
 
 @primitive(broadcast, lambda g, out, x, y: (g, g), broadcasts=True, on_sizes=True)
@@ -39,7 +60,7 @@ def _divide_gradient(g: Tensor, out: Tensor, x: Tensor, y: Tensor) -> Any:
 
 
 @primitive(broadcast, _divide_gradient, broadcasts=True)
-def divide(x: Float, y: Float) -> Tensor:
+def divide(x: Inexact, y: Inexact) -> Tensor:
     """`x / y` for floats. For integers see `floor_divide` and `truncate_divide`."""
     return np.divide(x, y)
 
@@ -57,7 +78,7 @@ def _mod_sizes(x: Size, y: Size) -> Size | None:
 
 
 @primitive(broadcast, no_gradient, on_sizes=np.frompyfunc(_floor_divide_sizes, 2, 1))
-def floor_divide(x: Number, y: Number) -> Tensor:
+def floor_divide(x: Real, y: Real) -> Tensor:
     """`x // y`, rounded down. Integer division by zero gives 0."""
     return np.floor_divide(x, y)
 
@@ -71,7 +92,7 @@ def truncate_divide(x: Integer, y: Integer) -> Tensor:
 @primitive(
     broadcast, lambda g, out, x, y: (g, -g * (x // y)), broadcasts=True, on_sizes=np.frompyfunc(_mod_sizes, 2, 1)
 )
-def mod(x: Number, y: Number) -> Tensor:
+def mod(x: Real, y: Real) -> Tensor:
     """The remainder with the sign of the divisor, like Python's `%`. For integers, `mod(x, 0)` is 0."""
     return np.mod(x, y)
 
@@ -81,7 +102,7 @@ def _fmod_gradient(g: Tensor, out: Tensor, x: Tensor, y: Tensor) -> Any:
 
 
 @primitive(broadcast, _fmod_gradient, broadcasts=True)
-def fmod(x: Number, y: Number) -> Tensor:
+def fmod(x: Real, y: Real) -> Tensor:
     """The remainder with the sign of the dividend, as in C. For integers, `fmod(x, 0)` is 0."""
     return np.fmod(x, y)
 
@@ -93,13 +114,13 @@ def negative(x: Number) -> Tensor:
 
 
 @primitive(same, lambda g, out, x: g * sign(x))
-def abs(x: Number) -> Tensor:
+def abs(x: Real) -> Tensor:
     """The absolute value. Its gradient at 0 is 0."""
     return np.abs(x)
 
 
 @primitive(same, no_gradient)
-def sign(x: Number) -> Tensor:
+def sign(x: Real) -> Tensor:
     """-1, 0 or 1, and NaN for NaN."""
     return np.sign(x)
 
@@ -155,7 +176,7 @@ def _share_between(g: Tensor, tied: Tensor, x_loses: Tensor, y_loses: Tensor) ->
     broadcasts=True,
     on_sizes=np.frompyfunc(sizes.maximum, 2, 1),
 )
-def maximum(x: Number, y: Number) -> Tensor:
+def maximum(x: Real, y: Real) -> Tensor:
     """The larger of two, and NaN if either is. Tied operands share the gradient equally."""
     return np.maximum(x, y)
 
@@ -166,6 +187,6 @@ def maximum(x: Number, y: Number) -> Tensor:
     broadcasts=True,
     on_sizes=np.frompyfunc(sizes.minimum, 2, 1),
 )
-def minimum(x: Number, y: Number) -> Tensor:
+def minimum(x: Real, y: Real) -> Tensor:
     """The smaller of two, and NaN if either is. Tied operands share the gradient equally."""
     return np.minimum(x, y)

@@ -9,7 +9,7 @@ import numpy as np
 
 from unfreeze.core import assumptions
 from unfreeze.core.op import composite
-from unfreeze.core.schema import Float, Number, Tensor
+from unfreeze.core.schema import Float, Real, Tensor
 from unfreeze.core.variable import rank
 from unfreeze.ops import _reductions as reductions
 from unfreeze.ops._creation import iota, shape, size
@@ -17,6 +17,8 @@ from unfreeze.ops._indexing import slice
 from unfreeze.ops._logic import equal, where
 from unfreeze.ops._shapes import broadcast_to, expand_dims, moveaxis, reshape, transpose
 from unfreeze.ops._windows import Padding, PerAxis, overlap_add, per_axis, sweeps, windows
+
+__all__ = ["avg_pool", "conv", "max_pool"]
 
 
 def _channels_last(x: Tensor) -> Tensor:
@@ -92,7 +94,7 @@ def _max_pool_gradient(g: Tensor, out: Tensor, x: Tensor, **attributes: Any) -> 
 
 @composite(_max_pool_gradient)
 def max_pool(
-    x: Number,
+    x: Real,
     window: PerAxis,
     *,
     strides: PerAxis | None = None,

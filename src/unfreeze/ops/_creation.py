@@ -10,9 +10,11 @@ import numpy as np
 from unfreeze.core import assumptions, dtypes, sizes
 from unfreeze.core.dtypes import DType
 from unfreeze.core.op import composite, no_gradient, primitive
-from unfreeze.core.schema import Axes, DTypeLike, Indices, Like, Tensor
+from unfreeze.core.schema import Anything, Axes, DTypeLike, Indices, Like, Tensor
 from unfreeze.core.types import TensorType, normalize_axes
-from unfreeze.ops._rules import same, shape_from
+from unfreeze.ops._rules import shape_from
+
+__all__ = ["cast", "identity", "iota", "ones_like", "shape", "size", "stop_gradient", "zeros_like"]
 
 
 def _cast_gradient(g: Tensor, out: Tensor, x: Tensor, dtype: DType) -> Tensor:
@@ -26,23 +28,25 @@ def _cast_sizes(x: Tensor, dtype: DType) -> Any:
 @primitive(lambda x, dtype: TensorType(dtype, x.shape), _cast_gradient, on_sizes=_cast_sizes)
 def cast(x: Tensor, dtype: DTypeLike) -> Tensor:
     """`x` as another dtype. Floats become integers by truncation; those out of range saturate, and NaN gives 0."""
-    if not (dtypes.is_float(x.dtype) and dtype.kind in "iu"):
+    if dtypes.kind(x.dtype) == "c" and dtypes.kind(dtype) not in "bc":
+        x = x.real
+    if not (dtypes.is_float(x.dtype) and dtypes.kind(dtype) in "iu"):
         return x.astype(dtype, copy=False)
     # NumPy leaves these cases to the processor.
-    low, high = np.iinfo(dtype).min, np.iinfo(dtype).max
+    low, high = dtypes.integer_limits(dtype)
     wide = x.astype(np.float64)
     inside = np.where((wide > low) & (wide < high), wide, 0).astype(dtype)
     return np.where(wide <= low, dtype.type(low), np.where(wide >= high, dtype.type(high), inside))
 
 
-@primitive(same, lambda g, out, x: g, on_sizes=True)
-def identity(x: Tensor) -> Tensor:
+@primitive(lambda x: x, lambda g, out, x: g)
+def identity(x: Anything) -> Tensor:
     """`x` under a new name."""
     return x
 
 
-@primitive(same, no_gradient, on_sizes=True)
-def stop_gradient(x: Tensor) -> Tensor:
+@primitive(lambda x: x, no_gradient)
+def stop_gradient(x: Anything) -> Tensor:
     """`x`, as a constant to autodiff."""
     return x
 

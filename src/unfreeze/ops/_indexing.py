@@ -17,6 +17,8 @@ from unfreeze.core.types import TensorType, normalize_axes, normalize_axis
 from unfreeze.ops._creation import size, zeros_like
 from unfreeze.ops._shapes import expand_dims
 
+__all__ = ["concatenate", "scatter_add", "slice", "stack", "take"]
+
 _BEYOND_ANY_SIZE = 2**62
 _LONGEST_STEP = 2**40  # longer than any axis, and short enough for arithmetic in 64 bits
 

@@ -14,6 +14,8 @@ from unfreeze.core.variable import rank
 from unfreeze.ops._indexing import stack
 from unfreeze.ops._shapes import expand_dims, flatten, moveaxis, squeeze
 
+__all__ = ["cross", "matmul"]
+
 
 def _matmul_type(x: TensorType, y: TensorType) -> TensorType:
     assumptions.require_at_least(min(x.ndim, y.ndim), 1, "the rank of each operand")

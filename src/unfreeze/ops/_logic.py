@@ -9,9 +9,24 @@ import numpy as np
 
 from unfreeze.core import assumptions
 from unfreeze.core.op import composite, primitive
-from unfreeze.core.schema import Float, Mask, Number, Tensor
+from unfreeze.core.schema import Float, Mask, Real, Tensor
 from unfreeze.core.sizes import Size
 from unfreeze.ops._rules import broadcast, predicate
+
+__all__ = [
+    "equal",
+    "greater",
+    "greater_equal",
+    "isfinite",
+    "isnan",
+    "less",
+    "less_equal",
+    "logical_and",
+    "logical_not",
+    "logical_or",
+    "not_equal",
+    "where",
+]
 
 
 def _on_sizes(decide: Callable[[Size, Size], bool | None]) -> Callable[..., Any]:
@@ -31,25 +46,25 @@ def not_equal(x: Tensor, y: Tensor) -> Tensor:
 
 
 @primitive(predicate, on_sizes=_on_sizes(lambda x, y: assumptions.is_nonnegative(x - y - 1)))
-def greater(x: Number, y: Number) -> Tensor:
+def greater(x: Real, y: Real) -> Tensor:
     """`x > y`; false where either is NaN."""
     return np.greater(x, y)
 
 
 @primitive(predicate, on_sizes=_on_sizes(lambda x, y: assumptions.is_nonnegative(x - y)))
-def greater_equal(x: Number, y: Number) -> Tensor:
+def greater_equal(x: Real, y: Real) -> Tensor:
     """`x >= y`; false where either is NaN."""
     return np.greater_equal(x, y)
 
 
 @composite()
-def less(x: Number, y: Number) -> Tensor:
+def less(x: Real, y: Real) -> Tensor:
     """`x < y`; false where either is NaN."""
     return greater(y, x)
 
 
 @composite()
-def less_equal(x: Number, y: Number) -> Tensor:
+def less_equal(x: Real, y: Real) -> Tensor:
     """`x <= y`; false where either is NaN."""
     return greater_equal(y, x)
 

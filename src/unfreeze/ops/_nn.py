@@ -7,7 +7,7 @@ from typing import Literal
 
 from unfreeze.core import assumptions
 from unfreeze.core.op import composite
-from unfreeze.core.schema import Axes, Float, Indices, Number, Statistic, Tensor
+from unfreeze.core.schema import Axes, Float, Indices, Real, Statistic, Tensor
 from unfreeze.core.types import normalize_axis
 from unfreeze.core.variable import rank
 from unfreeze.ops import _reductions as reductions
@@ -18,15 +18,17 @@ from unfreeze.ops._logic import equal, where
 from unfreeze.ops._shapes import expand_dims
 from unfreeze.ops._transcendental import erf, exp, log, rsqrt
 
+__all__ = ["batch_norm", "crelu", "cross_entropy", "gelu", "layer_norm", "log_softmax", "relu", "sigmoid", "softmax"]
+
 
 @composite(lambda g, out, x: where(out <= 0, 0, g))
-def relu(x: Number) -> Tensor:
+def relu(x: Real) -> Tensor:
     """`max(x, 0)`. NaN passes through, and the gradient at 0 is 0."""
     return maximum(x, 0)
 
 
 @composite()
-def crelu(x: Number) -> Tensor:
+def crelu(x: Real) -> Tensor:
     """`relu(x)` and `relu(-x)`, joined along the last axis."""
     return concatenate([relu(x), where(x >= 0, 0, -x)], axis=-1)
 

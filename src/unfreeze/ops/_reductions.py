@@ -8,11 +8,13 @@ import numpy as np
 
 from unfreeze.core import assumptions, dtypes
 from unfreeze.core.op import composite, primitive
-from unfreeze.core.schema import Axes, Float, Mask, Number, Tensor
+from unfreeze.core.schema import Axes, Float, Mask, Number, Ordered, Real, Tensor
 from unfreeze.core.types import TensorType, normalize_axes, normalize_axis
 from unfreeze.ops._creation import cast, shape, size
 from unfreeze.ops._logic import equal, isnan, where
 from unfreeze.ops._shapes import accurate_sum, broadcast_to, expand_dims
+
+__all__ = ["all", "any", "argmax", "max", "mean", "min", "sum"]
 
 
 def _reduced(x: TensorType, axis: Axes, keepdims: bool) -> TensorType:
@@ -45,13 +47,13 @@ def _extremum_gradient(g: Tensor, out: Tensor, x: Tensor, axis: Axes, keepdims: 
 
 
 @primitive(_reduced, _extremum_gradient)
-def max(x: Tensor, axis: Axes = None, keepdims: bool = False) -> Tensor:
+def max(x: Ordered, axis: Axes = None, keepdims: bool = False) -> Tensor:
     """The largest element: NaN if there is one, the dtype's lowest value for none at all. Ties share the gradient."""
     return np.max(x, normalize_axes(axis, x.ndim), keepdims=keepdims, initial=dtypes.lowest(x.dtype))
 
 
 @primitive(_reduced, _extremum_gradient)
-def min(x: Tensor, axis: Axes = None, keepdims: bool = False) -> Tensor:
+def min(x: Ordered, axis: Axes = None, keepdims: bool = False) -> Tensor:
     """The smallest element: NaN if there is one, the dtype's highest value for none at all. Ties share the gradient."""
     return np.min(x, normalize_axes(axis, x.ndim), keepdims=keepdims, initial=dtypes.highest(x.dtype))
 
@@ -75,6 +77,6 @@ def _argmax_type(x: TensorType, axis: int | None, keepdims: bool) -> Any:
 
 
 @primitive(_argmax_type)
-def argmax(x: Number, axis: int | None = None, keepdims: bool = False) -> Tensor:
+def argmax(x: Real, axis: int | None = None, keepdims: bool = False) -> Tensor:
     """The int64 position of the first largest element, or of the first NaN. Without `axis`, `x` is read flat."""
     return np.argmax(x, axis, keepdims=keepdims).astype(np.int64)

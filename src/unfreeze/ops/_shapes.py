@@ -17,6 +17,8 @@ from unfreeze.core.variable import rank
 from unfreeze.ops import _creation
 from unfreeze.ops._rules import require_broadcasts_to, shape_from
 
+__all__ = ["broadcast_to", "expand_dims", "flatten", "moveaxis", "reshape", "squeeze", "sum_like", "transpose"]
+
 
 def _reshape_entry(x: TensorType, axis: int, entry: Size | None, zero_copies: bool) -> Size:
     """One requested size, with a 0 that means "as before" resolved. -1 stays."""
@@ -160,7 +162,7 @@ def _sum_like_type(x: TensorType, like: TensorType) -> TensorType:
 
 def accurate_sum(x: Tensor, axes: tuple[int, ...], keepdims: bool) -> Tensor:
     # NumPy adds float32 naively along any axis but the last, which loses digits on long ones.
-    total = np.sum(x, axes, np.float64 if x.dtype.kind == "f" else x.dtype, keepdims=keepdims)
+    total: Any = np.sum(x, axes, {"f": np.float64, "c": np.complex128}.get(x.dtype.kind, x.dtype), keepdims=keepdims)
     return np.asarray(total).astype(x.dtype, copy=False)
 
 

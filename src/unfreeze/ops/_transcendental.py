@@ -10,6 +10,8 @@ from unfreeze.core.op import composite, primitive
 from unfreeze.core.schema import Float, Tensor
 from unfreeze.ops._rules import same
 
+__all__ = ["erf", "exp", "log", "rsqrt", "sqrt", "tanh"]
+
 
 @primitive(same, lambda g, out, x: g / (2 * out))
 def sqrt(x: Float) -> Tensor:

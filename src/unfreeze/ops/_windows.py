@@ -12,7 +12,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 from unfreeze.core import assumptions, dtypes, sizes
 from unfreeze.core.errors import OpError
 from unfreeze.core.op import primitive
-from unfreeze.core.schema import Like, Number, Tensor
+from unfreeze.core.schema import Like, Real, Tensor
 from unfreeze.core.sizes import Size
 from unfreeze.core.types import TensorType
 
@@ -90,7 +90,7 @@ def fill_value(fill: float, dtype: dtypes.DType) -> Any:
 
 @primitive(_windows_type, lambda g, out, x, fill, **geometry: overlap_add(g, x, **geometry))
 def windows(
-    x: Number,
+    x: Real,
     window: PerAxis,
     strides: PerAxis = 1,
     dilations: PerAxis = 1,
@@ -117,7 +117,7 @@ def _overlap_add_type(x: TensorType, like: TensorType, **geometry: Any) -> Tenso
 
 @primitive(_overlap_add_type, lambda g, out, x, like, **geometry: windows(g, **geometry))
 def overlap_add(
-    x: Number,
+    x: Real,
     like: Like,
     window: PerAxis,
     strides: PerAxis = 1,

@@ -10,6 +10,7 @@ import numpy as np
 
 from unfreeze.core import dtypes, sizes
 from unfreeze.core.assumptions import Assumptions, DataDependentSizeError
+from unfreeze.core.boxes import Box
 from unfreeze.core.dtypes import Array
 from unfreeze.core.op import Composite, Op, type_of
 from unfreeze.core.program import Program
@@ -58,6 +59,7 @@ class Lowered:
 
 class _Lowering(Trace):
     def __init__(self, tiling: Tiling) -> None:
+        super().__init__()
         self.node: Node
         self._tiling = tiling
         self._values: dict[Variable, Value] = {}
@@ -75,7 +77,7 @@ class _Lowering(Trace):
         return self._values[variable]
 
     def literal(self, array: Array) -> Variable:
-        if array.size > 64:
+        if isinstance(array, Box) or array.size > 64 or array.dtype == dtypes.STRING:
             return super().literal(array)
         return self._seen.setdefault((array.dtype, array.shape, array.tobytes()), (super().literal(array),))[0]
 
@@ -92,7 +94,9 @@ class _Lowering(Trace):
     def _lower(self, op: Op, operands: Operands, attributes: Attributes) -> tuple[Variable, ...]:
         types = map_operands(type_of, operands)
         results = op.infer(types, attributes)
-        if any(result.sizes is None for result in results):
+        if any(result.sizes is None or not result.is_plain for result in results):
+            raise DataDependentSizeError
+        if not all(item.is_plain for item in flatten(types)):
             raise DataDependentSizeError
         if all(result.contents is not None for result in results):
             return tuple(map(self._from_contents, results))

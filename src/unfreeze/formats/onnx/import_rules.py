@@ -12,6 +12,7 @@ from unfreeze import ops
 from unfreeze.core import dtypes
 from unfreeze.core.registry import OPS
 from unfreeze.core.variable import Variable, rank
+from unfreeze.formats.constants import constant_list
 from unfreeze.formats.onnx import names
 from unfreeze.formats.onnx.tensors import dtype_of
 
@@ -38,25 +39,7 @@ class Source:
         return self.get(name)
 
     def axes(self, operand: Variable | None) -> Any:
-        return fixed(operand) if names.takes_axes_as_input(self.op_type, self.opset) else self.get("axes")
-
-
-def fixed(operand: Variable | None) -> Any:
-    """The value of an integer input that our op takes as an attribute."""
-    if operand is None:
-        return None
-    if operand._type.contents is None or (array := operand._type.contents_array()).dtype == object:
-        raise NotImplementedError(
-            f"{operand.name!r} is computed from the inputs, and only a constant is supported here"
-        )
-    pending = [operand]
-    while pending:
-        operand._graph.baked.add(variable := pending.pop())
-        if variable._node is not None:
-            pending.extend(
-                item for role, item in variable._node.op.schema.paired(variable._node.operands) if role.use != "type"
-            )
-    return array.ravel().tolist()
+        return constant_list(operand) if names.takes_axes_as_input(self.op_type, self.opset) else self.get("axes")
 
 
 Rule: TypeAlias = Callable[..., Any]
@@ -175,7 +158,7 @@ def _gather(node: Source, x: Variable, indices: Variable) -> Any:
 def _slice(node: Source, x: Variable, starts: Any = None, ends: Any = None, axes: Any = None, steps: Any = None) -> Any:
     if node.opset < 10:
         return ops.slice(x, node.require("starts"), node.require("ends"), node.get("axes"))
-    return ops.slice(x, starts, ends, fixed(axes), fixed(steps))
+    return ops.slice(x, starts, ends, constant_list(axes), constant_list(steps))
 
 
 @rule(*names.REDUCTIONS)

@@ -38,6 +38,7 @@ class Target(Trace):
     """A trace in which each op becomes ONNX nodes. The name of a variable here is its name in the file."""
 
     def __init__(self, opset: int, taken: set[str]) -> None:
+        super().__init__()
         self.opset = opset
         self.nodes: list[onnx.NodeProto] = []
         self.unsupported: dict[str, Node] = {}

@@ -1,0 +1,52 @@
+"""Other frameworks pass as inputs some things that our ops take as attributes."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from unfreeze.core.dtypes import Array
+from unfreeze.core.program import Program
+from unfreeze.core.variable import Variable
+from unfreeze.engine.reference import Interpreter
+
+
+def constant_array(operand: Variable) -> Array:
+    """The value of an operand that follows from constants and fixed shapes. What it rests on can no longer be changed.
+
+    Raises NotImplementedError if it depends on a feed or a parameter.
+    """
+    sources: dict[Variable, None] = {}
+    pending = [operand]
+    while pending:
+        variable = pending.pop()
+        variable = variable._graph.captured_from(variable)
+        if variable not in sources:
+            sources[variable] = None
+            if variable._node is not None:
+                pending.extend(
+                    item
+                    for role, item in variable._node.op.schema.paired(variable._node.operands)
+                    if role.use != "type"
+                )
+    operand = operand._graph.captured_from(operand)
+    program = Program((), [operand])
+    if operand._type.contents is not None and operand._type.contents_array().dtype != object:
+        array = operand._type.contents_array()
+    elif all(variable.kind == "constant" for variable in program.stored):
+        (array,) = Interpreter(program)([])
+    else:
+        raise NotImplementedError(
+            f"{operand.name!r} is computed from the inputs, and only a constant is supported here"
+        )
+    for variable in sources:
+        variable._graph.baked.add(variable)
+    return array
+
+
+def constant_list(operand: Variable | None) -> Any:
+    """The same as a flat list, or None for an operand that was left out."""
+    return None if operand is None else constant_array(operand).ravel().tolist()
+
+
+def constant_scalar(operand: Variable) -> Any:
+    return constant_array(operand).item()

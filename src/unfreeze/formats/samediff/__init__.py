@@ -1,0 +1,1 @@
+"""SameDiff: the ND4J kernels by name, with their positional arguments."""

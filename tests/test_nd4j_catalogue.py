@@ -1,0 +1,52 @@
+"""Every ND4J name, called on arrays and on variables."""
+
+import numpy as np
+import pytest
+from helpers import assert_matches
+from nd4j_cases import CASES
+
+import unfreeze as uf
+from unfreeze.nd4j import DynamicCustomOp
+
+every_case = pytest.mark.parametrize("case", CASES, ids=[case.name for case in CASES])
+
+
+def assert_expected(results, case):
+    if callable(case.expected):
+        case.expected(results)
+        return
+    expected = case.expected if isinstance(case.expected, tuple) else (case.expected,)
+    assert len(results) == len(expected)
+    for got, want in zip(results, expected, strict=True):
+        for pair in zip(got, want, strict=True) if isinstance(want, list) else [(got, want)]:
+            assert_matches(*pair, case.tolerance)
+
+
+@every_case
+def test_on_arrays(case):
+    call = DynamicCustomOp(case.name, case.inputs, **case.options)
+    shapes, dtypes, results = call.output_shapes(), call.output_dtypes(), call.execute()
+    assert_expected(results, case)
+    for result, shape, dtype in zip(results, shapes, dtypes, strict=True):
+        if isinstance(result, np.ndarray):
+            assert result.dtype == dtype
+            assert shape is None or all(
+                size in (None, actual) for size, actual in zip(shape, result.shape, strict=True)
+            )
+
+
+@every_case
+def test_on_variables(case):
+    """Float tensors are fed. Integers and scalars stay constants, as they may be axes, shapes or settings."""
+    graph, feeds, inputs = uf.Graph(), {}, []
+    for number, item in enumerate(case.inputs):
+        if isinstance(item, np.ndarray) and item.dtype.kind == "f" and item.ndim:
+            feeds[f"x{number}"] = item
+            inputs.append(graph.placeholder(f"x{number}", item.dtype, item.shape))
+        else:
+            inputs.append(graph.constant(f"x{number}", item) if isinstance(item, np.ndarray) else item)
+    results = DynamicCustomOp(case.name, inputs, **case.options).execute()
+    if any(isinstance(item, uf.Variable) for item in inputs):
+        values = graph.run(feeds, results)
+        results = [values[result.name] for result in results]
+    assert_expected(results, case)
