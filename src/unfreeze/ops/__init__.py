@@ -4,14 +4,20 @@
 # ruff: noqa: I001, RUF022
 # fmt: off
 from unfreeze.ops._arithmetic import (
-    abs, add, ceil, divide, floor, floor_divide, fmod, maximum, minimum, mod, multiply, negative, power, reciprocal,
-    sign, square, subtract, truncate_divide,
+    abs, add, ceil, divide, divide_no_nan, floor, floor_divide, fmod, maximum, minimum, mod, multiply, negative,
+    power, reciprocal, sign, square, subtract, truncate_divide, xlogy,
+)
+from unfreeze.ops._complex import (
+    complex, conj, imag, real,
 )
 from unfreeze.ops._convolution import (
     avg_pool, conv, max_pool,
 )
 from unfreeze.ops._creation import (
     cast, identity, iota, ones_like, shape, size, stop_gradient, zeros_like,
+)
+from unfreeze.ops._cumulative import (
+    cumprod, cumsum,
 )
 from unfreeze.ops._indexing import (
     concatenate, scatter_add, slice, stack, take,
@@ -20,29 +26,44 @@ from unfreeze.ops._linalg import (
     cross, matmul,
 )
 from unfreeze.ops._logic import (
-    equal, greater, greater_equal, isfinite, isnan, less, less_equal, logical_and, logical_not, logical_or, not_equal,
-    where,
+    equal, greater, greater_equal, isclose, isfinite, isinf, isnan, less, less_equal, logical_and, logical_not,
+    logical_or, logical_xor, not_equal, where,
 )
 from unfreeze.ops._nn import (
     batch_norm, crelu, cross_entropy, gelu, layer_norm, log_softmax, relu, sigmoid, softmax,
 )
 from unfreeze.ops._reductions import (
-    all, any, argmax, max, mean, min, sum,
+    all, any, argmax, argmin, max, mean, min, prod, sum,
+)
+from unfreeze.ops._rounding import (
+    clip, round, round_straight_through, trunc,
 )
 from unfreeze.ops._shapes import (
     broadcast_to, expand_dims, flatten, moveaxis, reshape, squeeze, sum_like, transpose,
 )
+from unfreeze.ops._statistics import (
+    clip_by_norm, cosine_similarity, count_nonzero, entropy, first_index, last_index, logsumexp, moments, norm, std,
+    var,
+)
 from unfreeze.ops._transcendental import (
-    erf, exp, log, rsqrt, sqrt, tanh,
+    erf, erfc, exp, expm1, log, log1p, rsqrt, sqrt, tanh,
+)
+from unfreeze.ops._trigonometry import (
+    acos, acosh, angle, asin, asinh, atan, atan2, atanh, cos, cosh, hypot, sin, sinh, tan,
 )
 
 __all__ = [
-    "abs", "add", "all", "any", "argmax", "avg_pool", "batch_norm", "broadcast_to", "cast", "ceil", "concatenate",
-    "conv", "crelu", "cross", "cross_entropy", "divide", "equal", "erf", "exp", "expand_dims", "flatten", "floor",
-    "floor_divide", "fmod", "gelu", "greater", "greater_equal", "identity", "iota", "isfinite", "isnan", "layer_norm",
-    "less", "less_equal", "log", "log_softmax", "logical_and", "logical_not", "logical_or", "matmul", "max",
-    "max_pool", "maximum", "mean", "min", "minimum", "mod", "moveaxis", "multiply", "negative", "not_equal",
-    "ones_like", "power", "reciprocal", "relu", "reshape", "rsqrt", "scatter_add", "shape", "sigmoid", "sign", "size",
-    "slice", "softmax", "sqrt", "square", "squeeze", "stack", "stop_gradient", "subtract", "sum", "sum_like", "take",
-    "tanh", "transpose", "truncate_divide", "where", "zeros_like",
+    "abs", "acos", "acosh", "add", "all", "angle", "any", "argmax", "argmin", "asin", "asinh", "atan", "atan2",
+    "atanh", "avg_pool", "batch_norm", "broadcast_to", "cast", "ceil", "clip", "clip_by_norm", "complex",
+    "concatenate", "conj", "conv", "cos", "cosh", "cosine_similarity", "count_nonzero", "crelu", "cross",
+    "cross_entropy", "cumprod", "cumsum", "divide", "divide_no_nan", "entropy", "equal", "erf", "erfc", "exp",
+    "expand_dims", "expm1", "first_index", "flatten", "floor", "floor_divide", "fmod", "gelu", "greater",
+    "greater_equal", "hypot", "identity", "imag", "iota", "isclose", "isfinite", "isinf", "isnan", "last_index",
+    "layer_norm", "less", "less_equal", "log", "log1p", "log_softmax", "logical_and", "logical_not", "logical_or",
+    "logical_xor", "logsumexp", "matmul", "max", "max_pool", "maximum", "mean", "min", "minimum", "mod", "moments",
+    "moveaxis", "multiply", "negative", "norm", "not_equal", "ones_like", "power", "prod", "real", "reciprocal",
+    "relu", "reshape", "round", "round_straight_through", "rsqrt", "scatter_add", "shape", "sigmoid", "sign", "sin",
+    "sinh", "size", "slice", "softmax", "sqrt", "square", "squeeze", "stack", "std", "stop_gradient", "subtract",
+    "sum", "sum_like", "take", "tan", "tanh", "transpose", "trunc", "truncate_divide", "var", "where", "xlogy",
+    "zeros_like",
 ]

@@ -10,7 +10,9 @@ from unfreeze.core import dtypes, sizes
 from unfreeze.core.op import composite, no_gradient, primitive
 from unfreeze.core.schema import Exponent, Float, Inexact, Integer, Number, Real, Tensor
 from unfreeze.core.sizes import Size
-from unfreeze.ops._logic import equal, where
+from unfreeze.ops._complex import conj, is_complex, real, real_type
+from unfreeze.ops._creation import cast
+from unfreeze.ops._logic import equal, isnan, where
 from unfreeze.ops._rules import broadcast, same
 from unfreeze.ops._transcendental import log
 
@@ -19,6 +21,7 @@ __all__ = [
     "add",
     "ceil",
     "divide",
+    "divide_no_nan",
     "floor",
     "floor_divide",
     "fmod",
@@ -33,6 +36,7 @@ __all__ = [
     "square",
     "subtract",
     "truncate_divide",
+    "xlogy",
 ]
 
 
@@ -113,9 +117,13 @@ def negative(x: Number) -> Tensor:
     return np.negative(x)
 
 
-@primitive(same, lambda g, out, x: g * sign(x))
-def abs(x: Real) -> Tensor:
-    """The absolute value. Its gradient at 0 is 0."""
+def _abs_gradient(g: Tensor, out: Tensor, x: Tensor) -> Tensor:
+    return cast(g / where(equal(out, 0), 1, out), x.dtype) * conj(x) if is_complex(x) else g * sign(x)
+
+
+@primitive(real_type, _abs_gradient)
+def abs(x: Number) -> Tensor:
+    """The absolute value, which is real for complex numbers too. Its gradient at 0 is 0."""
     return np.abs(x)
 
 
@@ -141,13 +149,13 @@ def _power_gradient(g: Tensor, out: Tensor, x: Tensor, y: Tensor) -> Any:
     # Both formulas can be 0 * inf at x = 0. Masking their arguments keeps higher derivatives finite too.
     at_zero = equal(x, 0)
     by_base = y * where(equal(y, 0) & at_zero, 1, x) ** (y - 1)
-    return g * by_base, g * out * log(where(at_zero & (y >= 0), 1, x))
+    return g * by_base, g * out * log(where(at_zero & (real(y) >= 0), 1, x))
 
 
 @primitive(broadcast, _power_gradient, broadcasts=True)
 def power(x: Number, y: Exponent) -> Tensor:
     """`x ** y`. An integer to a negative power is rounded toward zero."""
-    if dtypes.is_float(x.dtype):
+    if dtypes.carries_gradient(x.dtype):
         return np.power(x, y)
     is_unit = (x == 1) | (x == -1)
     return np.where(y < 0, np.power(x, y & 1) * is_unit, np.power(x, np.maximum(y, 0)))
@@ -160,7 +168,7 @@ def square(x: Number) -> Tensor:
 
 
 @composite()
-def reciprocal(x: Float) -> Tensor:
+def reciprocal(x: Inexact) -> Tensor:
     """`1 / x`."""
     return 1 / x
 
@@ -190,3 +198,21 @@ def maximum(x: Real, y: Real) -> Tensor:
 def minimum(x: Real, y: Real) -> Tensor:
     """The smaller of two, and NaN if either is. Tied operands share the gradient equally."""
     return np.minimum(x, y)
+
+
+@composite()
+def divide_no_nan(x: Inexact, y: Inexact) -> Tensor:
+    """`x / y`, but 0 with a gradient of 0 where `y` is 0."""
+    by_zero = equal(y, 0)
+    return where(by_zero, 0, x) / where(by_zero, 1, y)
+
+
+def _xlogy_gradient(g: Tensor, out: Tensor, x: Tensor, y: Tensor) -> Any:
+    y = where(equal(x, 0) & (y <= 0), 1, y)
+    return g * log(y), g * (x / y)
+
+
+@composite(_xlogy_gradient, broadcasts=True)
+def xlogy(x: Float, y: Float) -> Tensor:
+    """`x * log(y)`, but 0 where `x` is 0 and `y` is not NaN. The gradient at `(0, 0)` is 0."""
+    return x * log(where(equal(x, 0) & ~isnan(y), 1, y))

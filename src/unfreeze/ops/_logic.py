@@ -17,13 +17,16 @@ __all__ = [
     "equal",
     "greater",
     "greater_equal",
+    "isclose",
     "isfinite",
+    "isinf",
     "isnan",
     "less",
     "less_equal",
     "logical_and",
     "logical_not",
     "logical_or",
+    "logical_xor",
     "not_equal",
     "where",
 ]
@@ -107,3 +110,22 @@ def _where_gradient(g: Tensor, out: Tensor, condition: Tensor, x: Tensor, y: Ten
 def where(condition: Mask, x: Tensor, y: Tensor) -> Tensor:
     """`x` where `condition` holds, and `y` elsewhere."""
     return np.where(condition, x, y)
+
+
+@composite()
+def logical_xor(x: Mask, y: Mask) -> Tensor:
+    """True where exactly one is."""
+    return not_equal(x, y)
+
+
+@composite()
+def isinf(x: Float) -> Tensor:
+    """True where `x` is infinite, with either sign."""
+    return equal(abs(x), np.inf)
+
+
+@composite()
+def isclose(x: Float, y: Float, rtol: float = 1e-5, atol: float = 1e-8, equal_nan: bool = False) -> Tensor:
+    """True where `abs(x - y) <= atol + rtol * abs(y)`. An infinity is close only to itself."""
+    close = equal(x, y) | ((abs(x - y) <= atol + rtol * abs(y)) & isfinite(y))
+    return close | (isnan(x) & isnan(y)) if equal_nan else close

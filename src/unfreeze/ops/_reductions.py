@@ -8,13 +8,15 @@ import numpy as np
 
 from unfreeze.core import assumptions, dtypes
 from unfreeze.core.op import composite, primitive
-from unfreeze.core.schema import Axes, Float, Mask, Number, Ordered, Real, Tensor
+from unfreeze.core.schema import Axes, Inexact, Mask, Number, Ordered, Real, Tensor
 from unfreeze.core.types import TensorType, normalize_axes, normalize_axis
+from unfreeze.core.variable import rank
 from unfreeze.ops._creation import cast, shape, size
+from unfreeze.ops._cumulative import accumulator, cumprod
 from unfreeze.ops._logic import equal, isnan, where
 from unfreeze.ops._shapes import accurate_sum, broadcast_to, expand_dims
 
-__all__ = ["all", "any", "argmax", "max", "mean", "min", "sum"]
+__all__ = ["all", "any", "argmax", "argmin", "max", "mean", "min", "prod", "sum"]
 
 
 def _reduced(x: TensorType, axis: Axes, keepdims: bool) -> TensorType:
@@ -34,7 +36,7 @@ def sum(x: Number, axis: Axes = None, keepdims: bool = False) -> Tensor:
 
 
 @composite()
-def mean(x: Float, axis: Axes = None, keepdims: bool = False) -> Tensor:
+def mean(x: Inexact, axis: Axes = None, keepdims: bool = False) -> Tensor:
     """The average along `axis`; NaN for no elements."""
     if x.dtype.itemsize < 4:  # the sum, or even the count, would overflow
         return cast(mean(cast(x, dtypes.FLOAT32), axis, keepdims), x.dtype)
@@ -80,3 +82,27 @@ def _argmax_type(x: TensorType, axis: int | None, keepdims: bool) -> Any:
 def argmax(x: Real, axis: int | None = None, keepdims: bool = False) -> Tensor:
     """The int64 position of the first largest element, or of the first NaN. Without `axis`, `x` is read flat."""
     return np.argmax(x, axis, keepdims=keepdims).astype(np.int64)
+
+
+@composite()
+def argmin(x: Real, axis: int | None = None, keepdims: bool = False) -> Tensor:
+    """The int64 position of the first smallest element, or of the first NaN. Without `axis`, `x` is read flat."""
+    if dtypes.is_float(x.dtype):
+        return argmax(-x, axis, keepdims)
+    # Negation would wrap around; this mirrors the dtype's range onto itself.
+    return argmax((dtypes.lowest(x.dtype) + dtypes.highest(x.dtype)) - x, axis, keepdims)
+
+
+def _prod_gradient(g: Tensor, out: Tensor, x: Tensor, axis: Axes, keepdims: bool) -> Tensor:
+    # The product of all the others, from those before and those after. Dividing `out` by `x` would fail at zeros.
+    g = _aligned(g, axis, keepdims)
+    for position in normalize_axes(axis, rank(x)):
+        g = g * (cumprod(x, position, exclusive=True) * cumprod(x, position, exclusive=True, reverse=True))
+        x = prod(x, position, keepdims=True)
+    return g
+
+
+@primitive(_reduced, _prod_gradient, on_sizes=True)
+def prod(x: Number, axis: Axes = None, keepdims: bool = False) -> Tensor:
+    """The product along `axis`, in the dtype of `x`; 1 for no elements. The gradient is right at zeros too."""
+    return np.prod(x, normalize_axes(axis, x.ndim), accumulator(x.dtype), keepdims=keepdims)

@@ -7,38 +7,38 @@ import math
 import numpy as np
 
 from unfreeze.core.op import composite, primitive
-from unfreeze.core.schema import Float, Tensor
+from unfreeze.core.schema import Float, Inexact, Tensor
 from unfreeze.ops._rules import same
 
-__all__ = ["erf", "exp", "log", "rsqrt", "sqrt", "tanh"]
+__all__ = ["erf", "erfc", "exp", "expm1", "log", "log1p", "rsqrt", "sqrt", "tanh"]
 
 
 @primitive(same, lambda g, out, x: g / (2 * out))
-def sqrt(x: Float) -> Tensor:
+def sqrt(x: Inexact) -> Tensor:
     """The square root; NaN below 0."""
     return np.sqrt(x)
 
 
 @composite()
-def rsqrt(x: Float) -> Tensor:
+def rsqrt(x: Inexact) -> Tensor:
     """`1 / sqrt(x)`."""
     return 1 / sqrt(x)
 
 
 @primitive(same, lambda g, out, x: g * out)
-def exp(x: Float) -> Tensor:
+def exp(x: Inexact) -> Tensor:
     """e to the power `x`."""
     return np.exp(x)
 
 
 @primitive(same, lambda g, out, x: g / x)
-def log(x: Float) -> Tensor:
+def log(x: Inexact) -> Tensor:
     """The natural logarithm; -inf at 0 and NaN below."""
     return np.log(x)
 
 
 @primitive(same, lambda g, out, x: g * (1 - out * out))
-def tanh(x: Float) -> Tensor:
+def tanh(x: Inexact) -> Tensor:
     """The hyperbolic tangent."""
     return np.tanh(x)
 
@@ -49,3 +49,23 @@ def erf(x: Float) -> Tensor:
     import scipy.special  # slow to import, and most graphs never need it
 
     return scipy.special.erf(x).astype(x.dtype, copy=False)
+
+
+@primitive(same, lambda g, out, x: g * (-2 / math.sqrt(math.pi) * exp(-(x * x))))
+def erfc(x: Float) -> Tensor:
+    """`1 - erf(x)`, accurate for large `x` too."""
+    import scipy.special
+
+    return scipy.special.erfc(x)
+
+
+@primitive(same, lambda g, out, x: g * exp(x))
+def expm1(x: Float) -> Tensor:
+    """`exp(x) - 1`, accurate near 0 too."""
+    return np.expm1(x)
+
+
+@primitive(same, lambda g, out, x: g / (1 + x))
+def log1p(x: Float) -> Tensor:
+    """`log(1 + x)`, accurate near 0 too."""
+    return np.log1p(x)
