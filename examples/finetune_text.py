@@ -20,17 +20,14 @@ with Path(__file__).with_name("shop_messages.tsv").open(encoding="utf-8", newlin
     rows = list(csv.DictReader(file, delimiter="\t"))
 topics = sorted({row["topic"] for row in rows})
 tokenizer = Tokenizer.from_file(hf_hub_download(REPOSITORY, "tokenizer.json"))
-tokenizer.enable_padding()
 
 
 def encode(rows):
-    encoded = tokenizer.encode_batch([row["text"] for row in rows])
-    return {
-        "input_ids": np.array([item.ids for item in encoded]),
-        "attention_mask": np.array([item.attention_mask for item in encoded]),
-        "token_type_ids": np.array([item.type_ids for item in encoded]),
-        "labels": np.array([topics.index(row["topic"]) for row in rows]),
-    }
+    encoded = tokenizer.encode_batch([row["text"] for row in rows])  # padded to 128 tokens, far more than are needed
+    ids, mask = np.array([item.ids for item in encoded]), np.array([item.attention_mask for item in encoded])
+    ids, mask = ids[:, mask.any(axis=0)].astype(np.int64), mask[:, mask.any(axis=0)]
+    labels = np.array([topics.index(row["topic"]) for row in rows])
+    return {"input_ids": ids, "attention_mask": mask, "token_type_ids": np.zeros_like(ids), "labels": labels}
 
 
 training, held_out = encode([row for number, row in enumerate(rows) if number % 3]), encode(rows[::3])

@@ -32,7 +32,7 @@ def assert_expected(results, sample):
 
 
 def test_every_op_has_samples_and_a_docstring():
-    assert OPS.keys() - {sample.name for sample in SAMPLES} == set()
+    assert OPS.keys() - {sample.name for sample in SAMPLES} <= {"deferred"}  # tested with the formats that make it
     assert [name for name, op in OPS.items() if not op.__doc__] == []
 
 

@@ -42,7 +42,7 @@ def exports():
     imports = [wrapped(f"from unfreeze.ops.{module} import (", names, ")") for module, names in public.items() if names]
     listed = wrapped("__all__ = [", [f'"{name}"' for name in names], "]")
     return "\n".join(
-        [f'"""{docstring}"""', "", f"# {NOTICE}", "# ruff: noqa: I001, RUF022", "# fmt: off", *imports, "", listed, ""]
+        [f'"""{docstring}"""', "", f"# {NOTICE}", "# ruff: noqa: I001", "# fmt: off", *imports, "", listed, ""]
     )
 
 

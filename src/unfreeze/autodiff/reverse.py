@@ -2,22 +2,29 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import TypeAlias
 
 from unfreeze import ops
 from unfreeze.core import dtypes
 from unfreeze.core.assumptions import UndecidedError
 from unfreeze.core.errors import GradientError
-from unfreeze.core.op import Composite, no_gradient
+from unfreeze.core.op import Composite, Op, no_gradient
 from unfreeze.core.schema import Role
 from unfreeze.core.variable import Node, Variable, map_operands
 from unfreeze.core.walk import nodes_between
+from unfreeze.ops._lists import add_values, zeros_for
 from unfreeze.ops._shapes import check_shape
+
+Pullback: TypeAlias = Callable[[Node, list[Variable | None], Sequence[bool]], list[Variable | None]]
+"""`(node, each output's cotangent or None, whether each input needs a gradient)` -> each input's gradient or None."""
+PULLBACKS: dict[Op, Pullback] = {}
+"""The rules that need autodiff themselves, and so cannot stand beside their ops."""
 
 
 def require_differentiable(variables: Sequence[Variable], argument: str) -> None:
     for variable in variables:
-        if not dtypes.is_float(variable.dtype):
+        if not dtypes.is_float(variable.dtype) or (argument == "of" and variable._type.containers):
             raise GradientError(f"expected float variables in {argument}, got {variable!r}")
 
 
@@ -35,7 +42,7 @@ def backpropagate(
     totals: dict[Variable, Variable] = {}
 
     def accumulate(variable: Variable, part: Variable) -> None:
-        totals[variable] = totals[variable] + part if variable in totals else part
+        totals[variable] = add_values(totals[variable], part) if variable in totals else part
 
     for output, cotangent in seeds:
         if output in active:
@@ -70,7 +77,10 @@ def _pull_back(
 ) -> list[tuple[Variable, Variable]]:
     """The gradient for each needed input of `node` that has one."""
     try:
-        parts = _through_body(node, totals, needed) if node.op.gradient is None else _by_rule(node, totals)
+        if node.op in PULLBACKS:
+            parts = PULLBACKS[node.op](node, [totals.get(output) for output in node.outputs], needed)
+        else:
+            parts = _through_body(node, totals, needed) if node.op.gradient is None else _by_rule(node, totals)
     except UndecidedError:
         raise GradientError(
             f"the gradient of {node} depends on a rank that is not known yet; "
@@ -85,7 +95,7 @@ def _pull_back(
 
 def _by_rule(node: Node, totals: Mapping[Variable, Variable]) -> list[Variable | None]:
     assert node.op.gradient is not None
-    cotangents = tuple(totals[output] if output in totals else ops.zeros_like(output) for output in node.outputs)
+    cotangents = tuple(totals[output] if output in totals else zeros_for(output) for output in node.outputs)
     seen = (cotangents, node.outputs) if node.op.schema.returns_many else (cotangents[0], node.outputs[0])
     given = node.op.gradient(*seen, *node.operands, **node.attributes)
     entries = iter(given if isinstance(given, tuple) else (given,))
@@ -123,6 +133,6 @@ def gradients(of: Sequence[Variable], wrt: Sequence[Variable], cotangents: Seque
             for output, cotangent in zip(of, cotangents, strict=True)
         ]
         found = backpropagate(seeds, wrt)
-        results.extend(ops.identity(found[item]) if item in found else ops.zeros_like(item) for item in wrt)
+        results.extend(ops.identity(found[item]) if item in found else zeros_for(item) for item in wrt)
     graph.relies_on_ranks = True
     return results

@@ -49,6 +49,12 @@ def coerce(schema: Schema, operands: Operands, trace: Trace) -> Operands:
         if isinstance(item, Variable):
             return trace.lift(item)
         try:
+            if (
+                role.form == "list"
+                and isinstance(item, list | tuple)
+                and any(isinstance(part, Variable) for part in item)
+            ):
+                return trace.lift(OPS["make_list"](item))
             if role.form in ("list", "optional"):
                 return trace.literal(box(item, shared or dtypes.FLOAT32, (role.form,)))
             if role.use == "sizes":
@@ -75,8 +81,9 @@ def _as_seed(seed: Any) -> int | None:
 def _shared_dtype(operands: Sequence[tuple[Role, Any]]) -> DType | None:
     """A variable's dtype wins. Among arrays alone NumPy's promotion holds, with weak Python scalars."""
     for _, item in operands:
-        if isinstance(item, Variable):
-            return item.dtype
+        for part in item if isinstance(item, list | tuple) else (item,):
+            if isinstance(part, Variable):
+                return part.dtype
     if not operands:
         return None
     items: list[Any] = []

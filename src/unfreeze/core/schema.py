@@ -69,6 +69,8 @@ Seed: TypeAlias = Annotated[Any, Role("iu", shared=False, is_seed=True)]
 TensorList: TypeAlias = Annotated[Any, Role(form="list")]
 Maybe: TypeAlias = Annotated[Any, Role(form="optional")]
 Item: TypeAlias = Annotated[Any, Role(form="any")]
+Template: TypeAlias = Annotated[Any, Role(shared=False, use="type", learned=False, form="any")]
+"""A tensor or container of which only the shapes are read."""
 Anything: TypeAlias = Annotated[Any, Role(shared=False, form="any")]
 
 DTypeLike: TypeAlias = Annotated[Any, "dtype"]

@@ -1,21 +1,29 @@
-"""The compiled engine: finds or builds the plan for the inputs, and splits programs where sizes depend on data."""
+"""The compiled engine. It splits a program into compiled stages around what generated code cannot do.
+
+That is lists, strings and sizes that depend on data. Loops and branches are driven from Python, with compiled bodies.
+"""
 
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
+from unfreeze.core import sizes
+from unfreeze.core.body import Body
 from unfreeze.core.dtypes import Array
+from unfreeze.core.graph import GraphData
+from unfreeze.core.op import Op, array_of, owned
 from unfreeze.core.program import Program
-from unfreeze.core.variable import Node, Variable, map_operands
-from unfreeze.core.walk import leaves
-from unfreeze.engine import reference
+from unfreeze.core.types import TensorType
+from unfreeze.core.variable import Attributes, Node, Variable, flatten, map_operands
+from unfreeze.core.walk import leaves, nodes_between
 from unfreeze.engine.compiler.lowering import StageBreakError
 from unfreeze.engine.cpu.plan import Plan
 from unfreeze.engine.summary import PlanSummary
+from unfreeze.ops._flow_nodes import ControlFlow
 
 
 class _Stage:
@@ -33,7 +41,7 @@ class _Stage:
             for plan in plans:
                 if plan.arena_bytes(shapes) is not None:
                     return plan
-            plans.append(Plan(self.program, shapes))
+            plans.append(Plan(self.program, shapes, _with_compiled_bodies))
             return plans[-1]
 
     def __call__(self, inputs: Sequence[Array]) -> list[Array]:
@@ -41,7 +49,7 @@ class _Stage:
             array if array.flags.c_contiguous and array.flags.aligned else np.array(array, order="C")
             for array in inputs
         ]
-        for plan in self._plans.get(tuple(array.ndim for array in inputs), ()):
+        for plan in self._plans.get(tuple([array.ndim for array in inputs]), ()):
             if (outputs := plan(inputs)) is not None:
                 return outputs
         outputs = self.plan_for(inputs)(inputs)
@@ -49,66 +57,214 @@ class _Stage:
         return outputs
 
 
-def _split(program: Program, node: Node) -> list[_Stage | Node]:
-    """The work before `node`, the node, and the work after it."""
-    position = program.nodes.index(node)
-    before, after = set(program.nodes[:position]), program.nodes[position + 1 :]
-    given = set(program.inputs)
-    crossing = [v for v in leaves([node, *after], program.roots) if v._node in before and v not in given]
-    used = {variable for later in after for variable in later.inputs}.union(program.roots)
-    later_inputs = [
-        variable for variable in dict.fromkeys((*program.inputs, *crossing, *node.outputs)) if variable in used
-    ]
-    last = _Stage(replace(program, inputs=later_inputs))
-    return [_Stage(Program(program.inputs, crossing)), node, last] if crossing else [node, last]
+class _Subprogram:
+    """A body, compiled for the ranks that it is called with. Constant arguments are built in, and packed once."""
+
+    def __init__(
+        self,
+        build: Callable[[GraphData, list[Variable]], Sequence[Variable]],
+        declared: Sequence[TensorType],
+        constants: Mapping[int, Array],
+    ) -> None:
+        self._build, self._declared, self._constants = build, declared, constants
+        self._programs: dict[Hashable, tuple[list[int], CompiledProgram]] = {}
+
+    def __call__(self, arrays: Sequence[Any]) -> list[Any]:
+        key = tuple(
+            [
+                array.ndim if not self._holds(type, array) else None
+                for type, array in zip(self._declared, arrays, strict=True)
+            ]
+        )
+        if key not in self._programs:
+            self._programs[key] = self._compile(arrays)
+        places, program = self._programs[key]
+        return program([arrays[place] for place in places], own=False)
+
+    @staticmethod
+    def _holds(type: TensorType, array: Any) -> bool:
+        if type.sizes is None or len(type.sizes) != array.ndim:
+            return False
+        return all(
+            size == actual or not isinstance(size, int) for size, actual in zip(type.sizes, array.shape, strict=True)
+        )
+
+    def _compile(self, arrays: Sequence[Any]) -> tuple[list[int], CompiledProgram]:
+        graph, arguments = GraphData(), []
+        for place, (type, array) in enumerate(zip(self._declared, arrays, strict=True)):
+            known = type.shape if self._holds(type, array) else [None] * array.ndim
+            shape = (
+                None if type.containers else tuple(size if isinstance(size, int) else sizes.symbol() for size in known)
+            )
+            if place in self._constants:
+                arguments.append(graph.add_stored(f"argument_{place}", "constant", self._constants[place]))
+            else:
+                arguments.append(
+                    graph.add_placeholder(
+                        f"argument_{place}", TensorType(type.dtype, shape, containers=type.containers)
+                    )
+                )
+        results = self._build(graph, arguments)
+        used = set(leaves(nodes_between((), results), results))
+        places = [
+            place for place, argument in enumerate(arguments) if argument in used and argument.kind == "placeholder"
+        ]
+        return places, CompiledProgram(Program([arguments[place] for place in places], results))
+
+
+class _CompiledBody(_Subprogram):
+    def __init__(self, body: Body, captured: Sequence[Array | None]) -> None:
+        inputs = body.program.inputs
+        constants = {
+            place: array for place, array in enumerate(captured, len(inputs) - len(captured)) if array is not None
+        }
+        super().__init__(body.replay, [variable._type for variable in inputs], constants)
+        self.infer, self.program = body.infer, body.program
+
+
+def _with_compiled_bodies(op: Op, constants: Sequence[Array | None], attributes: Attributes) -> Attributes:
+    """`constants` has the value of each operand that cannot change, and None for the others."""
+    if not isinstance(op, ControlFlow):
+        return attributes
+    captured = constants[len(constants) - attributes["captured"] :]
+    return {
+        name: _CompiledBody(value, captured) if isinstance(value, Body) else value for name, value in attributes.items()
+    }
+
+
+class _HostStep:
+    """A node that runs in Python, between stages."""
+
+    def __init__(self, node: Node, fed: set[Variable]) -> None:
+        self.node = node
+        constants = [item._array if item.kind == "constant" and item not in fed else None for item in node.inputs]
+        self._attributes = _with_compiled_bodies(node.op, constants, node.attributes)
+        self._expanded: _Subprogram | None = None
+        if not isinstance(node.op, ControlFlow) and any(isinstance(value, Body) for value in node.attributes.values()):
+            self._expanded = _Subprogram(
+                lambda graph, arguments: node.op.function(tuple(arguments), **node.attributes),
+                [item._type for item in node.inputs],
+                {place: array for place, array in enumerate(constants) if array is not None},
+            )
+
+    def __call__(self, arrays: tuple[Any, ...]) -> Sequence[Any]:
+        with self.node.op.explaining_errors(arrays, self.node):
+            return (
+                self._expanded(flatten(arrays)) if self._expanded else self.node.op.evaluate(arrays, self._attributes)
+            )
 
 
 class CompiledProgram:
     def __init__(self, program: Program) -> None:
-        self._program = program
-        self._parts: list[_Stage | Node] = [_Stage(program)]
+        self._program, self._fed = program, set(program.inputs)
+        self._breaks = {
+            node for node in program.nodes if not all(item._type.is_plain for item in (*node.inputs, *node.outputs))
+        }
+        self._made: dict[Hashable, Any] = {}
+        self._parts = self._partition()
 
-    def __call__(self, inputs: Sequence[Array]) -> list[Array]:
-        return self._walk(inputs, lambda stage, arrays, is_last: stage(arrays))
+    def _partition(self) -> list[_Stage | _HostStep]:
+        program, runs = self._program, [list[Node]()]
+        for node in program.nodes:
+            if node in self._breaks:
+                runs += [[node], []]
+            else:
+                runs[-1].append(node)
+        # A shape is worked out again wherever it is needed, as its symbolic contents would not survive in an array.
+        shapes = {
+            node
+            for node in program.nodes
+            if node not in self._breaks and all(out._type.contents is not None for out in node.outputs)
+        }
+        wanted = dict.fromkeys(program.outputs)
+        parts: list[_Stage | _HostStep] = []
+        for run in reversed(runs):
+            if run and run[0] in self._breaks:
+                parts.append(self._once(run[0], lambda run=run: _HostStep(run[0], self._fed)))
+                wanted |= dict.fromkeys(run[0].inputs)
+                continue
+            own = set(run)
+            outputs = [item for item in wanted if item._node in own and item not in self._fed]
+            is_last = run is runs[-1]
+            roots = [*outputs, *(program.roots[len(program.outputs) :] if is_last else ())]
+            if roots:
+                inputs = self._inputs_of(roots, own, shapes)
+                stage = Program(inputs, outputs, program.updates if is_last else {}, program.gate if is_last else None)
+                parts.append(self._once((tuple(inputs), tuple(roots)), lambda stage=stage: _Stage(stage)))
+                wanted |= dict.fromkeys(inputs)
+        return parts[::-1]
+
+    def _once(self, key: Hashable, make: Callable[..., Any]) -> Any:
+        if key not in self._made:
+            self._made[key] = make()
+        return self._made[key]
+
+    def _inputs_of(self, roots: Sequence[Variable], own: set[Node], shapes: set[Node]) -> list[Variable]:
+        inputs, seen, pending = [], set(roots), list(dict.fromkeys(roots))
+        while pending:
+            variable = pending.pop()
+            if variable in self._fed or not (
+                variable._node is None or variable._node in own or variable._node in shapes
+            ):
+                inputs.append(variable)
+            elif variable._node is not None:
+                fresh = [item for item in dict.fromkeys(variable._node.inputs) if item not in seen]
+                seen.update(fresh)
+                pending.extend(fresh)
+        return inputs
+
+    def __call__(self, inputs: Sequence[Array], own: bool = True) -> list[Any]:
+        """Unless `own`, a result may share memory with an input or another result."""
+        known, fresh = self._walk(inputs, lambda stage, arrays, is_last: stage(arrays))
+        results = []
+        for variable in self._program.outputs:
+            array = known[variable] if variable in known else array_of(variable)
+            results.append(array if variable in fresh or not own else owned(array, [array]))
+            fresh.discard(variable)
+        return results
 
     def summary(self, inputs: Sequence[Array]) -> PlanSummary:
         """Runs only as much as later sizes depend on, and makes no update."""
-        plans: list[tuple[Plan, int]] = []
+        plans: dict[_Stage, tuple[Plan, int]] = {}
 
         def visit(stage: _Stage, arrays: list[Array], is_last: bool) -> list[Array]:
             plan = stage.plan_for(arrays)
-            plans.append((plan, plan.arena_bytes([array.shape for array in arrays]) or 0))
+            plans[stage] = plan, plan.arena_bytes([array.shape for array in arrays]) or 0
             return [] if is_last else stage(arrays)
 
         self._walk(inputs, visit)
-        nodes = [step.call.node for plan, _ in plans for step in plan.fallbacks.values()]
-        nodes += [part for part in self._parts if isinstance(part, Node)]
-        return PlanSummary(
-            sum(plan.kernel_count for plan, _ in plans),
-            tuple(dict.fromkeys(map(repr, nodes))),
-            sum(n for _, n in plans),
-        )
+        nodes = [step.call.node for plan, _ in plans.values() for step in plan.fallbacks.values()]
+        nodes += [part.node for part in self._parts if isinstance(part, _HostStep)]
+        kernels, nbytes = sum(plan.kernel_count for plan, _ in plans.values()), sum(n for _, n in plans.values())
+        return PlanSummary(kernels, tuple(dict.fromkeys(map(repr, nodes))), nbytes)
 
-    def _walk(self, inputs: Sequence[Array], visit: Callable[[_Stage, list[Array], bool], list[Array]]) -> list[Array]:
-        known = dict(zip(self._program.inputs, inputs, strict=True))
+    def _walk(
+        self, inputs: Sequence[Array], visit: Callable[[_Stage, list[Array], bool], list[Array]]
+    ) -> tuple[dict[Variable, Any], set[Variable]]:
+        """The values that were computed, and those among them that a stage wrote to memory of their own."""
+        known, fresh = dict(zip(self._program.inputs, inputs, strict=True)), set[Variable]()
+        parts, position = self._parts, 0
 
-        def array_of(variable: Variable) -> Array | None:
+        def value_of(variable: Variable) -> Any:
             return known.get(variable, variable._array)
 
-        parts, position, results = self._parts, 0, []
         while position < len(parts):
             part = parts[position]
-            if isinstance(part, Node):
-                for variable, array in zip(
-                    part.outputs, reference.evaluate(part, map_operands(array_of, part.operands)), strict=True
-                ):
-                    known.setdefault(variable, array)
-            else:
+            position += 1
+            if isinstance(part, _HostStep):
+                if not all(variable in known for variable in part.node.outputs):
+                    results = part(map_operands(value_of, part.node.operands))
+                    known |= {
+                        item: array for item, array in zip(part.node.outputs, results, strict=True) if item not in known
+                    }
+            elif part.program.updates or not all(variable in known for variable in part.program.outputs):
                 try:
-                    results = visit(part, [known[variable] for variable in part.program.inputs], part is parts[-1])
+                    results = visit(part, [known[variable] for variable in part.program.inputs], position == len(parts))
                 except StageBreakError as error:
-                    self._parts = parts = [*parts[:position], *_split(part.program, error.node), *parts[position + 1 :]]
+                    self._breaks.add(error.node)
+                    self._parts = parts = self._partition()
+                    position = 0  # what is known by now is not computed again
                     continue
                 known.update(zip(part.program.outputs, results, strict=False))
-            position += 1
-        return results
+                fresh.update(part.program.outputs)
+        return known, fresh

@@ -10,10 +10,18 @@ from unfreeze.core.variable import Variable
 from unfreeze.engine.reference import Interpreter
 
 
+class NotConstantError(NotImplementedError):
+    """An importer can catch this, and keep the node for later with `deferred.deferred_node`."""
+
+    def __init__(self, operand: Variable) -> None:
+        super().__init__(f"{operand.name!r} is computed from the inputs, and only a constant is supported here")
+        self.operand = operand
+
+
 def constant_array(operand: Variable) -> Array:
     """The value of an operand that follows from constants and fixed shapes. What it rests on can no longer be changed.
 
-    Raises NotImplementedError if it depends on a feed or a parameter.
+    Raises NotConstantError if it depends on a feed or a parameter.
     """
     sources: dict[Variable, None] = {}
     pending = [operand]
@@ -28,16 +36,14 @@ def constant_array(operand: Variable) -> Array:
                     for role, item in variable._node.op.schema.paired(variable._node.operands)
                     if role.use != "type"
                 )
-    operand = operand._graph.captured_from(operand)
+    given, operand = operand, operand._graph.captured_from(operand)
     program = Program((), [operand])
     if operand._type.contents is not None and operand._type.contents_array().dtype != object:
         array = operand._type.contents_array()
     elif all(variable.kind == "constant" for variable in program.stored):
         (array,) = Interpreter(program)([])
     else:
-        raise NotImplementedError(
-            f"{operand.name!r} is computed from the inputs, and only a constant is supported here"
-        )
+        raise NotConstantError(given)
     for variable in sources:
         variable._graph.baked.add(variable)
     return array

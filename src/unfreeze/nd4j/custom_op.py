@@ -136,7 +136,9 @@ class DynamicCustomOp:
                 raise OpError(f"expected {letter}_args to be {kind}, got {values!r}") from None
         return arguments
 
-    def _variable(self, graph: GraphData, item: Any, is_list: bool = False) -> Variable:
+    def _variable(self, graph: GraphData, item: Any, is_list: bool = False) -> Any:
+        if (callable(item) and self.name == "While") or (item is None and self.name == "merge"):
+            return item
         if isinstance(item, Variable):
             return graph.find(item) if item.name else graph.adopt(item)
         if is_list and isinstance(item, list):

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
+from typing import TypeAlias
 
 import numpy as np
 
@@ -22,9 +23,13 @@ from unfreeze.engine.compiler.loops import Buffer
 from unfreeze.engine.compiler.products import Tiling
 from unfreeze.engine.compiler.rules import RULES, Site, size_table
 from unfreeze.engine.compiler.values import Value
+from unfreeze.ops._flow_nodes import ControlFlow, cond_node
 
 _FOLDED_GROWTH = 4096
 """Folding may make a constant larger than its operands only up to this many elements."""
+
+PrepareCall: TypeAlias = Callable[[Op, Sequence[Array | None], Attributes], Attributes]
+"""Lets the engine replace the attributes of an op that runs by its kernel, given the operands that are constant."""
 
 
 class StageBreakError(Exception):
@@ -58,10 +63,10 @@ class Lowered:
 
 
 class _Lowering(Trace):
-    def __init__(self, tiling: Tiling) -> None:
+    def __init__(self, tiling: Tiling, prepare_call: PrepareCall) -> None:
         super().__init__()
         self.node: Node
-        self._tiling = tiling
+        self._tiling, self._prepare_call = tiling, prepare_call
         self._values: dict[Variable, Value] = {}
         self._seen: dict[Hashable, tuple[Variable, ...]] = {}
 
@@ -84,6 +89,8 @@ class _Lowering(Trace):
     def apply(self, op: Op, operands: Operands, attributes: Attributes) -> tuple[Variable, ...]:
         if op.name in ("identity", "stop_gradient"):
             return operands
+        if op is cond_node and (taken := operands[0]._type.contents) is not None and len(taken) == 1:
+            return tuple(attributes["then" if taken[0] else "otherwise"].replay(self, operands[1]))
         key = (op, operands, repr(attributes))
         if key not in self._seen:
             self._seen[key] = (
@@ -98,9 +105,9 @@ class _Lowering(Trace):
             raise DataDependentSizeError
         if not all(item.is_plain for item in flatten(types)):
             raise DataDependentSizeError
-        if all(result.contents is not None for result in results):
+        if all(result.contents is not None for result in results) and not isinstance(op, ControlFlow):
             return tuple(map(self._from_contents, results))
-        if self._can_fold(op, operands, results):
+        if not isinstance(op, ControlFlow) and self._can_fold(op, operands, results):
             arrays = map_operands(
                 lambda x: np.broadcast_to(x.dtype.type(0), x._type.static_shape) if x._array is None else x._array,
                 operands,
@@ -111,6 +118,7 @@ class _Lowering(Trace):
             value = RULES[op.name](Site(results[0], types, self.node, self._tiling), *inputs, **attributes)
             if value is not None:
                 return (self.bind(results[0], value),)
+        attributes = self._prepare_call(op, [operand._array for operand in flatten(operands)], attributes)
         buffers = [Buffer(result.dtype, result.shape) for result in results]
         call = Value(
             dtypes.BOOL, (0,), tuple(flatten(inputs)), plan=KernelCall(op, inputs, attributes, self.node, buffers)
@@ -162,11 +170,11 @@ def _input_buffers(
     return buffers, symbols
 
 
-def lower(program: Program, shapes: Sequence[tuple[int, ...]], tiling: Tiling) -> Lowered:
+def lower(program: Program, shapes: Sequence[tuple[int, ...]], tiling: Tiling, prepare_call: PrepareCall) -> Lowered:
     """Raises StageBreakError at the first node whose sizes the shapes of the inputs do not determine."""
     inputs, symbols = _input_buffers(program, shapes)
     assumptions = Assumptions({atom: shapes[number][axis] for atom, (number, axis) in symbols.items()})
-    trace = _Lowering(tiling)
+    trace = _Lowering(tiling, prepare_call)
     homes = dict(zip(program.inputs, inputs, strict=True))
     twins: dict[Variable, Variable] = {}
     for variable in (*program.stored, *program.updates):

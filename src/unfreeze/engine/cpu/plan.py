@@ -14,7 +14,7 @@ from unfreeze.core.dtypes import Array
 from unfreeze.core.program import Program
 from unfreeze.core.variable import flatten, map_operands
 from unfreeze.engine.compiler.loops import THREADS, Buffer
-from unfreeze.engine.compiler.lowering import lower
+from unfreeze.engine.compiler.lowering import PrepareCall, lower
 from unfreeze.engine.compiler.memory import plan_arena
 from unfreeze.engine.compiler.products import aligned_empty
 from unfreeze.engine.compiler.schedule import Fallback, Launch, Step, schedule
@@ -72,9 +72,9 @@ def _run_fallback(step: Fallback, addresses: Any, symbols: dict[sizes.Atom, int]
 
 
 class Plan:
-    def __init__(self, program: Program, shapes: Sequence[tuple[int, ...]]) -> None:
+    def __init__(self, program: Program, shapes: Sequence[tuple[int, ...]], prepare_call: PrepareCall) -> None:
         backend = target.host()
-        lowered = lower(program, shapes, backend)
+        lowered = lower(program, shapes, backend, prepare_call)
         work = schedule(lowered, backend)
         steps = [(step, _code_of(step, backend.lanes)) for step in work.steps]
         lowered.assumptions.examples = {**lowered.assumptions.examples, THREADS: 2}

@@ -1,0 +1,158 @@
+"""The gradients of branches and loops. A loop runs again to save its carried values, and then runs backwards."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from unfreeze import ops
+from unfreeze.autodiff.reverse import PULLBACKS, backpropagate
+from unfreeze.core import dtypes
+from unfreeze.core.body import Body
+from unfreeze.core.dtypes import Array
+from unfreeze.core.errors import GradientError
+from unfreeze.core.graph import GraphData
+from unfreeze.core.op import Composite
+from unfreeze.core.schema import Anything, Tensor
+from unfreeze.core.types import TensorType
+from unfreeze.core.variable import Attributes, Node, Operands, Variable
+from unfreeze.ops._flow_nodes import call_node, cond_node, scan_node, scan_parts, while_loop_node
+from unfreeze.ops._lists import add_values, zeros_for
+
+
+def backward_body(body: Body, types: Sequence[TensorType], of: Sequence[int], wrt: Sequence[int]) -> Body:
+    graph = GraphData()
+    values = [graph.add_placeholder(graph.fresh_name("value"), type) for type in types]
+    arguments = values[: len(body.program.inputs)]
+    results = body.replay(graph, arguments)
+    seeds = [(graph.adopt(results[place]), g) for place, g in zip(of, values[len(arguments) :], strict=True)]
+    sources = [arguments[place] for place in wrt]
+    found = backpropagate(seeds, sources)
+    return Body(values, [found[source] if source in found else zeros_for(source) for source in sources])
+
+
+_cached_backward_body = functools.lru_cache(maxsize=64)(backward_body)
+
+
+def pull_back(values: Sequence[Anything], *, body: Body, of: Sequence[int], wrt: Sequence[int]) -> tuple[Tensor, ...]:
+    """The gradients for the inputs `wrt` of a body. `values` are its inputs, then cotangents for outputs `of`."""
+    return tuple(backward_body(body, [value._type for value in values], of, wrt).replay(values[0]._trace, values))
+
+
+class _PullBack(Composite):
+    """It is expanded only once ranks are known, which inside a loop may be as late as the run."""
+
+    def _infer(self, types: Operands, attributes: Attributes) -> tuple[TensorType, ...]:
+        sources = [types[0][place] for place in attributes["wrt"]]
+        return tuple(TensorType(t.dtype, None, containers=t.containers) if t.containers else t for t in sources)
+
+    def evaluate(self, arrays: Operands, attributes: Attributes) -> tuple[Array, ...]:
+        types = tuple(
+            TensorType.of(array) if not isinstance(array, np.ndarray) else TensorType(array.dtype, array.shape)
+            for array in arrays[0]
+        )
+        return tuple(_cached_backward_body(attributes["body"], types, attributes["of"], attributes["wrt"])(arrays[0]))
+
+
+pull_back_node = _PullBack(pull_back, None, broadcasts=False)
+
+
+def _places(flags: Sequence[object], start: int = 0) -> list[int]:
+    return [place for place, flag in enumerate(flags, start) if flag is not None and flag is not False]
+
+
+def _spread(count: int, places: Sequence[int], gradients: Sequence[Variable]) -> list[Variable | None]:
+    by_place = dict(zip(places, gradients, strict=True))
+    return [by_place.get(place) for place in range(count)]
+
+
+def _cond_pullback(node: Node, cotangents: list[Variable | None], needed: Sequence[bool]) -> list[Variable | None]:
+    predicate, values = node.operands
+    of, wrt = _places(cotangents), _places(needed[1:])
+    operands = [*values, *(cotangents[place] for place in of)]
+    branches = [
+        functools.partial(pull_back_node, operands, body=node.attributes[name], of=of, wrt=wrt)
+        for name in ("then", "otherwise")
+    ]
+    return [None, *_spread(len(values), wrt, ops.cond(predicate, branches[0], branches[1]))]
+
+
+class _Reversal:
+    """What the backward passes of both loops share. They carry the cotangents of the float carries, and running totals
+    for the outer variables."""
+
+    def __init__(self, node: Node, cotangents: list[Variable | None], needed: Sequence[bool], carried: int) -> None:
+        (self.values,), self.body = node.operands, node.attributes["body"]
+        first_outer = len(self.values) - node.attributes["captured"]
+        self.outer = self.values[first_outer:]
+        self.carries = _places([dtypes.carries_gradient(value.dtype) for value in self.values[:carried]])
+        self.summed = _places(needed[first_outer:], first_outer)
+        self.rows = _places(needed[carried:first_outer], carried)
+        self.stacked = _places(cotangents[carried:], carried)
+        last = [
+            zeros_for(node.outputs[place]) if cotangents[place] is None else cotangents[place] for place in self.carries
+        ]
+        self.start = (*last, *(zeros_for(self.values[place]) for place in self.summed))
+
+    def step(
+        self, state: Sequence[Any], arguments: Sequence[Any], row_cotangents: Sequence[Any] = ()
+    ) -> tuple[Any, Any]:
+        """The state before this iteration, and the gradients of its rows."""
+        count = len(self.carries)
+        operands = [*arguments, *self.outer, *state[:count], *row_cotangents]
+        parts = pull_back_node(
+            operands, body=self.body, of=self.carries + self.stacked, wrt=self.carries + self.summed + self.rows
+        )
+        return (*parts[:count], *map(add_values, state[count:], parts[count:])), parts[len(state) :]
+
+    def gradients(self, state: Sequence[Any], rows: Sequence[Any] = ()) -> list[Variable | None]:
+        return _spread(len(self.values), self.carries + self.summed + self.rows, [*state, *rows])
+
+
+def _scan_pullback(node: Node, cotangents: list[Variable | None], needed: Sequence[bool]) -> list[Variable | None]:
+    carried, reverse = node.attributes["carried"], node.attributes["reverse"]
+    loop = _Reversal(node, cotangents, needed, carried)
+    start, sequences, outer = scan_parts(loop.values, carried, node.attributes["captured"])
+    if any(value._type.containers for value in start):
+        raise GradientError(f"{node} carries a list, and so has no gradient; use while_loop")
+
+    def forward(carry: Any, row: Any) -> tuple[Any, Any]:
+        return call_node([*carry, *row, *outer], body=loop.body)[:carried], carry
+
+    history = ops.scan(forward, start, sequences, reverse=reverse)[1] if carried else ()
+    count = carried + len(sequences)
+    rows = (*history, *sequences, *(cotangents[place] for place in loop.stacked))
+    return loop.gradients(
+        *ops.scan(lambda state, row: loop.step(state, row[:count], row[count:]), loop.start, rows, reverse=not reverse)
+    )
+
+
+def _while_pullback(node: Node, cotangents: list[Variable | None], needed: Sequence[bool]) -> list[Variable | None]:
+    carried = len(node.outputs)
+    loop = _Reversal(node, cotangents, needed, carried)
+    start = loop.values[:carried]
+
+    def goes_on(*values: Any) -> Any:
+        return call_node([*values[:carried], *loop.outer], body=node.attributes["condition"])[0]
+
+    def forward(*values: Any) -> tuple[Any, ...]:
+        saved = (
+            ops.list_set(past, ops.list_length(past), now) for past, now in zip(values[carried:], values, strict=False)
+        )
+        return *call_node([*values[:carried], *loop.outer], body=loop.body), *saved
+
+    limit = node.attributes["max_iterations"]
+    history = ops.while_loop(goes_on, forward, (*start, *map(ops.empty_list, start)), max_iterations=limit)[carried:]
+
+    def backward(remaining: Any, *state: Any) -> tuple[Any, ...]:
+        return remaining - 1, *loop.step(state, [ops.list_get(past, remaining - 1) for past in history])[0]
+
+    return loop.gradients(
+        ops.while_loop(lambda remaining, *_: remaining > 0, backward, (ops.list_length(history[0]), *loop.start))[1:]
+    )
+
+
+PULLBACKS.update({cond_node: _cond_pullback, scan_node: _scan_pullback, while_loop_node: _while_pullback})

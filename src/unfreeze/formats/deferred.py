@@ -1,0 +1,132 @@
+"""Foreign nodes that cannot be translated until they run.
+
+Some take as a fed input what our ops take as an attribute, such as the axes of a sum. Others need a rank that the file
+does not declare. Such a node is kept as a recipe, and translated for each set of values and ranks that it meets.
+"""
+
+from __future__ import annotations
+
+import functools
+import importlib
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from unfreeze.autodiff.control_flow import backward_body
+from unfreeze.autodiff.reverse import PULLBACKS
+from unfreeze.core import dtypes
+from unfreeze.core.assumptions import DataDependentSizeError, UndecidedError
+from unfreeze.core.body import Body
+from unfreeze.core.dtypes import Array
+from unfreeze.core.errors import OpError
+from unfreeze.core.graph import GraphData
+from unfreeze.core.op import Composite
+from unfreeze.core.schema import Anything, Tensor
+from unfreeze.core.types import TensorType
+from unfreeze.core.variable import Attributes, Node, Operands, Variable
+
+Translator: TypeAlias = Callable[[bytes, list[Variable]], Sequence[Variable]]
+
+_TRANSLATING_MODULES = {"onnx": "unfreeze.formats.onnx.reader", "tensorflow": "unfreeze.formats.tensorflow.reader"}
+"""Each has a Translator named `translate_deferred`. A saved recipe names only the format, never code."""
+
+
+@dataclass(frozen=True)
+class Recipe:
+    format: str
+    payload: bytes
+    """The foreign node, in whatever form its translator reads."""
+    static: tuple[int, ...]
+    """The inputs whose values the translation needs. They have no gradient."""
+    results: tuple[TensorType, ...]
+    """Only the dtypes and containers count."""
+    derivatives: tuple[tuple[tuple[int, ...], tuple[int, ...]], ...] = ()
+    """Pairs `(of, wrt)`. Each differentiates what came before it, and appends its cotangents to the inputs."""
+
+
+def _translate(recipe: Recipe, types: Sequence[TensorType], constants: dict[int, Array]) -> Body:
+    count = len(types) - sum(len(of) for of, _ in recipe.derivatives)
+    graph = GraphData()
+    inputs = [graph.add_placeholder(f"input_{place}", type) for place, type in enumerate(types[:count])]
+    operands = [
+        graph.add_stored(f"static_{place}", "constant", constants[place]) if place in constants else item
+        for place, item in enumerate(inputs)
+    ]
+    translator: Translator = importlib.import_module(_TRANSLATING_MODULES[recipe.format]).translate_deferred
+    try:
+        body = Body(inputs, [graph.adopt(result) for result in translator(recipe.payload, operands)])
+    except (NotImplementedError, ValueError) as error:
+        raise (type(error) if isinstance(error, OpError) else OpError)(str(error)) from None
+    for of, wrt in recipe.derivatives:
+        count += len(of)
+        body = backward_body(body, types[:count], of, wrt)
+    return body
+
+
+@functools.lru_cache(maxsize=256)
+def _translate_for_arrays(recipe: Recipe, types: tuple[TensorType, ...], values: tuple[tuple[Any, ...], ...]) -> Body:
+    shaped = (
+        np.array(flat, types[place].dtype).reshape(types[place].static_shape or ())
+        for place, flat in zip(recipe.static, values, strict=True)
+    )
+    return _translate(recipe, types, dict(zip(recipe.static, shaped, strict=True)))
+
+
+def _known_value(variable: Variable) -> Array:
+    if variable._array is not None and variable.kind == "constant":
+        return variable._array
+    if variable._type.contents is not None and (array := variable._type.contents_array()).dtype != object:
+        return array
+    raise DataDependentSizeError
+
+
+def deferred(values: Sequence[Anything], *, recipe: Recipe) -> tuple[Tensor, ...]:
+    """A foreign node, translated once its operands are known well enough."""
+    constants = {place: _known_value(values[place]) for place in recipe.static}
+    try:
+        body = _translate(recipe, [value._type for value in values], constants)
+    except UndecidedError:
+        raise DataDependentSizeError from None
+    return tuple(body.replay(values[0]._trace, values))
+
+
+class _Deferred(Composite):
+    def _infer(self, types: Operands, attributes: Attributes) -> tuple[TensorType, ...]:
+        with suppress(DataDependentSizeError, UndecidedError):
+            return super()._infer(types, attributes)
+        return tuple(
+            TensorType(result.dtype, None, containers=result.containers) for result in attributes["recipe"].results
+        )
+
+    def evaluate(self, arrays: Operands, attributes: Attributes) -> tuple[Array, ...]:
+        (values,), recipe = arrays, attributes["recipe"]
+        types = tuple(replace(TensorType.of(value), contents=None) for value in values)
+        static = tuple(tuple(values[place].ravel().tolist()) for place in recipe.static)
+        return tuple(_translate_for_arrays(recipe, types, static)(values))
+
+
+deferred_node = _Deferred(deferred, None, broadcasts=False)
+
+
+def _pullback(node: Node, cotangents: list[Variable | None], needed: Sequence[bool]) -> list[Variable | None]:
+    (values,), recipe = node.operands, node.attributes["recipe"]
+    of = tuple(place for place, cotangent in enumerate(cotangents) if cotangent is not None)
+    wrt = tuple(
+        place
+        for place, value in enumerate(values)
+        if needed[place] and place not in recipe.static and dtypes.carries_gradient(value.dtype)
+    )
+    if not wrt:
+        return [None] * len(values)
+    results = tuple(TensorType(values[place].dtype, None, containers=values[place]._type.containers) for place in wrt)
+    derived = replace(recipe, results=results, derivatives=(*recipe.derivatives, (of, wrt)))
+    gradients = dict(
+        zip(wrt, deferred_node([*values, *(cotangents[place] for place in of)], recipe=derived), strict=True)
+    )
+    return [gradients.get(place) for place in range(len(values))]
+
+
+PULLBACKS[deferred_node] = _pullback
