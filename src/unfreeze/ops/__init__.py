@@ -22,6 +22,12 @@ from unfreeze.ops._creation import (
 from unfreeze.ops._cumulative import (
     cumprod, cumsum,
 )
+from unfreeze.ops._diagonals import (
+    band_part, diag_embed, diagonal, eye, set_diagonal, tri, tril, triu,
+)
+from unfreeze.ops._gathering import (
+    gather, gather_nd, take_along_axis,
+)
 from unfreeze.ops._indexing import (
     concatenate, scatter_add, slice, stack, take,
 )
@@ -38,6 +44,15 @@ from unfreeze.ops._logic import (
 )
 from unfreeze.ops._nn import (
     batch_norm, crelu, cross_entropy, gelu, layer_norm, log_softmax, relu, sigmoid, softmax,
+)
+from unfreeze.ops._padding import (
+    pad,
+)
+from unfreeze.ops._ranges import (
+    arange, full, linspace, meshgrid, one_hot, ones, sequence_mask, zeros,
+)
+from unfreeze.ops._rearranging import (
+    flip, repeat, reverse_sequence, roll, split, swapaxes, tile, unstack,
 )
 from unfreeze.ops._reductions import (
     all, any, argmax, argmin, max, mean, min, prod, sum,
@@ -60,19 +75,22 @@ from unfreeze.ops._trigonometry import (
 )
 
 __all__ = [
-    "abs", "acos", "acosh", "add", "all", "angle", "any", "argmax", "argmin", "asin", "asinh", "atan", "atan2",
-    "atanh", "avg_pool", "batch_norm", "broadcast_to", "call", "cast", "ceil", "clip", "clip_by_norm", "complex",
-    "concatenate", "cond", "conj", "conv", "cos", "cosh", "cosine_similarity", "count_nonzero", "crelu", "cross",
-    "cross_entropy", "cumprod", "cumsum", "divide", "divide_no_nan", "empty_list", "entropy", "equal", "erf", "erfc",
-    "exp", "expand_dims", "expm1", "first_index", "flatten", "floor", "floor_divide", "fmod", "gelu", "greater",
-    "greater_equal", "hypot", "identity", "imag", "iota", "isclose", "isfinite", "isinf", "isnan", "last_index",
-    "layer_norm", "less", "less_equal", "list_concatenate", "list_erase", "list_get", "list_insert", "list_length",
-    "list_put", "list_set", "list_split", "list_stack", "list_take", "list_unstack", "log", "log1p", "log_softmax",
-    "logical_and", "logical_not", "logical_or", "logical_xor", "logsumexp", "make_list", "make_optional", "matmul",
-    "max", "max_pool", "maximum", "mean", "min", "minimum", "mod", "moments", "moveaxis", "multiply", "negative",
-    "norm", "not_equal", "ones_like", "optional_has_value", "optional_value", "power", "prod", "real", "reciprocal",
-    "relu", "reshape", "round", "round_straight_through", "rsqrt", "scan", "scatter_add", "shape", "sigmoid", "sign",
-    "sin", "sinh", "size", "slice", "softmax", "sqrt", "square", "squeeze", "stack", "std", "stop_gradient",
-    "subtract", "sum", "sum_like", "take", "tan", "tanh", "transpose", "trunc", "truncate_divide", "var", "where",
-    "while_loop", "xlogy", "zeros_like",
+    "abs", "acos", "acosh", "add", "all", "angle", "any", "arange", "argmax", "argmin", "asin", "asinh", "atan",
+    "atan2", "atanh", "avg_pool", "band_part", "batch_norm", "broadcast_to", "call", "cast", "ceil", "clip",
+    "clip_by_norm", "complex", "concatenate", "cond", "conj", "conv", "cos", "cosh", "cosine_similarity",
+    "count_nonzero", "crelu", "cross", "cross_entropy", "cumprod", "cumsum", "diag_embed", "diagonal", "divide",
+    "divide_no_nan", "empty_list", "entropy", "equal", "erf", "erfc", "exp", "expand_dims", "expm1", "eye",
+    "first_index", "flatten", "flip", "floor", "floor_divide", "fmod", "full", "gather", "gather_nd", "gelu",
+    "greater", "greater_equal", "hypot", "identity", "imag", "iota", "isclose", "isfinite", "isinf", "isnan",
+    "last_index", "layer_norm", "less", "less_equal", "linspace", "list_concatenate", "list_erase", "list_get",
+    "list_insert", "list_length", "list_put", "list_set", "list_split", "list_stack", "list_take", "list_unstack",
+    "log", "log1p", "log_softmax", "logical_and", "logical_not", "logical_or", "logical_xor", "logsumexp",
+    "make_list", "make_optional", "matmul", "max", "max_pool", "maximum", "mean", "meshgrid", "min", "minimum", "mod",
+    "moments", "moveaxis", "multiply", "negative", "norm", "not_equal", "one_hot", "ones", "ones_like",
+    "optional_has_value", "optional_value", "pad", "power", "prod", "real", "reciprocal", "relu", "repeat", "reshape",
+    "reverse_sequence", "roll", "round", "round_straight_through", "rsqrt", "scan", "scatter_add", "sequence_mask",
+    "set_diagonal", "shape", "sigmoid", "sign", "sin", "sinh", "size", "slice", "softmax", "split", "sqrt", "square",
+    "squeeze", "stack", "std", "stop_gradient", "subtract", "sum", "sum_like", "swapaxes", "take", "take_along_axis",
+    "tan", "tanh", "tile", "transpose", "tri", "tril", "triu", "trunc", "truncate_divide", "unstack", "var", "where",
+    "while_loop", "xlogy", "zeros", "zeros_like",
 ]

@@ -82,10 +82,15 @@ def fill_like(x: Like, value: Tensor) -> Tensor:
     return np.full(x.shape, value, value.dtype)
 
 
+def zero_of(dtype: DType) -> dtypes.Array:
+    """The scalar that fills what is blank: zero, false or the empty string."""
+    return np.array("", dtype) if dtype == dtypes.STRING else np.zeros((), dtype)
+
+
 @composite(no_gradient)
 def zeros_like(x: Like, dtype: DTypeLike | None = None) -> Tensor:
     """Zeros with the shape of `x`, and its dtype unless another is given. The values of `x` are never read."""
-    return fill_like(x, np.zeros((), x.dtype if dtype is None else dtype))
+    return fill_like(x, zero_of(x.dtype if dtype is None else dtype))
 
 
 @composite(no_gradient)

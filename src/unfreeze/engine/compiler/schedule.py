@@ -8,6 +8,7 @@ from typing import Protocol, TypeAlias
 
 from unfreeze.core.variable import Operands, map_operands
 from unfreeze.engine.compiler import nests, values
+from unfreeze.engine.compiler import structure_rules as structure_rules  # registers its rules
 from unfreeze.engine.compiler.fusion import Fuser, Group, Stage, counters_over, reader
 from unfreeze.engine.compiler.loops import Buffer, Kernel, Load, buffers_read, flat_offset
 from unfreeze.engine.compiler.lowering import KernelCall, Lowered
