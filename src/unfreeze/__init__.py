@@ -1,14 +1,19 @@
 """Opens a model file as a graph that you can run, differentiate, edit, fine-tune and save.
 
-The names here, and those in `ops`, `losses`, `optim` and `nd4j`, are the public interface. All else may change.
+The names here, and those in `ops`, `init`, `losses`, `optim` and `nd4j`, are the public interface. All else may change.
 """
 
 import sys
 
 from unfreeze import nd4j, ops
 from unfreeze._version import __version__
+from unfreeze.api import init
+from unfreeze.api.custom_ops import op
+from unfreeze.api.derivatives import hvp, jacobian, jvp
 from unfreeze.api.differentiation import grad
+from unfreeze.api.gradient_check import GradientMismatch, GradientReport, check_gradients
 from unfreeze.api.graph import Graph, load
+from unfreeze.api.patterns import Match
 from unfreeze.core.errors import (
     EngineError,
     FeedError,
@@ -17,12 +22,14 @@ from unfreeze.core.errors import (
     IndexRangeError,
     ModelFileError,
     OpError,
+    StandInWarning,
     TrainingError,
     UnfreezeError,
     UnknownVariableError,
     UnsupportedOpError,
     UntrainedParameterWarning,
 )
+from unfreeze.core.public_node import Node
 from unfreeze.core.variable import Variable
 from unfreeze.engine.summary import PlanSummary
 from unfreeze.train import losses, optim
@@ -30,19 +37,25 @@ from unfreeze.train.trainer import History, Trainer
 
 # So that `from unfreeze.optim import AdamW` works as well as `unfreeze.optim.AdamW`.
 sys.modules[f"{__name__}.losses"], sys.modules[f"{__name__}.optim"] = losses, optim
+sys.modules[f"{__name__}.init"] = init
 del sys
 
 __all__ = [
     "EngineError",
     "FeedError",
     "GradientError",
+    "GradientMismatch",
+    "GradientReport",
     "Graph",
     "GraphError",
     "History",
     "IndexRangeError",
+    "Match",
     "ModelFileError",
+    "Node",
     "OpError",
     "PlanSummary",
+    "StandInWarning",
     "Trainer",
     "TrainingError",
     "UnfreezeError",
@@ -51,10 +64,16 @@ __all__ = [
     "UntrainedParameterWarning",
     "Variable",
     "__version__",
+    "check_gradients",
     "grad",
+    "hvp",
+    "init",
+    "jacobian",
+    "jvp",
     "load",
     "losses",
     "nd4j",
+    "op",
     "ops",
     "optim",
 ]

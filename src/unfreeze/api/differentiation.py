@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, overload
 
 from unfreeze.autodiff import reverse
 from unfreeze.core import dtypes
 from unfreeze.core.dtypes import Array
 from unfreeze.core.errors import GradientError
+from unfreeze.core.graph import Derivation
 from unfreeze.core.variable import Variable
+from unfreeze.core.walk import nodes_between
 
 
 def as_list(items: Any) -> list[Any]:
@@ -33,11 +36,11 @@ def check_request(of: Sequence[Variable], wrt: Sequence[Variable], cotangents: A
     return given
 
 
-def cotangent_array(data: Any, output: Variable) -> Array:
+def cotangent_array(data: Any, output: Variable, what: str = "cotangent") -> Array:
     try:
         return dtypes.convert(data, output.dtype)
     except ValueError as error:
-        raise GradientError(f"the cotangent of {output.name!r}: {error}") from None
+        raise GradientError(f"the {what} of {output.name!r}: {error}") from None
 
 
 @overload
@@ -52,20 +55,44 @@ def grad(of: Any, wrt: Any, cotangents: Any = None) -> Variable | list[Variable]
     `cotangents` holds an array or variable shaped like each of `of`; without it, the outputs are summed.
     A variable that `of` does not depend on gets zeros.
     """
+    outputs, inputs = find_request(of, wrt)
+    given = check_request(outputs, inputs, cotangents)
+    with deriving(outputs, inputs):
+        results = reverse.gradients(outputs, inputs, as_seeds(given, outputs, "cotangent"))
+    return results[0] if isinstance(wrt, Variable | str) else results
+
+
+def find_request(of: Any, wrt: Any) -> tuple[list[Variable], list[Variable]]:
     outputs, inputs = as_list(of), as_list(wrt)
     anchor = next((item for item in (*outputs, *inputs) if isinstance(item, Variable)), None)
     if anchor is None:
         raise GradientError("expected at least one variable, as names alone do not tell the graph")
-    graph = anchor._graph
-    outputs, inputs = list(map(graph.find, outputs)), list(map(graph.find, inputs))
+    return list(map(anchor._graph.find, outputs)), list(map(anchor._graph.find, inputs))
+
+
+def as_seeds(given: Sequence[Any], variables: Sequence[Variable], what: str) -> list[Variable | None]:
+    """Arrays, names and variables as variables with the dtypes of `variables`. None stays."""
     seeds = []
-    for output, seed in zip(outputs, check_request(outputs, inputs, cotangents), strict=True):
+    for variable, seed in zip(variables, given, strict=True):
         if isinstance(seed, Variable | str):
-            seed = graph.find(seed)
-            if seed.dtype != output.dtype:
-                raise GradientError(f"the cotangent of {output.name!r}: expected {output.dtype}, got {seed!r}")
+            seed = variable._graph.find(seed)
+            if seed.dtype != variable.dtype:
+                raise GradientError(f"the {what} of {variable.name!r}: expected {variable.dtype}, got {seed!r}")
         elif seed is not None:
-            seed = graph.literal(cotangent_array(seed, output))
+            seed = variable._graph.literal(cotangent_array(seed, variable, what))
         seeds.append(seed)
-    results = reverse.gradients(outputs, inputs, seeds)
-    return results[0] if isinstance(wrt, Variable | str) else results
+    return seeds
+
+
+@contextmanager
+def deriving(of: Sequence[Variable], wrt: Sequence[Variable]) -> Iterator[None]:
+    """Records the nodes added meanwhile as derivatives, so that no edit can leave them stale."""
+    graph = of[0]._graph
+    first = len(graph.nodes)
+    with graph.undoing_on_error():
+        yield
+    added, sources = set(graph.nodes[first:]), set(nodes_between((), of))
+    for earlier in graph.derivations:
+        if not earlier.nodes.isdisjoint(sources):
+            earlier.nodes |= added
+    graph.derivations.append(Derivation(added, sources, set(wrt)))

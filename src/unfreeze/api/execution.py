@@ -36,7 +36,7 @@ class Prepared:
 class ProgramCache:
     def __init__(self, graph: GraphData) -> None:
         self._graph = graph
-        self._revision = graph.revision
+        self._revision: int | None = None
         self._entries: dict[Hashable, Prepared] = {}
         self._lock = threading.Lock()
 

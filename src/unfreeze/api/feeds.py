@@ -26,7 +26,6 @@ def checked_feeds(graph: GraphData, feeds: Feeds | None) -> dict[Variable, Array
     if feeds is not None and not isinstance(feeds, Mapping):
         raise FeedError(f"expected feeds as a mapping from names to arrays, got {type(feeds).__name__}")
     arrays: dict[Variable, Array] = {}
-    named: dict[Size, tuple[int, Variable]] = {}
     for key, data in (feeds or {}).items():
         try:
             variable = graph.find(key)
@@ -36,14 +35,24 @@ def checked_feeds(graph: GraphData, feeds: Feeds | None) -> dict[Variable, Array
             raise FeedError(f"cannot feed {key!r}: {error}\n  The graph's inputs are: {inputs or 'none'}") from None
         if variable in arrays:
             raise FeedError(f"{variable.name!r} is fed twice, by name and as a variable")
-        try:
-            arrays[variable] = box(data, variable.dtype, variable._type.containers)
-        except ValueError as error:
-            raise FeedError(f"the feed for {variable.name!r}: {error}") from None
-        _check_shape(variable, arrays[variable].shape, named)
+        arrays[variable] = converted_feed(variable, data)
+    check_shapes(arrays)
     if graph.run_counter is not None and graph.run_counter not in arrays:
         arrays[graph.run_counter] = np.array(next(graph.runs), np.int64)
     return arrays
+
+
+def converted_feed(variable: Variable, data: Any) -> Any:
+    try:
+        return box(data, variable.dtype, variable._type.containers)
+    except ValueError as error:
+        raise FeedError(f"the feed for {variable.name!r}: {error}") from None
+
+
+def check_shapes(arrays: Mapping[Variable, Array]) -> None:
+    named: dict[Size, tuple[int, Variable]] = {}
+    for variable, array in arrays.items():
+        _check_shape(variable, array.shape, named)
 
 
 def _check_shape(variable: Variable, shape: tuple[int, ...], named: dict[Size, tuple[int, Variable]]) -> None:

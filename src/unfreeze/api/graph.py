@@ -2,22 +2,28 @@
 
 from __future__ import annotations
 
+import copy
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any, TypeAlias
 
 import numpy as np
 
 from unfreeze import formats
-from unfreeze.api import execution
+from unfreeze.api import examples, execution, listing, transplant
+from unfreeze.api import patterns as matching
 from unfreeze.api.differentiation import as_list, check_request, cotangent_array
 from unfreeze.api.feeds import Feeds, Key, checked_feeds
+from unfreeze.api.patterns import Match
 from unfreeze.api.weights import WeightFinder
-from unfreeze.core import dtypes, sizes
+from unfreeze.core import dtypes, editing, sizes
 from unfreeze.core.boxes import unbox
 from unfreeze.core.dtypes import Array
+from unfreeze.core.eager import EagerValues
 from unfreeze.core.errors import GraphError
 from unfreeze.core.graph import GraphData
+from unfreeze.core.public_node import Node
 from unfreeze.core.types import TensorType
 from unfreeze.core.variable import Kind, Variable
 from unfreeze.engine.choice import Engine
@@ -28,10 +34,27 @@ DeclaredShape: TypeAlias = Sequence[int | str | None] | None
 
 
 class Graph:
-    """Named variables and the ops between them. Wherever a variable is asked for, its name will do."""
+    """Named variables and the ops between them. Wherever a variable is asked for, its name will do.
 
-    def __init__(self) -> None:
+    An `eager` graph computes each node as it is added, from its placeholders' examples, so that results have a `value`.
+    """
+
+    def __init__(self, *, eager: bool = False) -> None:
         self._use(GraphData())
+        if eager:
+            self._data.eager = EagerValues(self._data)
+
+    @classmethod
+    def _of(cls, data: GraphData) -> Graph:
+        graph = cls()
+        graph._use(data)
+        return graph
+
+    def __getstate__(self) -> GraphData:
+        return self._data
+
+    def __setstate__(self, data: GraphData) -> None:
+        self._data, self._programs = data, execution.ProgramCache(data)
 
     def _use(self, data: GraphData) -> None:
         self._data = data
@@ -53,6 +76,11 @@ class Graph:
         return list(self._data.variables.values())
 
     @property
+    def nodes(self) -> list[Node]:
+        """In an order in which they can run."""
+        return list(map(Node, self._data.nodes))
+
+    @property
     def inputs(self) -> list[Variable]:
         """The placeholders."""
         return [item for item in self._data.of_kind("placeholder") if item is not self._data.run_counter]
@@ -64,8 +92,7 @@ class Graph:
     @property
     def outputs(self) -> list[Variable]:
         """The default of `run` and `save`: those of the file or assigned, or else the results that nothing reads."""
-        declared = self._data.outputs
-        return self._data.unused(self._data.of_kind("result")) if declared is None else list(declared)
+        return self._data.default_outputs()
 
     @outputs.setter
     def outputs(self, keys: Keys) -> None:
@@ -74,9 +101,15 @@ class Graph:
     def _find_all(self, keys: Keys | None) -> list[Variable]:
         return self.outputs if keys is None else [self._data.find(key) for key in as_list(keys)]
 
-    def placeholder(self, name: str, dtype: Any, shape: DeclaredShape = None) -> Variable:
-        """An input. Each size is an int, a name or None; a shape of None leaves even the rank open."""
-        return self._data.add_placeholder(name, _declared_type(name, dtype, shape))
+    def placeholder(self, name: str, dtype: Any, shape: DeclaredShape = None, *, example: Any = None) -> Variable:
+        """An input. Each size is an int, a name or None; a shape of None leaves even the rank open.
+
+        An eager graph computes from the `example`, or else from ones, with a `StandInWarning`.
+        """
+        with self._data.undoing_on_error():
+            variable = self._data.add_placeholder(self._data.scoped(name), _declared_type(name, dtype, shape))
+            examples.attach(variable, example)
+        return variable
 
     def parameter(self, name: str, array: Any) -> Variable:
         """A float tensor that training changes. The array is copied."""
@@ -93,14 +126,79 @@ class Graph:
             raise GraphError(f"{kind} {name!r}: {error}") from None
         if kind == "parameter" and not dtypes.is_float(array.dtype):
             raise GraphError(f"parameter {name!r}: expected a float array, got {array.dtype}")
-        return self._data.add_stored(name, kind, array)
+        return self._data.add_stored(self._data.scoped(name), kind, array)
 
     def set_shape(self, key: Key, shape: DeclaredShape) -> None:
         """Declares a placeholder's shape anew and infers types downstream again. If they clash, nothing changes."""
         variable = self[key]
         if variable.kind != "placeholder":
             raise GraphError(f"expected a placeholder, got {variable!r}")
-        self._data.retype(variable, _declared_type(variable.name, variable.dtype, shape))
+        declared = _declared_type(variable.name, variable.dtype, shape)
+        examples.require_fit(variable, declared)
+        self._data.retype(variable, declared)
+
+    @contextmanager
+    def scope(self, name: str) -> Iterator[None]:
+        """Puts `name/` in front of the names that are given meanwhile. Scopes nest."""
+        if not isinstance(name, str) or not name:
+            raise GraphError(f"expected a scope's name to be a non-empty string, got {name!r}")
+        outer, self._data.scope = self._data.scope, f"{self._data.scope}{name}/"
+        try:
+            yield
+        finally:
+            self._data.scope = outer
+
+    def replace(self, old: Key, new: Key) -> None:
+        """Makes the readers of `old`, and the list of outputs, use `new`. Nodes that `new` is computed from stay."""
+        editing.replace(self._data, self[old], self[new])
+
+    def prune(self, outputs: Keys | None = None) -> list[str]:
+        """Removes all that `outputs` (by default the graph's) do not depend on. Returns the names of what went."""
+        return editing.prune(self._data, self._find_all(outputs))
+
+    def match(self, pattern: Callable[..., Variable]) -> list[Match]:
+        """The places that compute what the function `pattern` does, with any variables for its arguments."""
+        return matching.find(self._data, pattern)
+
+    def rewrite(
+        self,
+        pattern: Callable[..., Variable],
+        replacement: Callable[..., Variable],
+        where: Callable[[Match], bool] | None = None,
+    ) -> int:
+        """Computes each match of `pattern` that `where` accepts by `replacement` instead. Returns how many there were.
+
+        `replacement` gets the pattern's arguments. Each result keeps its name, and stays the same variable.
+        """
+        return matching.rewrite(self._data, pattern, replacement, where)
+
+    def copy(self) -> Graph:
+        """An independent graph with the same names and weights."""
+        return copy.deepcopy(self)
+
+    __copy__ = copy
+
+    def extract(self, outputs: Keys, inputs: Keys = ()) -> Graph:
+        """A new graph of what `outputs` depend on. It is cut at `inputs`, which become placeholders."""
+        return self._of(transplant.extract(self._data, self._find_all(outputs), self._find_all(inputs)))
+
+    def join(self, other: Graph, inputs: Mapping[Any, Key] | None = None, *, scope: str = "") -> list[Variable]:
+        """Adds a copy of `other`, with its names in `scope`, and returns the copies of its outputs.
+
+        `inputs` maps placeholders of `other` to the variables here that take their place.
+        """
+        if not isinstance(other, Graph):
+            raise GraphError(f"expected a graph to join, got {type(other).__name__}")
+        connections = {other[key]: self[value] for key, value in (inputs or {}).items()}
+        return transplant.join(self._data, other._data, connections, scope)
+
+    def astype(self, dtype: Any) -> Graph:
+        """A new graph in which every float has this dtype. A mapping from old to new dtypes converts just those."""
+        return self._of(transplant.convert(self._data, dtype))
+
+    def summary(self) -> str:
+        """A table of the variables: their types, and how each is computed."""
+        return listing.summary(self._data)
 
     def unfreeze(self, *patterns: Key) -> list[Variable]:
         """Makes parameters of the weights that match (all, without a pattern), and returns them.
@@ -168,9 +266,7 @@ class Graph:
 
 def load(path: str | os.PathLike[str]) -> Graph:
     """Opens a model file, whose format is told from its content. Its weights are constants until `unfreeze`."""
-    graph = Graph()
-    graph._use(formats.load(path))
-    return graph
+    return Graph._of(formats.load(path))
 
 
 def _declared_type(name: str, dtype: Any, shape: DeclaredShape) -> TensorType:

@@ -51,5 +51,9 @@ class TrainingError(UnfreezeError):
     """Training cannot start or go on. The parameters hold their last good values."""
 
 
+class StandInWarning(UserWarning):
+    """A placeholder of an eager graph has no example, so values are computed from ones."""
+
+
 class UntrainedParameterWarning(UserWarning):
     """Some parameters get no gradient from the loss, so training leaves them as they are."""

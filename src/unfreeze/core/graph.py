@@ -4,23 +4,54 @@ from __future__ import annotations
 
 import difflib
 import itertools
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Any
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from unfreeze.core import dtypes, sizes
+from unfreeze.core import dtypes, pickling, sizes
 from unfreeze.core.boxes import Box
 from unfreeze.core.dtypes import Array
 from unfreeze.core.errors import GraphError, UnknownVariableError
 from unfreeze.core.op import Op, type_of
 from unfreeze.core.types import TensorType
-from unfreeze.core.variable import Attributes, Kind, Node, Operands, Trace, Variable, map_operands, wrapped_seed
-from unfreeze.core.walk import nodes_between
+from unfreeze.core.variable import (
+    Attributes,
+    Kind,
+    Node,
+    Operands,
+    Removed,
+    Trace,
+    Variable,
+    map_operands,
+    skip_serials,
+    wrapped_seed,
+)
+
+if TYPE_CHECKING:
+    from unfreeze.core.eager import EagerValues
 
 # Odd and far from any seed that a person would choose, so that streams do not run into each other.
 _RUN_DISTANCE, _STREAM_DISTANCE = 0x9E3779B97F4A7C15, 0xD1B54A32D192ED03
+
+
+class Call(NamedTuple):
+    """What a node computes."""
+
+    op: Op
+    operands: Operands
+    attributes: Attributes
+
+
+@dataclass
+class Derivation:
+    """Autodiff wrote `nodes` for `sources` as they were then, so they do not follow an edit downstream of `wrt`."""
+
+    nodes: set[Node]
+    sources: set[Node]
+    wrt: set[Variable]
 
 
 class GraphData(Trace):
@@ -33,6 +64,15 @@ class GraphData(Trace):
         """None until they are declared."""
         self.revision = 0
         """Counts the changes that make plans stale. Adding nodes or writing to a parameter is not one."""
+        self.rewirings = 0
+        """Counts the edits that changed what a node computes."""
+        self.derivations: list[Derivation] = []
+        self.cut_loose: set[Variable] = set()
+        """Results that an edit left without readers, which does not make outputs of them."""
+        self.eager: EagerValues | None = None
+        self.scope = ""
+        """What new names start with."""
+        self._readers: dict[Variable, list[Node]] | None = None
         self.literals: set[Variable] = set()
         """Constants that were written into the computation, as opposed to stored under a name."""
         self.baked: set[Variable] = set()
@@ -49,10 +89,18 @@ class GraphData(Trace):
         self._node_name = ""
         self._counter = itertools.count(1)
 
+    def __getstate__(self) -> dict[str, Any]:
+        return pickling.with_plain_counters(vars(self)) | {"_readers": None, "scope": ""}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        skip_serials(self.serial)
+
     def find(self, key: str | Variable) -> Variable:
         if isinstance(key, Variable):
             if self.variables.get(key.name) is not key:
-                raise GraphError(f"{key!r} belongs to another graph")
+                cause = "was removed from its graph" if isinstance(key._trace, Removed) else "belongs to another graph"
+                raise GraphError(f"{key!r} {cause}")
             return key
         if not isinstance(key, str):
             raise GraphError(f"expected a variable or its name, got {type(key).__name__}")
@@ -67,6 +115,9 @@ class GraphData(Trace):
             raise GraphError(f"expected a name that is a non-empty string, got {name!r}")
         if name in self.variables:
             raise GraphError(f"the name {name!r} is taken by {self.variables[name]!r}")
+
+    def scoped(self, name: str) -> str:
+        return self.scope + name if isinstance(name, str) and name else name
 
     def fresh_name(self, stem: str) -> str:
         name = stem
@@ -94,18 +145,37 @@ class GraphData(Trace):
 
     def adopt(self, variable: Variable) -> Variable:
         if not variable.name:
-            self.literals.add(self._register(variable, self.fresh_name("literal")))
+            self.literals.add(self._register(variable, self.fresh_name(self.scope + "literal")))
         return variable
 
     def apply(self, op: Op, operands: Operands, attributes: Attributes) -> tuple[Variable, ...]:
         with op.explaining_errors(operands):
             types = op.infer(map_operands(type_of, operands), attributes)
-        node = Node(op, map_operands(self.adopt, operands), attributes, self._node_name)
+            values = () if self.eager is None else self.eager.compute(op, operands, attributes)
+        name = self._node_name or (self.scope and self.scope + op.name)
+        node = Node(op, map_operands(self.adopt, operands), attributes, name)
         node.outputs = tuple(
-            self._register(Variable(self, "result", type, node=node), self.fresh_name(op.name)) for type in types
+            self._register(Variable(self, "result", type, node=node), self.fresh_name(self.scope + op.name))
+            for type in types
         )
         self.nodes.append(node)
+        if self.eager is not None:
+            self.eager.remember(node.outputs, values)
+        if self._readers is not None:
+            _index_readers(self._readers, [node])
         return node.outputs
+
+    def readers(self, variable: Variable) -> Sequence[Node]:
+        if self._readers is None:
+            self._readers = _index_readers({}, self.nodes)
+        return self._readers.get(variable, ())
+
+    def restructure(self, nodes: list[Node]) -> None:
+        """Ends an edit, after which the graph has `nodes`, in this running order."""
+        for node, serial in zip(nodes, sorted(node.serial for node in nodes), strict=True):
+            node.serial = serial
+        self.nodes, self._readers = nodes, None
+        self.revision += 1
 
     def random_seed(self, seed: int | None) -> Variable:
         if self.run_counter is None or self.variables.get(self.run_counter.name) is not self.run_counter:
@@ -137,21 +207,31 @@ class GraphData(Trace):
     def keeping_only(self, wanted: list[Variable]) -> Iterator[None]:
         """Of the nodes added meanwhile, keeps those that `wanted` needs at the end, and none on an error."""
         node_count, variable_count = len(self.nodes), len(self.variables)
+        with self.undoing_on_error():
+            yield
+        self._trim(node_count, variable_count, wanted)
+
+    @contextmanager
+    def undoing_on_error(self) -> Iterator[None]:
+        """Takes out the nodes and variables that were added meanwhile, if there is an error."""
+        node_count, variable_count = len(self.nodes), len(self.variables)
         try:
             yield
         except BaseException:
-            wanted.clear()
+            self._trim(node_count, variable_count, ())
             raise
-        finally:
-            needed = set(nodes_between((), wanted))
-            self.nodes[node_count:] = [node for node in self.nodes[node_count:] if node in needed]
-            used = {variable for node in self.nodes[node_count:] for variable in (*node.inputs, *node.outputs)}.union(
-                wanted
-            )
-            for variable in list(itertools.islice(self.variables.values(), variable_count, None)):
-                if variable not in used:
-                    del self.variables[variable.name]
-                    self.literals.discard(variable)
+
+    def _trim(self, node_count: int, variable_count: int, wanted: Iterable[Variable]) -> None:
+        used, kept = set(wanted), []
+        for node in reversed(self.nodes[node_count:]):
+            if not used.isdisjoint(node.outputs):
+                used.update(node.inputs, node.outputs)
+                kept.append(node)
+        self.nodes[node_count:], self._readers = kept[::-1], None
+        for variable in list(itertools.islice(reversed(self.variables.values()), len(self.variables) - variable_count)):
+            if variable not in used:
+                del self.variables[variable.name]
+                self.literals.discard(variable)
 
     def rename(self, variable: Variable, name: str) -> None:
         if name != variable.name:
@@ -188,30 +268,54 @@ class GraphData(Trace):
             )
         if variable.kind == "parameter":
             variable._array[...] = array
+            self.parameters_changed()
         else:
             self.retype(variable, TensorType.of(array))
             variable._array = np.array(array, order="C")
 
+    def parameters_changed(self) -> None:
+        if self.eager is not None:
+            self.eager.forget()
+
     def retype(self, variable: Variable, type: TensorType) -> None:
         """Infers everything downstream again. If that fails, the graph stays as it was."""
-        changed = {variable: type} if type != variable._type else {}
-        for node in self.nodes if changed else ():
-            if not changed.keys().isdisjoint(node.inputs):
-                stand_ins = map_operands(
-                    lambda item: Variable(self, item.kind, changed.get(item, item._type)), node.operands
+        if type != variable._type:
+            for item, new in self.infer_again(self.nodes, {variable: type}, {}).items():
+                item._type = new
+        self.revision += 1
+
+    def infer_again(
+        self, nodes: Iterable[Node], types: Mapping[Variable, TensorType], calls: Mapping[Node, Call]
+    ) -> dict[Variable, TensorType]:
+        """The types that would change, if some variables had `types` and some of `nodes` made other `calls`."""
+        changed = dict(types)
+        for node in nodes:
+            if node in calls or not changed.keys().isdisjoint(node.inputs):
+                op, operands, attributes = calls.get(node) or (node.op, node.operands, node.attributes)
+                stand_ins = map_operands(lambda item: self._stand_in(item, changed.get(item, item._type)), operands)
+                with op.explaining_errors(stand_ins, None if node in calls else node):
+                    inferred = op.infer(map_operands(type_of, stand_ins), attributes)
+                if len(inferred) != len(node.outputs):
+                    raise GraphError(f"expected {node} to keep its {len(node.outputs)} outputs, got {len(inferred)}")
+                changed.update(
+                    (item, new) for item, new in zip(node.outputs, inferred, strict=True) if new != item._type
                 )
-                with node.op.explaining_errors(stand_ins, node):
-                    changed.update(
-                        zip(node.outputs, node.op.infer(map_operands(type_of, stand_ins), node.attributes), strict=True)
-                    )
         for item, new in changed.items() if self.relies_on_ranks else ():
             if item._type.sizes is not None and (new.sizes is None or new.ndim != item._type.ndim):
                 raise GraphError(
                     f"expected {item!r} to keep its rank, which imported or gradient nodes rely on; got {new}"
                 )
-        for item, new in changed.items():
-            item._type = new
-        self.revision += 1
+        return changed
+
+    def _stand_in(self, variable: Variable, type: TensorType) -> Variable:
+        stand_in = Variable(self, variable.kind, type)
+        stand_in._name = variable.name
+        return stand_in
+
+    def default_outputs(self) -> list[Variable]:
+        if self.outputs is not None:
+            return list(self.outputs)
+        return [variable for variable in self.unused(self.of_kind("result")) if variable not in self.cut_loose]
 
     def of_kind(self, kind: Kind) -> list[Variable]:
         return [variable for variable in self.variables.values() if variable.kind == kind]
@@ -219,3 +323,10 @@ class GraphData(Trace):
     def unused(self, variables: Iterable[Variable]) -> list[Variable]:
         used = {variable for node in self.nodes for variable in node.inputs}
         return [variable for variable in variables if variable not in used]
+
+
+def _index_readers(index: dict[Variable, list[Node]], nodes: Iterable[Node]) -> dict[Variable, list[Node]]:
+    for node in nodes:
+        for variable in dict.fromkeys(node.inputs):
+            index.setdefault(variable, []).append(node)
+    return index

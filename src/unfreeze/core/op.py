@@ -17,7 +17,7 @@ from unfreeze.core.boxes import Box, unbox
 from unfreeze.core.coercion import coerce, find_trace
 from unfreeze.core.dtypes import Array
 from unfreeze.core.errors import OpError
-from unfreeze.core.registry import OPS
+from unfreeze.core.registry import OPS, built_in
 from unfreeze.core.schema import Schema
 from unfreeze.core.types import TensorType
 from unfreeze.core.variable import Attributes, Node, Operands, Trace, Variable, flatten, map_operands
@@ -43,6 +43,9 @@ class Op(ABC):
         self.broadcasts = broadcasts
         """If true, the gradient rule may return broadcast shapes, and autodiff sums them back."""
         functools.update_wrapper(self, function)
+        self._register()
+
+    def _register(self) -> None:
         assert self.name not in OPS, f"two ops are named {self.name}"
         OPS[self.name] = self
 
@@ -53,8 +56,8 @@ class Op(ABC):
     def __repr__(self) -> str:
         return f"<op {self.name}>"
 
-    def __reduce__(self) -> str:
-        return self.name
+    def __reduce__(self) -> str | tuple[Any, ...]:
+        return built_in, (self.name,)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         try:

@@ -1,4 +1,4 @@
-"""Every op, by name."""
+"""Every built-in op, by name."""
 
 from __future__ import annotations
 
@@ -8,3 +8,7 @@ if TYPE_CHECKING:
     from unfreeze.core.op import Op
 
 OPS: dict[str, Op] = {}
+
+
+def built_in(name: str) -> Op:
+    return OPS[name]

@@ -20,6 +20,7 @@ from unfreeze.core.types import TensorType
 if TYPE_CHECKING:
     from unfreeze.core.graph import GraphData
     from unfreeze.core.op import Op
+    from unfreeze.core.public_node import Node as PublicNode
 
 Kind: TypeAlias = Literal["placeholder", "parameter", "constant", "result"]
 Operands: TypeAlias = tuple[Any, ...]
@@ -27,6 +28,13 @@ Operands: TypeAlias = tuple[Any, ...]
 Attributes: TypeAlias = Mapping[str, Any]
 
 _serials = itertools.count()
+
+
+def skip_serials(past: int) -> None:
+    """What is made from now on must come after what was loaded from another process."""
+    global _serials
+    if next(_serials) <= past:
+        _serials = itertools.count(past + 1)
 
 
 def flatten(operands: Operands) -> list[Any]:
@@ -68,6 +76,14 @@ class Trace(ABC):
         return None
 
 
+class Removed(Trace):
+    """Owns the variables that an edit took out of their graph."""
+
+    def apply(self, op: Op, operands: Operands, attributes: Attributes) -> tuple[Variable, ...]:
+        name = next(item.name for item in flatten(operands) if item.name)
+        raise GraphError(f"{op.name}: {name!r} was removed from its graph")
+
+
 open_body: ContextVar[Trace | None] = ContextVar("open_body", default=None)
 """The body of the innermost branch or loop whose Python function is being traced."""
 
@@ -89,6 +105,13 @@ class Node:
 
     def __repr__(self) -> str:
         return f"{self.op.name} node {self.name or self.outputs[0].name!r}"
+
+    def __setstate__(self, state: tuple[None, dict[str, Any]]) -> None:
+        for slot, value in state[1].items():
+            setattr(self, slot, value)
+        for output in self.outputs:
+            output._node = self
+        skip_serials(self.serial)
 
 
 def _operator(op: str, reflected: bool = False) -> Callable[[Variable, Any], Variable]:
@@ -142,8 +165,10 @@ class Variable:
 
     @property
     def value(self) -> Array:
-        """A read-only snapshot of a parameter or constant. Assign to change it."""
+        """A read-only snapshot of a parameter or constant, or in an eager graph of anything. Assign to change it."""
         if self._array is None:
+            if (eager := getattr(self._trace, "eager", None)) is not None:
+                return eager.snapshot(self)  # type: ignore[no-any-return]
             raise GraphError(f"{self.name!r} is a {self.kind}, and only parameters and constants hold a value; use run")
         snapshot = self._array.copy() if self.kind == "parameter" else self._array.view()
         snapshot.flags.writeable = False
@@ -154,14 +179,39 @@ class Variable:
         self._graph.assign(self, data)
 
     def rename(self, name: str) -> Variable:
-        self._graph.rename(self, name)
+        self._graph.rename(self, self._graph.scoped(name))
         return self
+
+    @property
+    def node(self) -> PublicNode | None:
+        """The node that computes this variable, if it is a result."""
+        from unfreeze.core.public_node import Node as PublicNode
+
+        return None if self._node is None else PublicNode(self._node)
+
+    @property
+    def readers(self) -> list[PublicNode]:
+        """The nodes that have this variable among their inputs, in running order."""
+        from unfreeze.core.public_node import Node as PublicNode
+
+        return list(map(PublicNode, self._graph.readers(self)))
+
+    def __getstate__(self) -> dict[str, Any]:
+        # A graph lists its nodes, and each links its outputs again. Following the links would recurse down the graph.
+        left_out = "_node" if hasattr(self._trace, "nodes") else None
+        return {slot: getattr(self, slot) for slot in Variable.__slots__ if slot != left_out}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        for slot, value in ({"_node": getattr(self, "_node", None)} | state).items():
+            setattr(self, slot, value)
 
     @property
     def _graph(self) -> GraphData:
         from unfreeze.core.graph import GraphData
 
         if not isinstance(self._trace, GraphData):
+            if isinstance(self._trace, Removed):
+                raise GraphError(f"{self.name!r} was removed from its graph")
             raise GraphError("this variable exists only inside an op, and belongs to no graph")
         return self._trace
 

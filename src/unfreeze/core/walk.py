@@ -8,7 +8,7 @@ from unfreeze.core.variable import Node, Variable
 
 
 def nodes_between(inputs: Iterable[Variable], outputs: Iterable[Variable]) -> list[Node]:
-    """The nodes that `outputs` depend on when `inputs` are given, in the order in which they were added."""
+    """The nodes that `outputs` depend on when `inputs` are given, in running order."""
     seen, found = set(inputs), set()
     pending = list(outputs)
     while pending:

@@ -73,6 +73,7 @@ class Trainer:
             message = f"{loss.name!r} gives no gradient to {_listed(self.untrained)}, which will not be trained"
             warnings.warn(message, UntrainedParameterWarning, stacklevel=2)
         self._revision, self._steps = self._graph.revision, 0
+        self._rewirings = self._graph.rewirings
         self._state: dict[tuple[Variable, str], Array] = {}
         self._programs = ProgramCache(self._graph)
         self._stepping = threading.Lock()
@@ -84,6 +85,10 @@ class Trainer:
 
     def _require_same_parameters(self) -> None:
         if self._revision != self._graph.revision:
+            if self._rewirings != self._graph.rewirings:
+                raise TrainingError("the graph was rewired after this trainer was made; make a new one")
+            if any(item._trace is not self._graph for item in (self._loss, *self._parameters)):
+                raise TrainingError("the loss or a parameter was removed after this trainer was made; make a new one")
             now = {variable: variable._array for variable in self._graph.of_kind("parameter")}
             changed = [item for item in self._parameters if now.get(item) is not self._parameters[item]]
             reached = reached_by_gradient(self._loss)
@@ -112,6 +117,7 @@ class Trainer:
                 culprits = f" and the gradients of {_listed(bad)} are not finite" if bad else ""
                 raise TrainingError(f"step {self._steps + 1} made no update: the loss is {float(loss)}{culprits}")
             self._steps += 1
+            self._graph.parameters_changed()
             return float(loss)
 
     def explain(self, feeds: Feeds) -> PlanSummary:
