@@ -114,10 +114,14 @@ class Node:
         skip_serials(self.serial)
 
 
+def _op_for(op: str, operand: Variable) -> Op:
+    """Looked up at each call, because the catalogue is built on top of this module. On bools, `&` is logical."""
+    return OPS[op.replace("bitwise_", "logical_") if operand.dtype.kind == "b" else op]
+
+
 def _operator(op: str, reflected: bool = False) -> Callable[[Variable, Any], Variable]:
-    # Looked up at each call, because the catalogue is built on top of this module.
     def method(self: Variable, other: Any) -> Variable:
-        result: Variable = OPS[op](other, self) if reflected else OPS[op](self, other)
+        result: Variable = _op_for(op, self)(*((other, self) if reflected else (self, other)))
         return result
 
     return method
@@ -125,7 +129,7 @@ def _operator(op: str, reflected: bool = False) -> Callable[[Variable, Any], Var
 
 def _unary_operator(op: str) -> Callable[[Variable], Variable]:
     def method(self: Variable) -> Variable:
-        result: Variable = OPS[op](self)
+        result: Variable = _op_for(op, self)(self)
         return result
 
     return method
@@ -243,11 +247,14 @@ class Variable:
     __mod__, __rmod__ = _operator("mod"), _operator("mod", True)
     __pow__, __rpow__ = _operator("power"), _operator("power", True)
     __matmul__, __rmatmul__ = _operator("matmul"), _operator("matmul", True)
-    __and__, __rand__ = _operator("logical_and"), _operator("logical_and", True)
-    __or__, __ror__ = _operator("logical_or"), _operator("logical_or", True)
+    __and__, __rand__ = _operator("bitwise_and"), _operator("bitwise_and", True)
+    __or__, __ror__ = _operator("bitwise_or"), _operator("bitwise_or", True)
+    __xor__, __rxor__ = _operator("bitwise_xor"), _operator("bitwise_xor", True)
+    __lshift__, __rlshift__ = _operator("left_shift"), _operator("left_shift", True)
+    __rshift__, __rrshift__ = _operator("right_shift"), _operator("right_shift", True)
     __lt__, __le__ = _operator("less"), _operator("less_equal")
     __gt__, __ge__ = _operator("greater"), _operator("greater_equal")
-    __neg__, __abs__, __invert__ = _unary_operator("negative"), _unary_operator("abs"), _unary_operator("logical_not")
+    __neg__, __abs__, __invert__ = _unary_operator("negative"), _unary_operator("abs"), _unary_operator("bitwise_not")
 
 
 def rank(variable: Variable) -> int:

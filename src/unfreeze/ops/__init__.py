@@ -7,6 +7,13 @@ from unfreeze.ops._arithmetic import (
     abs, add, ceil, divide, divide_no_nan, floor, floor_divide, fmod, maximum, minimum, mod, multiply, negative,
     power, reciprocal, sign, square, subtract, truncate_divide, xlogy,
 )
+from unfreeze.ops._bits import (
+    bitcast, bitwise_and, bitwise_count, bitwise_not, bitwise_or, bitwise_xor, left_shift, right_shift, rotate_left,
+    rotate_right,
+)
+from unfreeze.ops._checks import (
+    check, check_numerics,
+)
 from unfreeze.ops._complex import (
     complex, conj, imag, real,
 )
@@ -58,10 +65,13 @@ from unfreeze.ops._reductions import (
     all, any, argmax, argmin, max, mean, min, prod, sum,
 )
 from unfreeze.ops._rounding import (
-    clip, round, round_straight_through, trunc,
+    clip, fake_quantize, round, round_straight_through, trunc,
 )
 from unfreeze.ops._shapes import (
     broadcast_to, expand_dims, flatten, moveaxis, reshape, squeeze, sum_like, transpose,
+)
+from unfreeze.ops._special import (
+    betainc, digamma, igamma, igammac, lgamma, polygamma, zeta,
 )
 from unfreeze.ops._statistics import (
     clip_by_norm, cosine_similarity, count_nonzero, entropy, first_index, last_index, logsumexp, moments, norm, std,
@@ -76,21 +86,23 @@ from unfreeze.ops._trigonometry import (
 
 __all__ = [
     "abs", "acos", "acosh", "add", "all", "angle", "any", "arange", "argmax", "argmin", "asin", "asinh", "atan",
-    "atan2", "atanh", "avg_pool", "band_part", "batch_norm", "broadcast_to", "call", "cast", "ceil", "clip",
-    "clip_by_norm", "complex", "concatenate", "cond", "conj", "conv", "cos", "cosh", "cosine_similarity",
-    "count_nonzero", "crelu", "cross", "cross_entropy", "cumprod", "cumsum", "diag_embed", "diagonal", "divide",
-    "divide_no_nan", "empty_list", "entropy", "equal", "erf", "erfc", "exp", "expand_dims", "expm1", "eye",
-    "first_index", "flatten", "flip", "floor", "floor_divide", "fmod", "full", "gather", "gather_nd", "gelu",
-    "greater", "greater_equal", "hypot", "identity", "imag", "iota", "isclose", "isfinite", "isinf", "isnan",
-    "last_index", "layer_norm", "less", "less_equal", "linspace", "list_concatenate", "list_erase", "list_get",
-    "list_insert", "list_length", "list_put", "list_set", "list_split", "list_stack", "list_take", "list_unstack",
-    "log", "log1p", "log_softmax", "logical_and", "logical_not", "logical_or", "logical_xor", "logsumexp",
-    "make_list", "make_optional", "matmul", "max", "max_pool", "maximum", "mean", "meshgrid", "min", "minimum", "mod",
-    "moments", "moveaxis", "multiply", "negative", "norm", "not_equal", "one_hot", "ones", "ones_like",
-    "optional_has_value", "optional_value", "pad", "power", "prod", "real", "reciprocal", "relu", "repeat", "reshape",
-    "reverse_sequence", "roll", "round", "round_straight_through", "rsqrt", "scan", "scatter_add", "sequence_mask",
+    "atan2", "atanh", "avg_pool", "band_part", "batch_norm", "betainc", "bitcast", "bitwise_and", "bitwise_count",
+    "bitwise_not", "bitwise_or", "bitwise_xor", "broadcast_to", "call", "cast", "ceil", "check", "check_numerics",
+    "clip", "clip_by_norm", "complex", "concatenate", "cond", "conj", "conv", "cos", "cosh", "cosine_similarity",
+    "count_nonzero", "crelu", "cross", "cross_entropy", "cumprod", "cumsum", "diag_embed", "diagonal", "digamma",
+    "divide", "divide_no_nan", "empty_list", "entropy", "equal", "erf", "erfc", "exp", "expand_dims", "expm1", "eye",
+    "fake_quantize", "first_index", "flatten", "flip", "floor", "floor_divide", "fmod", "full", "gather", "gather_nd",
+    "gelu", "greater", "greater_equal", "hypot", "identity", "igamma", "igammac", "imag", "iota", "isclose",
+    "isfinite", "isinf", "isnan", "last_index", "layer_norm", "left_shift", "less", "less_equal", "lgamma",
+    "linspace", "list_concatenate", "list_erase", "list_get", "list_insert", "list_length", "list_put", "list_set",
+    "list_split", "list_stack", "list_take", "list_unstack", "log", "log1p", "log_softmax", "logical_and",
+    "logical_not", "logical_or", "logical_xor", "logsumexp", "make_list", "make_optional", "matmul", "max",
+    "max_pool", "maximum", "mean", "meshgrid", "min", "minimum", "mod", "moments", "moveaxis", "multiply", "negative",
+    "norm", "not_equal", "one_hot", "ones", "ones_like", "optional_has_value", "optional_value", "pad", "polygamma",
+    "power", "prod", "real", "reciprocal", "relu", "repeat", "reshape", "reverse_sequence", "right_shift", "roll",
+    "rotate_left", "rotate_right", "round", "round_straight_through", "rsqrt", "scan", "scatter_add", "sequence_mask",
     "set_diagonal", "shape", "sigmoid", "sign", "sin", "sinh", "size", "slice", "softmax", "split", "sqrt", "square",
     "squeeze", "stack", "std", "stop_gradient", "subtract", "sum", "sum_like", "swapaxes", "take", "take_along_axis",
     "tan", "tanh", "tile", "transpose", "tri", "tril", "triu", "trunc", "truncate_divide", "unstack", "var", "where",
-    "while_loop", "xlogy", "zeros", "zeros_like",
+    "while_loop", "xlogy", "zeros", "zeros_like", "zeta",
 ]

@@ -18,7 +18,10 @@ from unfreeze.core.program import Program
 from unfreeze.core.sizes import Atom, Size, Symbol
 from unfreeze.core.types import TensorType
 from unfreeze.core.variable import Attributes, Node, Operands, Trace, Variable, flatten, map_operands
-from unfreeze.engine.compiler import values
+from unfreeze.engine.compiler import (
+    math_rules,  # noqa: F401  # registers its rules
+    values,
+)
 from unfreeze.engine.compiler.loops import Buffer
 from unfreeze.engine.compiler.products import Tiling
 from unfreeze.engine.compiler.rules import RULES, Site, size_table

@@ -191,7 +191,17 @@ def _floor_divide(x: Term, y: Term) -> Term:
     return y.equals(0).select(x / y, whole)
 
 
+def _shift(function: str, x: Term, count: Term) -> Term:
+    """The instructions are undefined for counts outside the width."""
+    last = x.dtype.itemsize * 8 - 1
+    outside = (count < 0) | (count > last)
+    shifted = x.call(function, outside.select(last, count))
+    return shifted if function == "shift_right" and x.dtype.kind == "i" else outside.select(0, shifted)
+
+
 _ANY_DTYPE: dict[str, Callable[..., Term]] = {
+    "left_shift": lambda x, count: _shift("shift_left", x, count),
+    "right_shift": lambda x, count: _shift("shift_right", x, count),
     "maximum": _maximum,
     "minimum": _minimum,
     "sign": _sign,

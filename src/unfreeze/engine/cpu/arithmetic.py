@@ -23,11 +23,21 @@ _BINARY = {
     "greater_equal": ("fcmp oge", "icmp sge", "icmp uge"),
     "logical_and": ("", "", "and"),
     "logical_or": ("", "", "or"),
+    "bitwise_and": ("", "and", "and"),
+    "bitwise_or": ("", "or", "or"),
+    "bitwise_xor": ("", "xor", "xor"),
     "shift_left": ("", "shl", "shl"),
     "shift_right": ("", "ashr", "lshr"),
 }
 _INTRINSICS = {"sqrt": "sqrt", "floor": "floor", "copysign": "copysign", "multiply_add": "fmuladd", "abs": "fabs"}
-_C_LIBRARY = {"exp": "exp", "log": "log", "tanh": "tanh", "erf": "erf", "power": "pow"}
+_INTRINSICS |= {"round": "rint", "bitwise_count": "ctpop"}
+_C_LIBRARY = {"power": "pow"} | {
+    name: name
+    for name in (
+        *("exp", "expm1", "log", "log1p", "erf", "erfc", "hypot", "sin", "cos", "tan", "asin", "acos", "atan", "atan2"),
+        *("sinh", "cosh", "tanh", "asinh", "acosh", "atanh"),
+    )
+}
 
 
 def apply(code: Builder, function: str, args: Sequence[Register], source: DType, result: DType) -> Register:
