@@ -29,8 +29,17 @@ from unfreeze.ops._creation import (
 from unfreeze.ops._cumulative import (
     cumprod, cumsum,
 )
+from unfreeze.ops._decompositions import (
+    cholesky, eig, eigh, lu, qr, svd,
+)
 from unfreeze.ops._diagonals import (
     band_part, diag_embed, diagonal, eye, set_diagonal, tri, tril, triu,
+)
+from unfreeze.ops._einsum import (
+    einsum, tensordot,
+)
+from unfreeze.ops._fourier import (
+    fft, ifft, irfft, rfft,
 )
 from unfreeze.ops._gathering import (
     gather, gather_nd, take_along_axis,
@@ -55,6 +64,11 @@ from unfreeze.ops._nn import (
 from unfreeze.ops._padding import (
     pad,
 )
+from unfreeze.ops._random import (
+    alpha_dropout, dropout, random_bernoulli, random_binomial, random_categorical, random_crop, random_exponential,
+    random_gamma, random_integers, random_log_normal, random_normal, random_poisson, random_seed, random_shuffle,
+    random_truncated_normal, random_uniform,
+)
 from unfreeze.ops._ranges import (
     arange, full, linspace, meshgrid, one_hot, ones, sequence_mask, zeros,
 )
@@ -70,12 +84,19 @@ from unfreeze.ops._rounding import (
 from unfreeze.ops._shapes import (
     broadcast_to, expand_dims, flatten, moveaxis, reshape, squeeze, sum_like, transpose,
 )
+from unfreeze.ops._solvers import (
+    det, inv, lstsq, pinv, slogdet, solve, sqrtm, triangular_solve,
+)
 from unfreeze.ops._special import (
     betainc, digamma, igamma, igammac, lgamma, polygamma, zeta,
 )
 from unfreeze.ops._statistics import (
     clip_by_norm, cosine_similarity, count_nonzero, entropy, first_index, last_index, logsumexp, moments, norm, std,
     var,
+)
+from unfreeze.ops._strings import (
+    number_to_string, regex_full_match, string_concat, string_length, string_lower, string_split, string_to_number,
+    string_upper,
 )
 from unfreeze.ops._transcendental import (
     erf, erfc, exp, expm1, log, log1p, rsqrt, sqrt, tanh,
@@ -85,24 +106,30 @@ from unfreeze.ops._trigonometry import (
 )
 
 __all__ = [
-    "abs", "acos", "acosh", "add", "all", "angle", "any", "arange", "argmax", "argmin", "asin", "asinh", "atan",
-    "atan2", "atanh", "avg_pool", "band_part", "batch_norm", "betainc", "bitcast", "bitwise_and", "bitwise_count",
-    "bitwise_not", "bitwise_or", "bitwise_xor", "broadcast_to", "call", "cast", "ceil", "check", "check_numerics",
-    "clip", "clip_by_norm", "complex", "concatenate", "cond", "conj", "conv", "cos", "cosh", "cosine_similarity",
-    "count_nonzero", "crelu", "cross", "cross_entropy", "cumprod", "cumsum", "diag_embed", "diagonal", "digamma",
-    "divide", "divide_no_nan", "empty_list", "entropy", "equal", "erf", "erfc", "exp", "expand_dims", "expm1", "eye",
-    "fake_quantize", "first_index", "flatten", "flip", "floor", "floor_divide", "fmod", "full", "gather", "gather_nd",
-    "gelu", "greater", "greater_equal", "hypot", "identity", "igamma", "igammac", "imag", "iota", "isclose",
+    "abs", "acos", "acosh", "add", "all", "alpha_dropout", "angle", "any", "arange", "argmax", "argmin", "asin",
+    "asinh", "atan", "atan2", "atanh", "avg_pool", "band_part", "batch_norm", "betainc", "bitcast", "bitwise_and",
+    "bitwise_count", "bitwise_not", "bitwise_or", "bitwise_xor", "broadcast_to", "call", "cast", "ceil", "check",
+    "check_numerics", "cholesky", "clip", "clip_by_norm", "complex", "concatenate", "cond", "conj", "conv", "cos",
+    "cosh", "cosine_similarity", "count_nonzero", "crelu", "cross", "cross_entropy", "cumprod", "cumsum", "det",
+    "diag_embed", "diagonal", "digamma", "divide", "divide_no_nan", "dropout", "eig", "eigh", "einsum", "empty_list",
+    "entropy", "equal", "erf", "erfc", "exp", "expand_dims", "expm1", "eye", "fake_quantize", "fft", "first_index",
+    "flatten", "flip", "floor", "floor_divide", "fmod", "full", "gather", "gather_nd", "gelu", "greater",
+    "greater_equal", "hypot", "identity", "ifft", "igamma", "igammac", "imag", "inv", "iota", "irfft", "isclose",
     "isfinite", "isinf", "isnan", "last_index", "layer_norm", "left_shift", "less", "less_equal", "lgamma",
     "linspace", "list_concatenate", "list_erase", "list_get", "list_insert", "list_length", "list_put", "list_set",
     "list_split", "list_stack", "list_take", "list_unstack", "log", "log1p", "log_softmax", "logical_and",
-    "logical_not", "logical_or", "logical_xor", "logsumexp", "make_list", "make_optional", "matmul", "max",
-    "max_pool", "maximum", "mean", "meshgrid", "min", "minimum", "mod", "moments", "moveaxis", "multiply", "negative",
-    "norm", "not_equal", "one_hot", "ones", "ones_like", "optional_has_value", "optional_value", "pad", "polygamma",
-    "power", "prod", "real", "reciprocal", "relu", "repeat", "reshape", "reverse_sequence", "right_shift", "roll",
-    "rotate_left", "rotate_right", "round", "round_straight_through", "rsqrt", "scan", "scatter_add", "sequence_mask",
-    "set_diagonal", "shape", "sigmoid", "sign", "sin", "sinh", "size", "slice", "softmax", "split", "sqrt", "square",
-    "squeeze", "stack", "std", "stop_gradient", "subtract", "sum", "sum_like", "swapaxes", "take", "take_along_axis",
-    "tan", "tanh", "tile", "transpose", "tri", "tril", "triu", "trunc", "truncate_divide", "unstack", "var", "where",
-    "while_loop", "xlogy", "zeros", "zeros_like", "zeta",
+    "logical_not", "logical_or", "logical_xor", "logsumexp", "lstsq", "lu", "make_list", "make_optional", "matmul",
+    "max", "max_pool", "maximum", "mean", "meshgrid", "min", "minimum", "mod", "moments", "moveaxis", "multiply",
+    "negative", "norm", "not_equal", "number_to_string", "one_hot", "ones", "ones_like", "optional_has_value",
+    "optional_value", "pad", "pinv", "polygamma", "power", "prod", "qr", "random_bernoulli", "random_binomial",
+    "random_categorical", "random_crop", "random_exponential", "random_gamma", "random_integers", "random_log_normal",
+    "random_normal", "random_poisson", "random_seed", "random_shuffle", "random_truncated_normal", "random_uniform",
+    "real", "reciprocal", "regex_full_match", "relu", "repeat", "reshape", "reverse_sequence", "rfft", "right_shift",
+    "roll", "rotate_left", "rotate_right", "round", "round_straight_through", "rsqrt", "scan", "scatter_add",
+    "sequence_mask", "set_diagonal", "shape", "sigmoid", "sign", "sin", "sinh", "size", "slice", "slogdet", "softmax",
+    "solve", "split", "sqrt", "sqrtm", "square", "squeeze", "stack", "std", "stop_gradient", "string_concat",
+    "string_length", "string_lower", "string_split", "string_to_number", "string_upper", "subtract", "sum",
+    "sum_like", "svd", "swapaxes", "take", "take_along_axis", "tan", "tanh", "tensordot", "tile", "transpose", "tri",
+    "triangular_solve", "tril", "triu", "trunc", "truncate_divide", "unstack", "var", "where", "while_loop", "xlogy",
+    "zeros", "zeros_like", "zeta",
 ]
