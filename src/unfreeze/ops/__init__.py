@@ -11,6 +11,9 @@ from unfreeze.ops._bits import (
     bitcast, bitwise_and, bitwise_count, bitwise_not, bitwise_or, bitwise_xor, left_shift, right_shift, rotate_left,
     rotate_right,
 )
+from unfreeze.ops._blocks import (
+    batch_to_space, depth_to_space, space_to_batch, space_to_depth,
+)
 from unfreeze.ops._checks import (
     check, check_numerics,
 )
@@ -81,11 +84,21 @@ from unfreeze.ops._reductions import (
 from unfreeze.ops._rounding import (
     clip, fake_quantize, round, round_straight_through, trunc,
 )
+from unfreeze.ops._scattering import (
+    dynamic_stitch, scatter, scatter_along_axis, scatter_nd, segment_reduce,
+)
+from unfreeze.ops._selecting import (
+    argwhere, bincount, boolean_mask, compress, confusion_matrix, dynamic_partition, histogram, nonzero, setdiff,
+    unique,
+)
 from unfreeze.ops._shapes import (
     broadcast_to, expand_dims, flatten, moveaxis, reshape, squeeze, sum_like, transpose,
 )
 from unfreeze.ops._solvers import (
     det, inv, lstsq, pinv, slogdet, solve, sqrtm, triangular_solve,
+)
+from unfreeze.ops._sorting import (
+    argsort, in_top_k, invert_permutation, nth_element, percentile, searchsorted, sort, top_k,
 )
 from unfreeze.ops._special import (
     betainc, digamma, igamma, igammac, lgamma, polygamma, zeta,
@@ -106,30 +119,34 @@ from unfreeze.ops._trigonometry import (
 )
 
 __all__ = [
-    "abs", "acos", "acosh", "add", "all", "alpha_dropout", "angle", "any", "arange", "argmax", "argmin", "asin",
-    "asinh", "atan", "atan2", "atanh", "avg_pool", "band_part", "batch_norm", "betainc", "bitcast", "bitwise_and",
-    "bitwise_count", "bitwise_not", "bitwise_or", "bitwise_xor", "broadcast_to", "call", "cast", "ceil", "check",
-    "check_numerics", "cholesky", "clip", "clip_by_norm", "complex", "concatenate", "cond", "conj", "conv", "cos",
-    "cosh", "cosine_similarity", "count_nonzero", "crelu", "cross", "cross_entropy", "cumprod", "cumsum", "det",
-    "diag_embed", "diagonal", "digamma", "divide", "divide_no_nan", "dropout", "eig", "eigh", "einsum", "empty_list",
-    "entropy", "equal", "erf", "erfc", "exp", "expand_dims", "expm1", "eye", "fake_quantize", "fft", "first_index",
-    "flatten", "flip", "floor", "floor_divide", "fmod", "full", "gather", "gather_nd", "gelu", "greater",
-    "greater_equal", "hypot", "identity", "ifft", "igamma", "igammac", "imag", "inv", "iota", "irfft", "isclose",
-    "isfinite", "isinf", "isnan", "last_index", "layer_norm", "left_shift", "less", "less_equal", "lgamma",
-    "linspace", "list_concatenate", "list_erase", "list_get", "list_insert", "list_length", "list_put", "list_set",
-    "list_split", "list_stack", "list_take", "list_unstack", "log", "log1p", "log_softmax", "logical_and",
-    "logical_not", "logical_or", "logical_xor", "logsumexp", "lstsq", "lu", "make_list", "make_optional", "matmul",
-    "max", "max_pool", "maximum", "mean", "meshgrid", "min", "minimum", "mod", "moments", "moveaxis", "multiply",
-    "negative", "norm", "not_equal", "number_to_string", "one_hot", "ones", "ones_like", "optional_has_value",
-    "optional_value", "pad", "pinv", "polygamma", "power", "prod", "qr", "random_bernoulli", "random_binomial",
-    "random_categorical", "random_crop", "random_exponential", "random_gamma", "random_integers", "random_log_normal",
-    "random_normal", "random_poisson", "random_seed", "random_shuffle", "random_truncated_normal", "random_uniform",
-    "real", "reciprocal", "regex_full_match", "relu", "repeat", "reshape", "reverse_sequence", "rfft", "right_shift",
-    "roll", "rotate_left", "rotate_right", "round", "round_straight_through", "rsqrt", "scan", "scatter_add",
-    "sequence_mask", "set_diagonal", "shape", "sigmoid", "sign", "sin", "sinh", "size", "slice", "slogdet", "softmax",
-    "solve", "split", "sqrt", "sqrtm", "square", "squeeze", "stack", "std", "stop_gradient", "string_concat",
-    "string_length", "string_lower", "string_split", "string_to_number", "string_upper", "subtract", "sum",
-    "sum_like", "svd", "swapaxes", "take", "take_along_axis", "tan", "tanh", "tensordot", "tile", "transpose", "tri",
-    "triangular_solve", "tril", "triu", "trunc", "truncate_divide", "unstack", "var", "where", "while_loop", "xlogy",
-    "zeros", "zeros_like", "zeta",
+    "abs", "acos", "acosh", "add", "all", "alpha_dropout", "angle", "any", "arange", "argmax", "argmin", "argsort",
+    "argwhere", "asin", "asinh", "atan", "atan2", "atanh", "avg_pool", "band_part", "batch_norm", "batch_to_space",
+    "betainc", "bincount", "bitcast", "bitwise_and", "bitwise_count", "bitwise_not", "bitwise_or", "bitwise_xor",
+    "boolean_mask", "broadcast_to", "call", "cast", "ceil", "check", "check_numerics", "cholesky", "clip",
+    "clip_by_norm", "complex", "compress", "concatenate", "cond", "confusion_matrix", "conj", "conv", "cos", "cosh",
+    "cosine_similarity", "count_nonzero", "crelu", "cross", "cross_entropy", "cumprod", "cumsum", "depth_to_space",
+    "det", "diag_embed", "diagonal", "digamma", "divide", "divide_no_nan", "dropout", "dynamic_partition",
+    "dynamic_stitch", "eig", "eigh", "einsum", "empty_list", "entropy", "equal", "erf", "erfc", "exp", "expand_dims",
+    "expm1", "eye", "fake_quantize", "fft", "first_index", "flatten", "flip", "floor", "floor_divide", "fmod", "full",
+    "gather", "gather_nd", "gelu", "greater", "greater_equal", "histogram", "hypot", "identity", "ifft", "igamma",
+    "igammac", "imag", "in_top_k", "inv", "invert_permutation", "iota", "irfft", "isclose", "isfinite", "isinf",
+    "isnan", "last_index", "layer_norm", "left_shift", "less", "less_equal", "lgamma", "linspace", "list_concatenate",
+    "list_erase", "list_get", "list_insert", "list_length", "list_put", "list_set", "list_split", "list_stack",
+    "list_take", "list_unstack", "log", "log1p", "log_softmax", "logical_and", "logical_not", "logical_or",
+    "logical_xor", "logsumexp", "lstsq", "lu", "make_list", "make_optional", "matmul", "max", "max_pool", "maximum",
+    "mean", "meshgrid", "min", "minimum", "mod", "moments", "moveaxis", "multiply", "negative", "nonzero", "norm",
+    "not_equal", "nth_element", "number_to_string", "one_hot", "ones", "ones_like", "optional_has_value",
+    "optional_value", "pad", "percentile", "pinv", "polygamma", "power", "prod", "qr", "random_bernoulli",
+    "random_binomial", "random_categorical", "random_crop", "random_exponential", "random_gamma", "random_integers",
+    "random_log_normal", "random_normal", "random_poisson", "random_seed", "random_shuffle",
+    "random_truncated_normal", "random_uniform", "real", "reciprocal", "regex_full_match", "relu", "repeat",
+    "reshape", "reverse_sequence", "rfft", "right_shift", "roll", "rotate_left", "rotate_right", "round",
+    "round_straight_through", "rsqrt", "scan", "scatter", "scatter_add", "scatter_along_axis", "scatter_nd",
+    "searchsorted", "segment_reduce", "sequence_mask", "set_diagonal", "setdiff", "shape", "sigmoid", "sign", "sin",
+    "sinh", "size", "slice", "slogdet", "softmax", "solve", "sort", "space_to_batch", "space_to_depth", "split",
+    "sqrt", "sqrtm", "square", "squeeze", "stack", "std", "stop_gradient", "string_concat", "string_length",
+    "string_lower", "string_split", "string_to_number", "string_upper", "subtract", "sum", "sum_like", "svd",
+    "swapaxes", "take", "take_along_axis", "tan", "tanh", "tensordot", "tile", "top_k", "transpose", "tri",
+    "triangular_solve", "tril", "triu", "trunc", "truncate_divide", "unique", "unstack", "var", "where", "while_loop",
+    "xlogy", "zeros", "zeros_like", "zeta",
 ]
