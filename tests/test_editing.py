@@ -267,3 +267,35 @@ def test_plain_initialisers():
     assert 5.9 < np.abs(uf.init.truncated_normal(5000, 1, 3, seed=0) - 1).max() <= 6
     with pytest.raises(uf.OpError, match="float dtype"):
         uf.init.normal(3, dtype="int32")
+
+
+def test_loops_are_edited_converted_and_pickled_with_their_gradients():
+    graph = uf.Graph(eager=True)
+    x, w = graph.placeholder("x", "float32", ("steps", 4), example=X), graph.parameter("w", W[:, 0])
+
+    def step(state, row):
+        state = ops.cond(row[0] > 0, lambda: ops.tanh(state * w + row), lambda: state * 0.5)
+        return state, ops.sum(state)
+
+    def by_hand(weight):
+        state = np.zeros(4, weight.dtype)
+        for row in X:
+            state = np.tanh(state * weight + row) if row[0] > 0 else state * 0.5
+        return state
+
+    y = ops.scan(step, np.zeros(4, np.float32), x)[0].rename("y")
+    graph.replace(w, -w)
+    assert_matches(y.value, by_hand(-W[:, 0]))
+    slope = uf.grad(y, w).rename("slope")
+    wide = pickle.loads(pickle.dumps(graph)).copy().astype("float64")
+    assert_matches(value(wide), by_hand(-W[:, 0].astype(float)))
+    assert_matches(value(wide, "slope").astype(np.float32), slope.value)
+    assert uf.check_gradients(y, [x, w], {"x": X}, order=2)
+
+
+def test_joined_graphs_draw_different_random_numbers():
+    graph = uf.Graph()
+    graph._data.random_seed(None).rename("seed")
+    (other,) = graph.join(graph.copy(), scope="b")
+    first, second = (list(graph.run(outputs=["seed", other]).values()) for _ in range(2))
+    assert len({int(seed) for seed in (*first, *second)}) == 4

@@ -13,6 +13,7 @@ import numpy as np
 
 from unfreeze import ops
 from unfreeze.core import assumptions, dtypes, pickling, sizes
+from unfreeze.core.body import Body
 from unfreeze.core.boxes import Box
 from unfreeze.core.dtypes import DType
 from unfreeze.core.eager import EagerValues
@@ -22,7 +23,11 @@ from unfreeze.core.types import TensorType
 from unfreeze.core.variable import Node, Variable, map_operands
 from unfreeze.core.walk import leaves, nodes_between
 
-_PLAIN_ATTRIBUTES = (bool, int, float, complex, str, bytes, type(None), np.dtype, np.generic, np.ndarray)
+_PLAIN_ATTRIBUTES = (bool, int, float, complex, str, bytes, type(None), np.dtype, np.generic, np.ndarray, Body)
+
+
+def _same(dtype: DType) -> DType:
+    return dtype
 
 
 class _Transplant:
@@ -31,7 +36,7 @@ class _Transplant:
         source: GraphData,
         target: GraphData,
         prefix: str = "",
-        dtype: Callable[[DType], DType] = lambda same: same,
+        dtype: Callable[[DType], DType] = _same,
     ) -> None:
         self.twins: dict[Variable, Variable] = {}
         self._source, self._target, self._prefix, self._dtype = source, target, prefix, dtype
@@ -113,6 +118,11 @@ class _Transplant:
                     self.twins[variable] = twin
 
     def _attribute(self, value: Any) -> Any:
+        if isinstance(value, Body) and self._dtype is not _same:
+            program = value.program
+            inner = _Transplant(program.outputs[0]._graph, GraphData(), dtype=self._dtype)
+            inner.add_all([*program.inputs, *program.stored], program.nodes)
+            return Body(*([inner.twins[item] for item in side] for side in (program.inputs, program.outputs)))
         return self._dtype(value) if isinstance(value, np.dtype) else value
 
     def add_all(self, variables: Iterable[Variable], nodes: Sequence[Node]) -> None:
@@ -176,11 +186,12 @@ def extract(source: GraphData, outputs: Sequence[Variable], inputs: Sequence[Var
 
 
 def convert(source: GraphData, wanted: Any) -> GraphData:
+    floats: DType | None = None
     try:
         if isinstance(wanted, Mapping):
             table = {dtypes.as_dtype(old): dtypes.as_dtype(new) for old, new in wanted.items()}
         elif dtypes.is_float(new := dtypes.as_dtype(wanted)):
-            table = {item.dtype: new for item in source.variables.values() if dtypes.is_float(item.dtype)}
+            table, floats = {}, new
         else:
             raise ValueError(f"expected a float dtype, or a mapping from old dtypes to new ones, got {new}")
     except ValueError as error:
@@ -188,7 +199,11 @@ def convert(source: GraphData, wanted: Any) -> GraphData:
     if source.run_counter is not None and dtypes.INT64 in table:
         raise GraphError("cannot convert int64 in a graph with random ops, whose seeds need all 64 bits")
     target = _empty_like(source)
-    transplant = _Transplant(source, target, dtype=lambda dtype: table.get(dtype, dtype))
+
+    def converted(dtype: DType) -> DType:
+        return floats if floats is not None and dtypes.is_float(dtype) else table.get(dtype, dtype)
+
+    transplant = _Transplant(source, target, dtype=converted)
     transplant.add_all(_sources(source), source.nodes)
     target.outputs = source.outputs and [transplant.twins[variable] for variable in source.outputs]
     return target
