@@ -93,6 +93,15 @@ def test_a_gradient_sees_the_mask_of_its_own_run():
     assert_matches(*graph.run({"x": np.ones(99)}, [y, *uf.grad([y], [x])]).values())
 
 
+@pytest.mark.parametrize("engine", ENGINES)
+def test_each_step_of_a_loop_draws_afresh(engine):
+    graph = uf.Graph()
+    x = graph.placeholder("x", "float32", [3, 99])
+    _, rows = ops.scan(lambda seed, row: (seed + 1, ops.dropout(row, seed=seed)), ops.random_seed(x), x)
+    draws = [graph.run({"x": np.ones((3, 99))}, [rows], engine=engine)[rows.name] for _ in range(2)]
+    assert len(np.unique(np.concatenate(draws), axis=0)) == 6
+
+
 def test_the_gamma_gradient_is_unbiased():
     graph = uf.Graph()
     a = graph.placeholder("a", "float64", [])
@@ -109,6 +118,8 @@ def test_the_gamma_gradient_is_unbiased():
         lambda: ops.random_binomial(2, 3, 1.5),
         lambda: ops.random_normal(2, np.zeros(3)),
         lambda: ops.random_uniform(2, dtype="int32"),
+        lambda: ops.random_categorical([0.0, np.nan]),
+        lambda: ops.random_categorical([-np.inf, -np.inf]),
         lambda: ops.random_crop(np.zeros(2), [3]),
     ],
 )

@@ -67,4 +67,3 @@ sample(OPS["normal_quantile"], np.array([0, 1.959963984540054]), np.array([0.5, 
 sample(OPS["log_gamma_quantile"], np.log(np.log([2.0])), np.array([1.0]), 0.5)
 sample(OPS["poisson_quantile"], np.array([0.0, 1, 2]), 1.0, np.array([0.36, 0.37, 0.74]))
 sample(OPS["binomial_quantile"], np.array([0.0, 1, 2]), 2.0, 0.5, np.array([0.2, 0.7, 0.8]))
-sample(OPS["order_of_keys"], np.array([1, 2, 0]), np.array([9, 2, 5]))

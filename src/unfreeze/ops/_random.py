@@ -11,15 +11,14 @@ from unfreeze.core import assumptions, dtypes
 from unfreeze.core.coercion import find_trace
 from unfreeze.core.dtypes import DType
 from unfreeze.core.errors import OpError
-from unfreeze.core.op import EagerTrace, composite, no_gradient, primitive
+from unfreeze.core.op import EagerTrace, composite, no_gradient
 from unfreeze.core.schema import DTypeLike, Float, Integer, Role, Seed, Sizes, Tensor
-from unfreeze.core.types import TensorType
 from unfreeze.core.variable import rank
-from unfreeze.ops import _creation
+from unfreeze.ops import _creation, _reductions
 from unfreeze.ops._arithmetic import maximum, minimum
 from unfreeze.ops._creation import cast, iota, size
 from unfreeze.ops._indexing import take
-from unfreeze.ops._logic import equal, where
+from unfreeze.ops._logic import equal, isfinite, where
 from unfreeze.ops._quantiles import (
     binomial_quantile,
     check_parameter,
@@ -28,8 +27,8 @@ from unfreeze.ops._quantiles import (
     poisson_quantile,
 )
 from unfreeze.ops._random_bits import bits, open_unit, unit, working_dtype
-from unfreeze.ops._reductions import argmax
 from unfreeze.ops._shapes import broadcast_to, expand_dims
+from unfreeze.ops._sorting import argsort
 from unfreeze.ops._transcendental import exp, log, sqrt
 from unfreeze.ops._trigonometry import cos
 
@@ -61,7 +60,7 @@ _SELU_FLOOR = -1.0507009873554805 * 1.6732632423543772
 def random_seed(like: Tensor, seed: int | None = None) -> Tensor:
     """A stream of the graph that `like` belongs to: an int64 scalar that moves on with each run.
 
-    As a `seed`, it puts a draw into that graph. In the body of a loop, add the step number to draw afresh each time.
+    As a `seed`, it puts a draw into that graph. For a loop, take it outside and add the step number in the body.
     """
     if seed is not None and not isinstance(seed, int | np.integer):
         raise OpError(f"random_seed: expected seed to be an int or None, got {seed!r}")
@@ -194,21 +193,19 @@ def random_categorical(logits: Float, shape: Sizes = (), seed: Seed = None) -> T
     The result has the other axes of `logits`, and then `shape`.
     """
     assumptions.require_at_least(rank(logits), 1, "the rank of logits")
+    largest = _reductions.max(logits, -1, keepdims=True)
+    largest = check_parameter(largest, isfinite(largest), "the largest logit to be finite")
     whole = (_creation.shape(logits)[:-1], shape, size(logits, -1))
-    aligned = expand_dims(cast(logits, dtypes.FLOAT64), range(-1 - len(shape._type.entries()), -1))
-    return argmax(aligned - log(-log(open_unit(whole, seed))), -1)
-
-
-@primitive(lambda keys: TensorType(dtypes.INT64, keys.shape))
-def order_of_keys(keys: Integer) -> Tensor:
-    """The positions that sort a vector."""
-    return np.argsort(keys, kind="stable")
+    aligned = expand_dims(
+        cast(logits, dtypes.FLOAT64) - cast(largest, dtypes.FLOAT64), range(-1 - len(shape._type.entries()), -1)
+    )
+    return _reductions.argmax(aligned - log(-log(open_unit(whole, seed))), -1)
 
 
 @composite()
 def random_shuffle(x: Tensor, seed: Seed = None, axis: int = 0) -> Tensor:
     """`x` with its slices along `axis` in a random order."""
-    return take(x, order_of_keys(bits([size(x, axis)], seed, 64)), axis)
+    return take(x, argsort(bits([size(x, axis)], seed, 64)), axis)
 
 
 @composite()
