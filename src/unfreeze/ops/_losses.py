@@ -1,0 +1,271 @@
+"""Losses. Each works out a loss for each element or example, multiplies by `weights`, and reduces.
+
+The reductions are "none", "sum", "mean" (divided by the total weight) and "nonzero_mean" (divided by the number of
+weights that are not 0). A mean over no weight at all is 0.
+"""
+
+from __future__ import annotations
+
+import math
+from typing import Annotated, Any, Literal, TypeAlias
+
+from unfreeze.core import assumptions
+from unfreeze.core.errors import OpError
+from unfreeze.core.op import composite
+from unfreeze.core.schema import Float, Indices, Role, Tensor
+from unfreeze.core.variable import rank
+from unfreeze.ops import _reductions as reductions
+from unfreeze.ops._activations import log_softmax, relu, restored, softplus, widened
+from unfreeze.ops._arithmetic import maximum
+from unfreeze.ops._creation import cast, iota, shape, size, zeros_like
+from unfreeze.ops._indexing import check_indices, take
+from unfreeze.ops._logic import equal, not_equal, where
+from unfreeze.ops._shapes import broadcast_to, expand_dims
+from unfreeze.ops._transcendental import exp, log, rsqrt
+
+__all__ = [
+    "binary_cross_entropy",
+    "binary_cross_entropy_with_logits",
+    "cosine_distance_loss",
+    "cross_entropy",
+    "hinge_loss",
+    "huber_loss",
+    "l1_loss",
+    "l2_penalty",
+    "mse_loss",
+    "pairwise_mse_loss",
+    "poisson_loss",
+    "soft_cross_entropy",
+]
+
+Given: TypeAlias = Annotated[Any, Role("f", learned=False)]
+"""Targets and the weights of examples, which training must not move."""
+Reduction: TypeAlias = Literal["mean", "nonzero_mean", "sum", "none"]
+
+
+def _ratio(total: Tensor, count: Tensor) -> Tensor:
+    nothing = equal(count, 0)
+    return where(nothing, 0, total / where(nothing, 1, count))
+
+
+def _reduce_weighted(weighted: Tensor, weights: Tensor, reduction: Reduction) -> Tensor:
+    if reduction in ("none", "sum"):
+        return weighted if reduction == "none" else reductions.sum(weighted)
+    counted = weights if reduction == "mean" else cast(not_equal(weights, 0), weights.dtype)
+    return restored(_ratio(reductions.sum(widened(weighted)), reductions.sum(widened(counted))), weighted)
+
+
+def reduce_losses(losses: Tensor, weights: Tensor | None, reduction: Reduction) -> Tensor:
+    if weights is not None:
+        weights = broadcast_to(weights, shape(losses))
+        return _reduce_weighted(losses * weights, weights, reduction)
+    return losses if reduction == "none" else reductions.sum(losses) if reduction == "sum" else reductions.mean(losses)
+
+
+def _require_alike(predictions: Tensor, targets: Tensor) -> None:
+    """Broadcasting (n, 1) against (n,) would give a plausible and wrong loss."""
+    assumptions.require_equal(rank(predictions), rank(targets), "the ranks of the predictions and targets")
+    for axis, pair in enumerate(zip(predictions._type.shape, targets._type.shape, strict=True)):
+        assumptions.require_equal(*pair, f"the sizes of axis {axis} of the predictions and targets")
+
+
+def _require_share(label_smoothing: float) -> None:
+    if not 0 <= label_smoothing <= 1:
+        raise OpError(f"expected label_smoothing from 0 to 1, got {label_smoothing}")
+
+
+@composite()
+def l1_loss(
+    predictions: Float, targets: Given, weights: Given | None = None, *, reduction: Reduction = "mean"
+) -> Tensor:
+    """The absolute error."""
+    _require_alike(predictions, targets)
+    return reduce_losses(abs(predictions - targets), weights, reduction)
+
+
+@composite()
+def mse_loss(
+    predictions: Float, targets: Given, weights: Given | None = None, *, reduction: Reduction = "mean"
+) -> Tensor:
+    """The squared error.
+
+    In every loss, `weights` broadcast to the unreduced losses and multiply them. "mean" then divides by the total
+    weight, and "nonzero_mean" by the number of weights that are not 0; if that is 0, so is the loss.
+    """
+    _require_alike(predictions, targets)
+    error = predictions - targets
+    return reduce_losses(error * error, weights, reduction)
+
+
+@composite()
+def huber_loss(
+    predictions: Float,
+    targets: Given,
+    weights: Given | None = None,
+    *,
+    delta: float = 1.0,
+    reduction: Reduction = "mean",
+) -> Tensor:
+    """Half the squared error up to an error of `delta`, and its tangent beyond."""
+    if delta <= 0:
+        raise OpError(f"expected a delta above 0, got {delta}")
+    _require_alike(predictions, targets)
+    error = predictions - targets
+    far = abs(error) > delta
+    near = where(far, 0, error)
+    return reduce_losses(where(far, (abs(error) - delta / 2) * delta, near * near / 2), weights, reduction)
+
+
+@composite()
+def pairwise_mse_loss(
+    predictions: Float, targets: Given, weights: Given | None = None, *, reduction: Reduction = "mean"
+) -> Tensor:
+    """For each row (the last axis), the mean squared error of the differences between its pairs of elements."""
+    _require_alike(predictions, targets)
+    error = widened(predictions) - widened(targets)
+    centred = error - reductions.mean(error, -1, keepdims=True)
+    variance = _ratio(reductions.sum(centred * centred, -1), cast(size(error, -1) - 1, error.dtype))
+    return reduce_losses(restored(2 * variance, predictions), weights, reduction)
+
+
+@composite()
+def cosine_distance_loss(
+    predictions: Float,
+    targets: Given,
+    weights: Given | None = None,
+    *,
+    axis: int = -1,
+    normalize: bool = True,
+    reduction: Reduction = "mean",
+) -> Tensor:
+    """1 less the cosine of the angle between vectors along `axis`. Without `normalize`, they must have length 1."""
+    _require_alike(predictions, targets)
+    a, b = widened(predictions), widened(targets)
+    if normalize:
+        a, b = (x * rsqrt(maximum(reductions.sum(x * x, axis, keepdims=True), 1e-16)) for x in (a, b))
+    return reduce_losses(restored(1 - reductions.sum(a * b, axis), predictions), weights, reduction)
+
+
+@composite()
+def hinge_loss(logits: Float, targets: Given, weights: Given | None = None, *, reduction: Reduction = "mean") -> Tensor:
+    """`relu(1 - logits)` where the target is 1, and `relu(1 + logits)` where it is 0."""
+    _require_alike(logits, targets)
+    return reduce_losses(relu(1 - (2 * targets - 1) * logits), weights, reduction)
+
+
+@composite()
+def poisson_loss(
+    log_rates: Float, targets: Given, weights: Given | None = None, *, full: bool = False, reduction: Reduction = "mean"
+) -> Tensor:
+    """`exp(log_rates) - targets * log_rates`. `full` adds Stirling's `log(targets!)` for targets above 1."""
+    _require_alike(log_rates, targets)
+    losses = exp(log_rates) - targets * log_rates
+    if full:
+        counts = where(targets > 1, targets, 1)
+        losses = losses + where(targets > 1, (counts + 0.5) * log(counts) - counts + math.log(2 * math.pi) / 2, 0)
+    return reduce_losses(losses, weights, reduction)
+
+
+@composite()
+def binary_cross_entropy(
+    probabilities: Float,
+    targets: Given,
+    weights: Given | None = None,
+    *,
+    epsilon: float = 1e-7,
+    reduction: Reduction = "mean",
+) -> Tensor:
+    """`-targets * log(p + epsilon) - (1 - targets) * log(1 - p + epsilon)`. Where you have logits, use those."""
+    _require_alike(probabilities, targets)
+    p, y = widened(probabilities), widened(targets)
+    losses = -(y * log(p + epsilon) + (1 - y) * log(1 - p + epsilon))
+    return reduce_losses(restored(losses, probabilities), weights, reduction)
+
+
+@composite()
+def binary_cross_entropy_with_logits(
+    logits: Float,
+    targets: Given,
+    weights: Given | None = None,
+    positive_weights: Given | None = None,
+    *,
+    label_smoothing: float = 0.0,
+    reduction: Reduction = "mean",
+) -> Tensor:
+    """The cross-entropy of `sigmoid(logits)`, exact at any size. `positive_weights` scale the term for target 1."""
+    _require_alike(logits, targets)
+    _require_share(label_smoothing)
+    if label_smoothing:
+        targets = targets * (1 - label_smoothing) + label_smoothing / 2
+    positive = targets if positive_weights is None else targets * broadcast_to(positive_weights, shape(targets))
+    return reduce_losses(positive * softplus(-logits) + (1 - targets) * softplus(logits), weights, reduction)
+
+
+@composite()
+def soft_cross_entropy(
+    logits: Float,
+    targets: Given,
+    weights: Given | None = None,
+    *,
+    axis: int = -1,
+    label_smoothing: float = 0.0,
+    reduction: Reduction = "mean",
+) -> Tensor:
+    """The cross-entropy of `softmax(logits, axis)` against probabilities, such as one-hot rows."""
+    _require_alike(logits, targets)
+    _require_share(label_smoothing)
+    if label_smoothing:
+        targets = targets * (1 - label_smoothing) + label_smoothing / cast(size(targets, axis), targets.dtype)
+    scores = log_softmax(logits, axis)
+    ruled_out = equal(targets, 0) & equal(scores, -math.inf)
+    return reduce_losses(-reductions.sum(targets * where(ruled_out, 0, scores), axis), weights, reduction)
+
+
+@composite()
+def cross_entropy(
+    logits: Float,
+    labels: Indices,
+    weights: Given | None = None,
+    class_weights: Given | None = None,
+    *,
+    ignore_index: int | None = None,
+    label_smoothing: float = 0.0,
+    reduction: Reduction = "mean",
+) -> Tensor:
+    """`-log_softmax(logits)` at each label. Classes run along the last axis; a label outside them is an error.
+
+    The weight of an example is its entry of `weights` times its label's entry of `class_weights`, and 0 if the label
+    is `ignore_index`. `label_smoothing` spreads that share of each label evenly over all classes.
+    """
+    _require_share(label_smoothing)
+    assumptions.require_equal(rank(labels) + 1, rank(logits), "the rank of labels plus 1 and that of logits")
+    for axis, (ours, theirs) in enumerate(zip(labels._type.shape, logits._type.shape, strict=False)):
+        assumptions.require_equal(ours, theirs, f"the sizes of axis {axis} of labels and logits")
+    kept = None
+    if ignore_index is not None:
+        kept = not_equal(cast(labels, "int64"), ignore_index)
+        labels, logits = where(kept, labels, 0), where(expand_dims(kept, -1), logits, 0)
+    labels = cast(check_indices(labels, logits, -1), "int64")
+    scores = log_softmax(logits)
+    if class_weights is not None:
+        assumptions.require_equal(rank(class_weights), 1, "the rank of class_weights and 1")
+        assumptions.require_equal(class_weights._type.shape[0], logits._type.shape[-1], "the numbers of classes")
+        scores = scores * class_weights
+    losses = -reductions.sum(where(equal(expand_dims(labels, -1), iota(size(logits, -1))), scores, 0), axis=-1)
+    if label_smoothing:
+        losses = losses * (1 - label_smoothing) - reductions.mean(scores, -1) * label_smoothing
+    if kept is not None:
+        weights = where(kept, 1 if weights is None else broadcast_to(weights, shape(losses)), zeros_like(losses))
+    if class_weights is None:
+        return reduce_losses(losses, weights, reduction)
+    shares = take(class_weights, labels)
+    if weights is not None:
+        weights = broadcast_to(weights, shape(losses))
+        losses, shares = losses * weights, shares * weights
+    return _reduce_weighted(losses, shares, reduction)
+
+
+@composite()
+def l2_penalty(x: Float) -> Tensor:
+    """Half the sum of squares, which SameDiff and TensorFlow call the L2 loss."""
+    return reductions.sum(x * x) / 2
