@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib
 import os
 import secrets
 from collections.abc import Sequence
@@ -10,6 +11,7 @@ from pathlib import Path
 from unfreeze.core.errors import ModelFileError
 from unfreeze.core.graph import GraphData
 from unfreeze.core.variable import Variable
+from unfreeze.formats.sniffing import reader_for
 
 
 def _as_path(path: str | os.PathLike[str]) -> Path:
@@ -19,9 +21,9 @@ def _as_path(path: str | os.PathLike[str]) -> Path:
 
 
 def load(path: str | os.PathLike[str]) -> GraphData:
-    from unfreeze.formats.onnx.reader import read
-
-    return read(_as_path(path))
+    module, function = reader_for(_as_path(path)).split(":")
+    graph: GraphData = getattr(importlib.import_module(f"{__name__}.{module}"), function)(Path(path))
+    return graph
 
 
 def save(graph: GraphData, outputs: Sequence[Variable], path: str | os.PathLike[str]) -> None:

@@ -1,0 +1,1 @@
+"""TensorFlow GraphDefs and SavedModels, read without TensorFlow."""

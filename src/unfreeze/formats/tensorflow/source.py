@@ -1,0 +1,103 @@
+"""What a rule sees of a TensorFlow node, and the table of rules."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from unfreeze.core.dtypes import DType
+from unfreeze.core.variable import Variable
+from unfreeze.formats.tensorflow import tensors
+
+Rule: TypeAlias = Callable[..., Any]
+"""`(source, *inputs)` -> a variable or an array, or a tuple or list with one for each of the op's outputs.
+
+Every input is a variable. A rule reads one that must be a constant with `formats.constants`, and a rank with `rank`;
+where those are not known yet, the reader calls the rule again once they are.
+"""
+RULES: dict[str, Rule] = {}
+
+
+def rule(*op_types: str) -> Callable[[Rule], Rule]:
+    def register(function: Rule) -> Rule:
+        assert RULES.keys().isdisjoint(op_types), f"two rules for one of {op_types}"
+        RULES.update(dict.fromkeys(op_types, function))
+        return function
+
+    return register
+
+
+_DECODERS: dict[str, Callable[[Any], Any]] = {
+    "s": tensors.text_or_bytes,
+    "i": int,
+    "f": float,
+    "b": bool,
+    "type": tensors.dtype_of,
+    "shape": tensors.shape_of,
+    "tensor": tensors.array_of,
+    "func": lambda function: function,
+}
+# Counts of inputs, which the inputs themselves tell, and hints about speed.
+_MEANINGLESS = {"N", "use_cudnn_on_gpu", "use_locking", "grad_a", "grad_b", "grad_x", "grad_y"}
+
+
+def _decode(attribute: Any) -> Any:
+    kind = attribute.WhichOneof("value")
+    if kind == "placeholder":
+        raise NotImplementedError("functions with attributes of their own are not supported")
+    if kind in _DECODERS:
+        return _DECODERS[kind](getattr(attribute, kind))
+    return [decode(item) for field, decode in _DECODERS.items() for item in getattr(attribute.list, field)]
+
+
+class Source:
+    """One node. It records which attributes were read, because one that was not may change the meaning.
+
+    Files leave out attributes that have their default, so a rule passes TensorFlow's default to `get`.
+    """
+
+    def __init__(self, node: Any, literal: Callable[[Any], Variable], seed: Callable[[], Variable]) -> None:
+        self.name: str = node.name
+        self.op_type: str = node.op
+        self._attributes, self._literal, self._seed = node.attr, literal, seed
+        self._read: set[str] = set()
+
+    def get(self, name: str, default: Any = None) -> Any:
+        """An int, float, bool, str, dtype, array, shape (with None for what is unknown), or a list of those."""
+        self._read.add(name)
+        return _decode(self._attributes[name]) if name in self._attributes else default
+
+    def require(self, name: str) -> Any:
+        if name not in self._attributes:
+            raise ValueError(f"expected the attribute {name!r}")
+        return self.get(name)
+
+    def dtype(self, name: str, default: Any = None) -> DType:
+        dtype: DType = self.require(name) if default is None else self.get(name, np.dtype(default))
+        return dtype
+
+    def ignore(self, *names: str) -> None:
+        self._read.update(names)
+
+    def literal(self, value: Any, dtype: Any = None) -> Variable:
+        """An array as a variable, for an op that would otherwise be given none and compute at once."""
+        return self._literal(np.asarray(value, dtype))
+
+    def seed(self) -> Variable:
+        """The seed for a random op. It follows from `seed` and `seed2`, and differs in each run and iteration."""
+        self.ignore("seed", "seed2")
+        return self._seed()
+
+    def unread(self) -> list[str]:
+        return sorted(
+            name
+            for name, attribute in self._attributes.items()
+            if not (name in self._read or name in _MEANINGLESS or name.startswith("_") or _holds_types(attribute))
+        )
+
+
+def _holds_types(attribute: Any) -> bool:
+    kind = attribute.WhichOneof("value")
+    return kind == "type" or (kind in ("list", None) and (bool(attribute.list.type) or not attribute.list.ByteSize()))

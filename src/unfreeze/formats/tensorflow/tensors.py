@@ -1,0 +1,121 @@
+"""TensorFlow's dtypes, shapes and tensors as ours."""
+
+from __future__ import annotations
+
+import math
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from unfreeze.core import dtypes
+from unfreeze.core.dtypes import Array, DType
+from unfreeze.formats.tensorflow.schemas import DATA_TYPES, REFERENCE_OFFSET
+
+Shape: TypeAlias = tuple[int | None, ...] | None
+"""None stands for an unknown size or rank."""
+
+_RENAMED = {"float": "float32", "double": "float64", "half": "float16"}
+_FIELDS = {
+    "float32": "float_val",
+    "float64": "double_val",
+    "int64": "int64_val",
+    "uint32": "uint32_val",
+    "uint64": "uint64_val",
+    "bool": "bool_val",
+}
+
+
+def type_name(number: int) -> str:
+    """Such as "float32" or "resource". A reference goes by the type that it refers to."""
+    if not 0 < number % REFERENCE_OFFSET < len(DATA_TYPES):
+        raise ValueError(f"expected one of TensorFlow's dtypes, got the number {number}")
+    name = DATA_TYPES[number % REFERENCE_OFFSET].lower()
+    return _RENAMED.get(name, name)
+
+
+def dtype_named(name: str) -> DType:
+    if name.startswith("q") or name in ("resource", "variant"):
+        raise NotImplementedError(f"tensors of dtype {name} are not supported here")
+    return dtypes.as_dtype(name)
+
+
+def dtype_of(number: int) -> DType:
+    return dtype_named(type_name(number))
+
+
+def shape_of(shape: Any) -> Shape:
+    return None if shape.unknown_rank else tuple(None if dim.size < 0 else dim.size for dim in shape.dim)
+
+
+def fixed_shape_of(shape: Any) -> tuple[int, ...]:
+    if shape.unknown_rank or any(dim.size < 0 for dim in shape.dim):
+        raise ValueError(f"expected a stored tensor to have a known shape, got {shape_of(shape)}")
+    return tuple(dim.size for dim in shape.dim)
+
+
+def text_or_bytes(content: bytes) -> str | bytes:
+    try:
+        return content.decode()
+    except UnicodeDecodeError:
+        return content
+
+
+def from_bytes(content: Any, dtype: DType, shape: tuple[int, ...]) -> Array:
+    """A view of `content`, which holds every element, little-endian."""
+    if len(content) != math.prod(shape) * dtype.itemsize:
+        raise ValueError(
+            f"expected {math.prod(shape) * dtype.itemsize} bytes for {dtype} of shape {shape}, got {len(content)}"
+        )
+    return np.frombuffer(content, dtype).reshape(shape)
+
+
+def varint(content: bytes, position: int) -> tuple[int, int]:
+    """The number at `position`, and the position after it."""
+    number = 0
+    for count, byte in enumerate(content[position : position + 10]):
+        number |= (byte & 0x7F) << (7 * count)
+        if byte < 0x80:
+            return number, position + count + 1
+    raise ValueError("expected a whole number, found damaged or cut-off data")
+
+
+def strings_from_bytes(content: bytes, shape: tuple[int, ...], gap: int = 0) -> Array:
+    """`content` holds all the lengths, then `gap` other bytes, then all the characters."""
+    lengths, position = [], 0
+    for _ in range(math.prod(shape)):
+        length, position = varint(content, position)
+        lengths.append(length)
+    position += gap
+    if position + sum(lengths) != len(content):
+        raise ValueError(f"expected {position + sum(lengths)} bytes of strings, got {len(content)}")
+    strings = []
+    for length in lengths:
+        strings.append(text_or_bytes(content[position : position + length]))
+        position += length
+    return np.array(strings, object).reshape(shape)
+
+
+def _listed_values(tensor: Any, dtype: DType) -> Array:
+    if dtype == dtypes.STRING:
+        return np.array([text_or_bytes(item) for item in tensor.string_val], object)
+    if dtype.kind == "c":
+        parts = tensor.scomplex_val if dtype.itemsize == 8 else tensor.dcomplex_val
+        return np.fromiter(parts, f"f{dtype.itemsize // 2}").view(dtype)
+    if dtypes.is_narrow_float(dtype):  # these are listed as bit patterns
+        bits = np.fromiter(tensor.half_val, np.int32).astype(np.uint16) if dtype.itemsize == 2 else tensor.float8_val
+        return np.frombuffer(bits, dtype)
+    values = getattr(tensor, _FIELDS.get(dtype.name, "int_val"))
+    return np.fromiter(values, dtype if dtype.name in _FIELDS else np.int32, len(values)).astype(dtype, copy=False)
+
+
+def array_of(tensor: Any) -> Array:
+    dtype, shape = dtype_of(tensor.dtype), fixed_shape_of(tensor.tensor_shape)
+    if content := tensor.tensor_content:
+        return strings_from_bytes(content, shape) if dtype == dtypes.STRING else from_bytes(content, dtype, shape)
+    values, count = _listed_values(tensor, dtype), math.prod(shape)
+    if values.size >= count:
+        return values[:count].reshape(shape)
+    # The last listed value stands for all that follow it, and no value at all means zeros.
+    array = np.full(count, values[-1] if values.size else "" if dtype == dtypes.STRING else 0, dtype)
+    array[: values.size] = values
+    return array.reshape(shape)
