@@ -3,32 +3,59 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from unfreeze.core import assumptions
+from unfreeze.core.errors import OpError
 from unfreeze.core.op import composite
-from unfreeze.core.schema import Float, Real, Tensor
+from unfreeze.core.schema import Float, Real, Sizes, Tensor
 from unfreeze.core.variable import rank
 from unfreeze.ops import _reductions as reductions
-from unfreeze.ops._creation import iota, shape, size
-from unfreeze.ops._indexing import slice
+from unfreeze.ops._arithmetic import maximum
+from unfreeze.ops._creation import cast, iota, shape, size
+from unfreeze.ops._indexing import slice, unslice
 from unfreeze.ops._logic import equal, where
 from unfreeze.ops._shapes import broadcast_to, expand_dims, moveaxis, reshape, transpose
 from unfreeze.ops._windows import Padding, PerAxis, overlap_add, per_axis, sweeps, windows
 
-__all__ = ["avg_pool", "conv", "max_pool"]
+__all__ = ["avg_pool", "col2im", "conv", "conv_transpose", "dilate", "im2col", "max_pool"]
 
 
-def _channels_last(x: Tensor) -> Tensor:
+def channels_last(x: Tensor) -> Tensor:
     assumptions.require_at_least(rank(x), 3, "the rank of x")
     return moveaxis(x, 1, -1)
 
 
-def _tap_axes(x: Tensor) -> range:
+def tap_axes(x: Tensor) -> range:
     """Where the windows of `x` have their taps."""
     return range(rank(x) - 1, 2 * rank(x) - 3)
+
+
+def entries(vector: Tensor, count: int, name: str) -> list[Tensor]:
+    """The elements of a vector that must have `count` of them, each as a scalar."""
+    flat = reshape(vector, (size(vector),))
+    assumptions.require_equal(flat._type.shape[0], count, f"the length of {name} and the number of its axes")
+    return [flat[position] for position in range(count)]
+
+
+def size_entries(vector: Tensor, count: int) -> list[Tensor]:
+    return entries(cast(vector, "int64"), count, "the size")
+
+
+def blank(like: Tensor, extents: Sequence[Any]) -> Tensor:
+    """Zeros of the dtype of `like`."""
+    return broadcast_to(np.zeros((), like.dtype), tuple(extents))
+
+
+def _add_bias(image: Tensor, bias: Tensor | None) -> Tensor:
+    if bias is None:
+        return image
+    assumptions.require_equal(rank(bias), 1, "the rank of bias and 1")
+    assumptions.require_equal(bias._type.shape[0], image._type.shape[-1], "the size of bias and the number of filters")
+    return image + bias
 
 
 @composite()
@@ -48,7 +75,7 @@ def conv(
     goes after) or `"same_lower"`.
     """
     assumptions.require_equal(rank(x), rank(weight), "the ranks of x and weight")
-    image = _channels_last(x)
+    image = channels_last(x)
     filters, depth, *window = weight._type.shape
     window = [assumptions.fixed(extent) for extent in window]
     assumptions.require_at_least(groups, 1, "groups")
@@ -70,25 +97,128 @@ def conv(
         grouped = transpose(reshape(patches, (rows, taps, groups, depth)), (2, 0, 1, 3))
         product = reshape(grouped, (groups, rows, taps * depth)) @ reshape(kernel, (groups, taps * depth, width))
         product = moveaxis(product, 0, 1)
-    result = reshape(product, (places, size(weight, 0)))
-    if bias is not None:
-        assumptions.require_equal(rank(bias), 1, "the rank of bias and 1")
-        assumptions.require_equal(bias._type.shape[0], filters, "the size of bias and the number of filters")
-        result = result + bias
-    return moveaxis(result, -1, 1)
+    return moveaxis(_add_bias(reshape(product, (places, size(weight, 0))), bias), -1, 1)
 
 
-def _geometry(window: PerAxis, strides: PerAxis | None, **others: Any) -> dict[str, Any]:
+def _spread(image: Tensor, weight: Tensor, window: Sequence[int], groups: int) -> Tensor:
+    """What each pixel adds to its window, as `(batch, *places, *window, filters)`."""
+    rows, taps = size(image, range(rank(image) - 1)), math.prod(window)
+    depth, width = size(weight, 0) // groups, size(weight, 1)
+    kernel = transpose(reshape(weight, (groups, depth, width, taps)), (0, 1, 3, 2))
+    if groups == 1:
+        product = reshape(image, (rows, depth)) @ reshape(kernel, (depth, taps * width))
+    else:
+        product = moveaxis(reshape(image, (rows, groups, depth)), 1, 0) @ reshape(kernel, (groups, depth, taps * width))
+        product = moveaxis(reshape(product, (groups, rows, taps, width)), 0, 2)
+    return reshape(product, (shape(image)[:-1], *window, groups * width))
+
+
+@composite()
+def conv_transpose(
+    x: Float,
+    weight: Float,
+    bias: Float | None = None,
+    output_size: Sizes | None = None,
+    *,
+    strides: PerAxis = 1,
+    padding: Padding = 0,
+    output_padding: PerAxis = 0,
+    dilations: PerAxis = 1,
+    groups: int = 1,
+) -> Tensor:
+    """The adjoint of `conv`, for a `weight` of shape `(channels, filters / groups, *window)`.
+
+    `padding` is cut off the result, and `output_padding` lengthens it at the end. With `"same"` or `"same_lower"`,
+    each axis grows by its stride. `output_size` gives the spatial sizes outright.
+    """
+    assumptions.require_equal(rank(x), rank(weight), "the ranks of x and weight")
+    image, count = channels_last(x), rank(x) - 2
+    window = [assumptions.fixed(extent) for extent in weight._type.shape[2:]]
+    assumptions.require_at_least(groups, 1, "groups")
+    assumptions.require_equal(x._type.shape[1], weight._type.shape[0], "the channels of x and those that weight takes")
+    assumptions.require_equal(x._type.shape[1] % groups, 0, "the channels left over by the groups and 0")
+    settings = {"strides": strides, "dilations": dilations, "padding": padding, "output_padding": output_padding}
+    steps, gaps, pads, extras = (per_axis(value, count, name) for name, value in settings.items())
+    wanted = [None] * count if output_size is None else size_entries(output_size, count)
+
+    wholes, starts, lengths = [], [], []
+    for axis, (taps, step, gap, pad, extra) in enumerate(zip(window, steps, gaps, pads, extras, strict=True)):
+        if not 0 <= extra < max(step, gap):
+            raise OpError(f"expected output_padding from 0 to below the stride or the dilation, got {output_padding}")
+        places = size(x, axis + 2)
+        whole = (places - 1) * step + (taps - 1) * gap + 1
+        if isinstance(pad, str):
+            length = places * step if output_size is None else wanted[axis]
+            cut = maximum(whole + extra - length, 0)
+            before = cut // 2 if pad == "same" else cut - cut // 2
+        else:
+            before, after = per_axis(pad, 2, "a pair of paddings")
+            assumptions.require_at_least(min(before, after), 0, "each padding")
+            length = whole - before - after + extra if output_size is None else wanted[axis]
+            for surplus in (length - (whole - before - after))._type.contents or ():
+                assumptions.require_at_least(surplus, 0, "what output_size adds to the shortest result")
+                assumptions.require_at_least(max(step, gap) - 1, surplus, "the room for what output_size adds")
+        wholes.append(whole)
+        starts.append(before)
+        lengths.append(length)
+
+    patches = _spread(image, weight, window, groups)
+    batch, filters = size(x, 0), size(patches, -1)
+    like = blank(x, (batch, *lengths, filters))
+    plain = (extra < (1 if isinstance(pad, str) else step) for pad, extra, step in zip(pads, extras, steps, strict=True))
+    if output_size is None and all(plain):
+        result = overlap_add(patches, like, window, strides, dilations, padding)
+    else:  # no convolution of the result need have the places of x, so cut the result out of the whole
+        spatial = range(1, count + 1)
+        total = overlap_add(patches, blank(x, (batch, *wholes, filters)), window, strides, dilations)
+        kept = slice(total, starts, [start + length for start, length in zip(starts, lengths, strict=True)], spatial)
+        result = unslice(kept, like, [0] * count, shape(kept)[1:-1], spatial)
+    return moveaxis(_add_bias(result, bias), -1, 1)
+
+
+@composite()
+def dilate(x: Float, weight: Float, *, strides: PerAxis = 1, padding: Padding = 0, dilations: PerAxis = 1) -> Tensor:
+    """Morphological dilation: the largest `x + weight` in each window, for a `weight` of shape `(channels, *window)`."""
+    image = channels_last(x)
+    assumptions.require_equal(rank(weight), rank(x) - 1, "the rank of weight and that of one image")
+    assumptions.require_equal(x._type.shape[1], weight._type.shape[0], "the channels of x and of weight")
+    window = [assumptions.fixed(extent) for extent in weight._type.shape[1:]]
+    patches = windows(image, window, strides, dilations, padding, fill=-math.inf)
+    return moveaxis(reductions.max(patches + moveaxis(weight, 0, -1), tap_axes(x)), -1, 1)
+
+
+@composite()
+def im2col(
+    x: Real, window: PerAxis, *, strides: PerAxis = 1, padding: Padding = 0, dilations: PerAxis = 1, fill: float = 0.0
+) -> Tensor:
+    """Every window of `x`, as `(batch, channels, *window, *places)`. The padding holds `fill`."""
+    patches = windows(channels_last(x), window, strides, dilations, padding, fill=fill)
+    return transpose(patches, (0, -1, *tap_axes(x), *range(1, rank(x) - 1)))
+
+
+@composite()
+def col2im(x: Real, output_size: Sizes, *, strides: PerAxis = 1, padding: Padding = 0, dilations: PerAxis = 1) -> Tensor:
+    """The adjoint of `im2col`: adds windows back into an image of the spatial sizes `output_size`."""
+    if rank(x) < 4 or rank(x) % 2:
+        raise OpError(f"expected x to be (batch, channels, *window, *places), got rank {rank(x)}")
+    count = rank(x) // 2 - 1
+    window = [assumptions.fixed(extent) for extent in x._type.shape[2 : 2 + count]]
+    patches = transpose(x, (0, *range(2 + count, rank(x)), *range(2, 2 + count), 1))
+    like = blank(x, (size(x, 0), *size_entries(output_size, count), size(x, 1)))
+    return moveaxis(overlap_add(patches, like, window, strides, dilations, padding), -1, 1)
+
+
+def pool_geometry(window: PerAxis, strides: PerAxis | None, **others: Any) -> dict[str, Any]:
     return {"window": window, "strides": window if strides is None else strides, **others}
 
 
 def _max_pool_gradient(g: Tensor, out: Tensor, x: Tensor, **attributes: Any) -> Tensor:
-    geometry, image = _geometry(**attributes), _channels_last(x)
+    geometry, image = pool_geometry(**attributes), channels_last(x)
     patches = windows(image, **geometry, fill=-math.inf)
-    taps = size(patches, _tap_axes(x))
+    taps = size(patches, tap_axes(x))
     flat = reshape(patches, (shape(patches)[: rank(x) - 1], taps, size(x, 1)))
     first = equal(reductions.argmax(flat, -2, keepdims=True), expand_dims(iota(taps), -1))
-    spread = where(first, expand_dims(_channels_last(g), -2), 0)
+    spread = where(first, expand_dims(channels_last(g), -2), 0)
     return moveaxis(overlap_add(reshape(spread, shape(patches)), image, **geometry), -1, 1)
 
 
@@ -103,8 +233,8 @@ def max_pool(
     ceil_mode: bool = False,
 ) -> Tensor:
     """The largest element of each window. `strides` defaults to `window`. The first of ties gets the gradient."""
-    geometry = _geometry(window, strides, padding=padding, dilations=dilations, ceil_mode=ceil_mode)
-    return moveaxis(reductions.max(windows(_channels_last(x), **geometry, fill=-math.inf), _tap_axes(x)), -1, 1)
+    geometry = pool_geometry(window, strides, padding=padding, dilations=dilations, ceil_mode=ceil_mode)
+    return moveaxis(reductions.max(windows(channels_last(x), **geometry, fill=-math.inf), tap_axes(x)), -1, 1)
 
 
 @composite()
@@ -120,10 +250,10 @@ def avg_pool(
 ) -> Tensor:
     """The mean of each window. Padding counts as zeros with `count_padding`, and is left out without."""
     geometry, image = (
-        _geometry(window, strides, padding=padding, dilations=dilations, ceil_mode=ceil_mode),
-        _channels_last(x),
+        pool_geometry(window, strides, padding=padding, dilations=dilations, ceil_mode=ceil_mode),
+        channels_last(x),
     )
-    total = reductions.sum(windows(image, **geometry), _tap_axes(x))
+    total = reductions.sum(windows(image, **geometry), tap_axes(x))
     if count_padding and (isinstance(padding, str) or not ceil_mode):
         return moveaxis(total / math.prod(per_axis(window, rank(x) - 2, "window")), -1, 1)
     counted = [size(image, axis) for axis in range(1, rank(x) - 1)]
@@ -132,5 +262,5 @@ def avg_pool(
         counted = [extent + axis.before + axis.after for extent, axis in zip(counted, axes, strict=True)]
         geometry["padding"] = 0
     ones = broadcast_to(np.ones((), x.dtype), (1, *counted, 1))
-    count = reductions.sum(windows(ones, **geometry), _tap_axes(x))
+    count = reductions.sum(windows(ones, **geometry), tap_axes(x))
     return moveaxis(total / slice(count, [0] * (rank(x) - 2), shape(total)[1:-1], range(1, rank(x) - 1)), -1, 1)
