@@ -21,6 +21,9 @@ from unfreeze.ops._blocks import (
 from unfreeze.ops._checks import (
     check, check_numerics,
 )
+from unfreeze.ops._colors import (
+    adjust_contrast, adjust_hue, adjust_saturation, convert_color,
+)
 from unfreeze.ops._complex import (
     complex, conj, imag, real,
 )
@@ -28,7 +31,7 @@ from unfreeze.ops._control_flow import (
     call, cond, scan, while_loop,
 )
 from unfreeze.ops._convolution import (
-    avg_pool, conv, max_pool,
+    avg_pool, col2im, conv, conv_transpose, dilate, im2col, max_pool,
 )
 from unfreeze.ops._creation import (
     cast, identity, iota, ones_like, shape, size, stop_gradient, zeros_like,
@@ -41,6 +44,9 @@ from unfreeze.ops._cumulative import (
 )
 from unfreeze.ops._decompositions import (
     cholesky, eig, eigh, lu, qr, svd,
+)
+from unfreeze.ops._detection import (
+    draw_bounding_boxes, non_max_suppression,
 )
 from unfreeze.ops._diagonals import (
     band_part, diag_embed, diagonal, eye, set_diagonal, tri, tril, triu,
@@ -81,6 +87,9 @@ from unfreeze.ops._normalization import (
 from unfreeze.ops._padding import (
     pad,
 )
+from unfreeze.ops._pooling import (
+    lp_pool, max_pool_with_indices, max_unpool,
+)
 from unfreeze.ops._random import (
     alpha_dropout, dropout, random_bernoulli, random_binomial, random_categorical, random_crop, random_exponential,
     random_gamma, random_integers, random_log_normal, random_normal, random_poisson, random_seed, random_shuffle,
@@ -98,8 +107,14 @@ from unfreeze.ops._recurrent import (
 from unfreeze.ops._reductions import (
     all, any, argmax, argmin, max, mean, min, prod, sum,
 )
+from unfreeze.ops._resize import (
+    resize,
+)
 from unfreeze.ops._rounding import (
     clip, fake_quantize, round, round_straight_through, trunc,
+)
+from unfreeze.ops._sampling import (
+    affine_grid, crop_and_resize, grid_sample, roi_align,
 )
 from unfreeze.ops._scattering import (
     dynamic_stitch, scatter, scatter_along_axis, scatter_nd, segment_reduce,
@@ -136,34 +151,37 @@ from unfreeze.ops._trigonometry import (
 )
 
 __all__ = [
-    "abs", "acos", "acosh", "add", "all", "alpha_dropout", "angle", "any", "arange", "argmax", "argmin", "argsort",
-    "argwhere", "asin", "asinh", "atan", "atan2", "atanh", "attention", "attention_weights", "avg_pool", "band_part",
-    "batch_norm", "batch_statistics", "batch_to_space", "betainc", "binary_cross_entropy",
-    "binary_cross_entropy_with_logits", "bincount", "bitcast", "bitwise_and", "bitwise_count", "bitwise_not",
-    "bitwise_or", "bitwise_xor", "boolean_mask", "broadcast_to", "call", "cast", "ceil", "celu", "check",
-    "check_numerics", "cholesky", "clip", "clip_by_norm", "complex", "compress", "concatenate", "cond",
-    "confusion_matrix", "conj", "conv", "cos", "cosh", "cosine_distance_loss", "cosine_similarity", "count_nonzero",
-    "crelu", "cross", "cross_entropy", "ctc_beam_search", "ctc_greedy_decode", "ctc_loss", "cumprod", "cumsum",
-    "depth_to_space", "det", "diag_embed", "diagonal", "digamma", "divide", "divide_no_nan", "dropout",
-    "dynamic_partition", "dynamic_stitch", "eig", "eigh", "einsum", "elu", "empty_list", "entropy", "equal", "erf",
-    "erfc", "exp", "expand_dims", "expm1", "eye", "fake_quantize", "fft", "first_index", "flatten", "flip", "floor",
-    "floor_divide", "fmod", "full", "gather", "gather_nd", "gelu", "greater", "greater_equal", "group_norm", "gru",
-    "gru_cell", "hard_sigmoid", "hard_swish", "hard_tanh", "hinge_loss", "histogram", "huber_loss", "hypot",
-    "identity", "ifft", "igamma", "igammac", "imag", "in_top_k", "inv", "invert_permutation", "iota", "irfft",
-    "isclose", "isfinite", "isinf", "isnan", "l1_loss", "l2_penalty", "last_index", "layer_norm", "leaky_relu",
-    "left_shift", "less", "less_equal", "lgamma", "linear", "linspace", "list_concatenate", "list_erase", "list_get",
-    "list_insert", "list_length", "list_put", "list_set", "list_split", "list_stack", "list_take", "list_unstack",
-    "local_response_norm", "log", "log1p", "log_sigmoid", "log_softmax", "logical_and", "logical_not", "logical_or",
-    "logical_xor", "logsumexp", "lstm", "lstm_cell", "lstsq", "lu", "make_list", "make_optional", "matmul", "max",
-    "max_pool", "maximum", "mean", "meshgrid", "min", "minimum", "mish", "mod", "moments", "moveaxis", "mse_loss",
-    "multi_head_attention", "multiply", "negative", "nonzero", "norm", "not_equal", "nth_element", "number_to_string",
-    "one_hot", "ones", "ones_like", "optional_has_value", "optional_value", "pad", "pairwise_mse_loss", "percentile",
-    "pinv", "poisson_loss", "polygamma", "power", "prelu", "prod", "qr", "random_bernoulli", "random_binomial",
-    "random_categorical", "random_crop", "random_exponential", "random_gamma", "random_integers", "random_log_normal",
-    "random_normal", "random_poisson", "random_seed", "random_shuffle", "random_truncated_normal", "random_uniform",
-    "rational_tanh", "real", "reciprocal", "rectified_tanh", "regex_full_match", "relu", "relu6", "repeat", "reshape",
-    "reverse_sequence", "rfft", "right_shift", "rms_norm", "rnn", "rnn_cell", "roll", "rotary_embedding",
-    "rotate_left", "rotate_right", "round", "round_straight_through", "rsqrt", "scan", "scatter", "scatter_add",
+    "abs", "acos", "acosh", "add", "adjust_contrast", "adjust_hue", "adjust_saturation", "affine_grid", "all",
+    "alpha_dropout", "angle", "any", "arange", "argmax", "argmin", "argsort", "argwhere", "asin", "asinh", "atan",
+    "atan2", "atanh", "attention", "attention_weights", "avg_pool", "band_part", "batch_norm", "batch_statistics",
+    "batch_to_space", "betainc", "binary_cross_entropy", "binary_cross_entropy_with_logits", "bincount", "bitcast",
+    "bitwise_and", "bitwise_count", "bitwise_not", "bitwise_or", "bitwise_xor", "boolean_mask", "broadcast_to",
+    "call", "cast", "ceil", "celu", "check", "check_numerics", "cholesky", "clip", "clip_by_norm", "col2im",
+    "complex", "compress", "concatenate", "cond", "confusion_matrix", "conj", "conv", "conv_transpose",
+    "convert_color", "cos", "cosh", "cosine_distance_loss", "cosine_similarity", "count_nonzero", "crelu",
+    "crop_and_resize", "cross", "cross_entropy", "ctc_beam_search", "ctc_greedy_decode", "ctc_loss", "cumprod",
+    "cumsum", "depth_to_space", "det", "diag_embed", "diagonal", "digamma", "dilate", "divide", "divide_no_nan",
+    "draw_bounding_boxes", "dropout", "dynamic_partition", "dynamic_stitch", "eig", "eigh", "einsum", "elu",
+    "empty_list", "entropy", "equal", "erf", "erfc", "exp", "expand_dims", "expm1", "eye", "fake_quantize", "fft",
+    "first_index", "flatten", "flip", "floor", "floor_divide", "fmod", "full", "gather", "gather_nd", "gelu",
+    "greater", "greater_equal", "grid_sample", "group_norm", "gru", "gru_cell", "hard_sigmoid", "hard_swish",
+    "hard_tanh", "hinge_loss", "histogram", "huber_loss", "hypot", "identity", "ifft", "igamma", "igammac", "im2col",
+    "imag", "in_top_k", "inv", "invert_permutation", "iota", "irfft", "isclose", "isfinite", "isinf", "isnan",
+    "l1_loss", "l2_penalty", "last_index", "layer_norm", "leaky_relu", "left_shift", "less", "less_equal", "lgamma",
+    "linear", "linspace", "list_concatenate", "list_erase", "list_get", "list_insert", "list_length", "list_put",
+    "list_set", "list_split", "list_stack", "list_take", "list_unstack", "local_response_norm", "log", "log1p",
+    "log_sigmoid", "log_softmax", "logical_and", "logical_not", "logical_or", "logical_xor", "logsumexp", "lp_pool",
+    "lstm", "lstm_cell", "lstsq", "lu", "make_list", "make_optional", "matmul", "max", "max_pool",
+    "max_pool_with_indices", "max_unpool", "maximum", "mean", "meshgrid", "min", "minimum", "mish", "mod", "moments",
+    "moveaxis", "mse_loss", "multi_head_attention", "multiply", "negative", "non_max_suppression", "nonzero", "norm",
+    "not_equal", "nth_element", "number_to_string", "one_hot", "ones", "ones_like", "optional_has_value",
+    "optional_value", "pad", "pairwise_mse_loss", "percentile", "pinv", "poisson_loss", "polygamma", "power", "prelu",
+    "prod", "qr", "random_bernoulli", "random_binomial", "random_categorical", "random_crop", "random_exponential",
+    "random_gamma", "random_integers", "random_log_normal", "random_normal", "random_poisson", "random_seed",
+    "random_shuffle", "random_truncated_normal", "random_uniform", "rational_tanh", "real", "reciprocal",
+    "rectified_tanh", "regex_full_match", "relu", "relu6", "repeat", "reshape", "resize", "reverse_sequence", "rfft",
+    "right_shift", "rms_norm", "rnn", "rnn_cell", "roi_align", "roll", "rotary_embedding", "rotate_left",
+    "rotate_right", "round", "round_straight_through", "rsqrt", "scan", "scatter", "scatter_add",
     "scatter_along_axis", "scatter_nd", "searchsorted", "segment_reduce", "selu", "sequence_mask", "set_diagonal",
     "setdiff", "shape", "sigmoid", "sign", "silu", "sin", "sinh", "size", "slice", "slogdet", "soft_cross_entropy",
     "softmax", "softplus", "softsign", "solve", "sort", "space_to_batch", "space_to_depth", "split", "sqrt", "sqrtm",

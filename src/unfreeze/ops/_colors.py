@@ -10,9 +10,10 @@ from unfreeze.core.schema import Axes, Float, Tensor
 from unfreeze.core.types import normalize_axis
 from unfreeze.core.variable import rank
 from unfreeze.ops import _reductions as reductions
-from unfreeze.ops._arithmetic import clip, maximum, minimum
+from unfreeze.ops._arithmetic import maximum, minimum
 from unfreeze.ops._indexing import stack, take
 from unfreeze.ops._logic import equal, where
+from unfreeze.ops._rounding import clip
 
 __all__ = ["adjust_contrast", "adjust_hue", "adjust_saturation", "convert_color"]
 

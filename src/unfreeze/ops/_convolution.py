@@ -165,7 +165,9 @@ def conv_transpose(
     patches = _spread(image, weight, window, groups)
     batch, filters = size(x, 0), size(patches, -1)
     like = blank(x, (batch, *lengths, filters))
-    plain = (extra < (1 if isinstance(pad, str) else step) for pad, extra, step in zip(pads, extras, steps, strict=True))
+    plain = (
+        extra < (1 if isinstance(pad, str) else step) for pad, extra, step in zip(pads, extras, steps, strict=True)
+    )
     if output_size is None and all(plain):
         result = overlap_add(patches, like, window, strides, dilations, padding)
     else:  # no convolution of the result need have the places of x, so cut the result out of the whole
@@ -178,7 +180,7 @@ def conv_transpose(
 
 @composite()
 def dilate(x: Float, weight: Float, *, strides: PerAxis = 1, padding: Padding = 0, dilations: PerAxis = 1) -> Tensor:
-    """Morphological dilation: the largest `x + weight` in each window, for a `weight` of shape `(channels, *window)`."""
+    """Morphological dilation: the largest `x + weight` in each window, for a `weight` shaped `(channels, *window)`."""
     image = channels_last(x)
     assumptions.require_equal(rank(weight), rank(x) - 1, "the rank of weight and that of one image")
     assumptions.require_equal(x._type.shape[1], weight._type.shape[0], "the channels of x and of weight")
@@ -197,7 +199,9 @@ def im2col(
 
 
 @composite()
-def col2im(x: Real, output_size: Sizes, *, strides: PerAxis = 1, padding: Padding = 0, dilations: PerAxis = 1) -> Tensor:
+def col2im(
+    x: Real, output_size: Sizes, *, strides: PerAxis = 1, padding: Padding = 0, dilations: PerAxis = 1
+) -> Tensor:
     """The adjoint of `im2col`: adds windows back into an image of the spatial sizes `output_size`."""
     if rank(x) < 4 or rank(x) % 2:
         raise OpError(f"expected x to be (batch, channels, *window, *places), got rank {rank(x)}")

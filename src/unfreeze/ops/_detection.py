@@ -32,7 +32,9 @@ def _suppression_type(
     if (boxes.ndim, scores.ndim) not in ((2, 1), (3, 3)):
         raise OpError(f"expected boxes and scores of ranks 2 and 1, or 3 and 3, got {boxes.ndim} and {scores.ndim}")
     count = assumptions.require_equal(boxes.shape[-2], scores.shape[-1], "the numbers of boxes and of scores")
-    assumptions.require_equal(boxes.shape[-1], count if box_format == "overlaps" else 4, "the columns of boxes and those needed")
+    assumptions.require_equal(
+        boxes.shape[-1], count if box_format == "overlaps" else 4, "the columns of boxes and those needed"
+    )
     if scores.ndim == 3:
         assumptions.require_equal(boxes.shape[0], scores.shape[0], "the batch sizes of boxes and scores")
     for setting in settings:
@@ -123,7 +125,8 @@ def draw_bounding_boxes(x: Float, boxes: Geometry, colors: Float) -> Tensor:
         extent = size(x, axis + 1)
         line = expand_dims(iota(extent), 1 - axis)
         first, last = (
-            cast(boxes[:, :, column, None, None] * cast(extent - 1, boxes.dtype), "int64") for column in (axis, axis + 2)
+            cast(boxes[:, :, column, None, None] * cast(extent - 1, boxes.dtype), "int64")
+            for column in (axis, axis + 2)
         )
         within, on_edge = within & (line >= first) & (line <= last), on_edge | equal(line, first) | equal(line, last)
     topmost = reductions.max(where(within & on_edge, iota(size(boxes, 1))[:, None, None], -1), 1)

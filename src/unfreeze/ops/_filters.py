@@ -7,7 +7,8 @@ import math
 from unfreeze.core.schema import Tensor
 from unfreeze.ops._arithmetic import maximum
 from unfreeze.ops._logic import equal, where
-from unfreeze.ops._transcendental import exp, sin
+from unfreeze.ops._transcendental import exp
+from unfreeze.ops._trigonometry import sin
 
 DIAMETERS = {"linear": 2, "cubic": 4, "mitchell": 4, "gaussian": 3, "lanczos3": 6, "lanczos5": 10}
 BLURRING = ("mitchell", "gaussian")

@@ -14,6 +14,7 @@ from unfreeze.ops._convolution import blank, channels_last, max_pool, pool_geome
 from unfreeze.ops._creation import cast, iota, shape, size, stop_gradient
 from unfreeze.ops._indexing import check_indices
 from unfreeze.ops._logic import equal, isfinite, not_equal, where
+from unfreeze.ops._scattering import scatter_along_axis
 from unfreeze.ops._shapes import check_shape, expand_dims, moveaxis, reshape
 from unfreeze.ops._windows import Padding, PerAxis, windows
 
@@ -70,4 +71,4 @@ def max_unpool(x: Real, indices: Indices, output_size: Sizes) -> Tensor:
     planes, area = size(x, (0, 1)), math.prod(extents)
     canvas, flat = blank(x, (planes, area)), (planes, size(x, range(2, rank(x))))
     places = check_indices(reshape(check_shape(cast(indices, "int64"), x), flat), canvas, 1)
-    return reshape(put_along_axis(canvas, places, reshape(x, flat), 1), (shape(x)[:2], *extents))
+    return reshape(scatter_along_axis(canvas, places, reshape(x, flat), 1), (shape(x)[:2], *extents))

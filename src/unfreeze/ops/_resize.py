@@ -18,12 +18,13 @@ from unfreeze.core.types import normalize_axes
 from unfreeze.core.variable import rank
 from unfreeze.ops import _creation as creation
 from unfreeze.ops import _reductions as reductions
-from unfreeze.ops._arithmetic import ceil, clip, floor, maximum, minimum, round
+from unfreeze.ops._arithmetic import ceil, floor, maximum, minimum
 from unfreeze.ops._convolution import entries, size_entries
 from unfreeze.ops._creation import cast, iota
 from unfreeze.ops._filters import BLURRING, DIAMETERS, filter_weights
 from unfreeze.ops._indexing import take
 from unfreeze.ops._logic import where
+from unfreeze.ops._rounding import clip, round
 from unfreeze.ops._shapes import expand_dims
 
 __all__ = ["resize"]
@@ -174,7 +175,12 @@ def resize(
     axes: Axes = None,
     method: Literal["nearest", "linear", "cubic", "area", "lanczos3", "lanczos5", "gaussian", "mitchell"] = "linear",
     coordinates: Literal[
-        "half_pixel", "half_pixel_symmetric", "pytorch_half_pixel", "tf_half_pixel_for_nn", "align_corners", "asymmetric"
+        "half_pixel",
+        "half_pixel_symmetric",
+        "pytorch_half_pixel",
+        "tf_half_pixel_for_nn",
+        "align_corners",
+        "asymmetric",
     ] = "half_pixel",
     rounding: Literal["round_prefer_floor", "round_prefer_ceil", "floor", "ceil"] = "round_prefer_floor",
     aspect: Literal["stretch", "not_larger", "not_smaller"] = "stretch",

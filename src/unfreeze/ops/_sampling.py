@@ -12,13 +12,14 @@ from unfreeze.core.op import composite
 from unfreeze.core.schema import Float, Indices, Sizes, Tensor
 from unfreeze.core.variable import rank
 from unfreeze.ops import _reductions as reductions
-from unfreeze.ops._arithmetic import ceil, clip, floor, maximum, minimum, round
+from unfreeze.ops._arithmetic import ceil, floor, maximum, minimum
 from unfreeze.ops._convolution import channels_last, size_entries
 from unfreeze.ops._creation import cast, iota, ones_like, size
 from unfreeze.ops._filters import filter_weights
 from unfreeze.ops._indexing import check_indices, stack, take
 from unfreeze.ops._logic import isnan, where
 from unfreeze.ops._resize import Geometry, pixel, real, region_places
+from unfreeze.ops._rounding import clip, round
 from unfreeze.ops._shapes import expand_dims, moveaxis, reshape
 
 __all__ = ["affine_grid", "crop_and_resize", "grid_sample", "roi_align"]

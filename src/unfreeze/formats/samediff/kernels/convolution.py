@@ -201,7 +201,9 @@ def dilation2d(
     x = _floating(x, weight)
     image, filters = ops.moveaxis(x, -1, 1), ops.moveaxis(ops.cast(weight, x.dtype), -1, 0)
     padding: Any = "same" if same == _SAME else 0
-    return ops.moveaxis(ops.dilate(image, filters, strides=numbers[5:7], padding=padding, dilations=numbers[1:3]), 1, -1)
+    return ops.moveaxis(
+        ops.dilate(image, filters, strides=numbers[5:7], padding=padding, dilations=numbers[1:3]), 1, -1
+    )
 
 
 def _upsampling(name: str, count: int) -> None:

@@ -59,13 +59,17 @@ def _classic(x: Variable, size: Any, method: str, align_corners: bool, half_pixe
         "rounding": "round_prefer_ceil" if align_corners else "floor",
     }
     if method == "cubic":
-        options.update(subpixels=_CUBIC_TABLE, exclude_outside=half_pixel, cubic_coefficient=-0.5 if half_pixel else -0.75)
+        options.update(
+            subpixels=_CUBIC_TABLE, exclude_outside=half_pixel, cubic_coefficient=-0.5 if half_pixel else -0.75
+        )
     return ops.resize(x, size, axes=(-3, -2), **options)
 
 
 def _classic_kernel(name: str, method: str) -> None:
     @kernel(name)
-    def resize(x: Variable, size: Variable | None = None, *, sizes: Is, align_corners: B = False, half_pixel: B = False) -> Any:
+    def resize(
+        x: Variable, size: Variable | None = None, *, sizes: Is, align_corners: B = False, half_pixel: B = False
+    ) -> Any:
         image = x if method == "nearest" else _floating(x) if method == "linear" else ops.cast(x, "float32")
         return _classic(image, _size(x, size, sizes), method, align_corners, half_pixel)
 
@@ -125,7 +129,9 @@ def image_resize(
 
 
 @kernel("crop_and_resize")
-def crop_and_resize(x: Variable, boxes: Variable, images: Variable, size: Variable, *, method: I = 0, fill: T = 0.0) -> Any:
+def crop_and_resize(
+    x: Variable, boxes: Variable, images: Variable, size: Variable, *, method: I = 0, fill: T = 0.0
+) -> Any:
     name: Any = _numbered(_METHODS[:2], method, "method")
     image, numbers = ops.moveaxis(_floating(x), -1, 1), ops.reshape(ops.cast(images, "int64"), (-1,))
     crops = ops.crop_and_resize(image, _floating(boxes), numbers, _size(x, size, ()), method=name, fill=fill)
