@@ -138,8 +138,8 @@ def test_external_data_may_be_linked_but_not_outside(tmp_path):
     (folder := tmp_path / "snapshot").mkdir()
     original, path, feeds = transformer(tmp_path / "a.onnx"), folder / "model.onnx", tokens(2, 4)
     onnx.save(onnx.load(original), path, save_as_external_data=True, location="weights")
-    (folder / "weights").rename(tmp_path / "blob")
-    (folder / "weights").symlink_to(tmp_path / "blob")
+    for file, blob in ((folder / "weights", tmp_path / "blob"), (path, tmp_path / "model")):
+        file.symlink_to(file.rename(blob))
     assert_matches(uf.load(path).run(feeds)["hidden"], *run_in_onnxruntime(original, feeds))
     path.write_bytes(path.read_bytes().replace(b"weights", b"../blob"))
     with pytest.raises(uf.ModelFileError, match="inside the model's folder"):

@@ -18,11 +18,8 @@ class NotConstantError(NotImplementedError):
         self.operand = operand
 
 
-def constant_array(operand: Variable) -> Array:
-    """The value of an operand that follows from constants and fixed shapes. What it rests on can no longer be changed.
-
-    Raises NotConstantError if it depends on a feed or a parameter.
-    """
+def value_sources(operand: Variable) -> dict[Variable, None]:
+    """`operand`, and the variables whose values it is computed from."""
     sources: dict[Variable, None] = {}
     pending = [operand]
     while pending:
@@ -36,6 +33,14 @@ def constant_array(operand: Variable) -> Array:
                     for role, item in variable._node.op.schema.paired(variable._node.operands)
                     if role.use != "type"
                 )
+    return sources
+
+
+def constant_array(operand: Variable) -> Array:
+    """The value of an operand that follows from constants and fixed shapes. What it rests on can no longer be changed.
+
+    Raises NotConstantError if it depends on a feed or a parameter.
+    """
     given, operand = operand, operand._graph.captured_from(operand)
     program = Program((), [operand])
     if operand._type.contents is not None and operand._type.contents_array().dtype != object:
@@ -44,7 +49,7 @@ def constant_array(operand: Variable) -> Array:
         (array,) = Interpreter(program)([])
     else:
         raise NotConstantError(given)
-    for variable in sources:
+    for variable in value_sources(operand):
         variable._graph.baked.add(variable)
     return array
 

@@ -27,6 +27,7 @@ from unfreeze.core.op import Composite
 from unfreeze.core.schema import Anything, Tensor
 from unfreeze.core.types import TensorType
 from unfreeze.core.variable import Attributes, Node, Operands, Variable
+from unfreeze.formats.constants import NotConstantError, value_sources
 
 Translator: TypeAlias = Callable[[bytes, list[Variable]], Sequence[Variable]]
 
@@ -40,14 +41,15 @@ class Recipe:
     payload: bytes
     """The foreign node, in whatever form its translator reads."""
     static: tuple[int, ...]
-    """The inputs whose values the translation needs. They have no gradient."""
+    """Inputs whose values the translation needs, which have no gradient. Others are found as it asks for them."""
     results: tuple[TensorType, ...]
     """Only the dtypes and containers count."""
     derivatives: tuple[tuple[tuple[int, ...], tuple[int, ...]], ...] = ()
     """Pairs `(of, wrt)`. Each differentiates what came before it, and appends its cotangents to the inputs."""
 
 
-def _translate(recipe: Recipe, types: Sequence[TensorType], constants: dict[int, Array]) -> Body:
+def _translate(recipe: Recipe, types: Sequence[TensorType], constants: dict[int, Array]) -> Body | tuple[int, ...]:
+    """The body, or else the places of more inputs whose values are needed."""
     count = len(types) - sum(len(of) for of, _ in recipe.derivatives)
     graph = GraphData()
     inputs = [graph.add_placeholder(f"input_{place}", type) for place, type in enumerate(types[:count])]
@@ -59,6 +61,11 @@ def _translate(recipe: Recipe, types: Sequence[TensorType], constants: dict[int,
     try:
         body = Body(inputs, [graph.adopt(result) for result in translator(recipe.payload, operands)])
     except (NotImplementedError, ValueError) as error:
+        if isinstance(error, NotConstantError):
+            sources = value_sources(error.operand)
+            if needed := tuple(place for place, item in enumerate(inputs) if item in sources):
+                return needed
+            raise UndecidedError from None  # it follows from sizes that are still symbols
         raise (type(error) if isinstance(error, OpError) else OpError)(str(error)) from None
     for of, wrt in recipe.derivatives:
         count += len(of)
@@ -67,12 +74,20 @@ def _translate(recipe: Recipe, types: Sequence[TensorType], constants: dict[int,
 
 
 @functools.lru_cache(maxsize=256)
-def _translate_for_arrays(recipe: Recipe, types: tuple[TensorType, ...], values: tuple[tuple[Any, ...], ...]) -> Body:
-    shaped = (
-        np.array(flat, types[place].dtype).reshape(types[place].static_shape or ())
-        for place, flat in zip(recipe.static, values, strict=True)
-    )
-    return _translate(recipe, types, dict(zip(recipe.static, shaped, strict=True)))
+def _translate_for_arrays(
+    recipe: Recipe, types: tuple[TensorType, ...], static: tuple[tuple[int, tuple[Any, ...]], ...]
+) -> Body | tuple[int, ...]:
+    constants = {
+        place: np.array(flat, types[place].dtype).reshape(types[place].static_shape or ()) for place, flat in static
+    }
+    return _translate(recipe, types, constants)
+
+
+def _with_static(recipe: Recipe, translate: Callable[[tuple[int, ...]], Body | tuple[int, ...]]) -> Body:
+    static = recipe.static
+    while isinstance(outcome := translate(static), tuple):
+        static += outcome
+    return outcome
 
 
 def _known_value(variable: Variable) -> Array:
@@ -85,9 +100,11 @@ def _known_value(variable: Variable) -> Array:
 
 def deferred(values: Sequence[Anything], *, recipe: Recipe) -> tuple[Tensor, ...]:
     """A foreign node, translated once its operands are known well enough."""
-    constants = {place: _known_value(values[place]) for place in recipe.static}
+    types = [value._type for value in values]
     try:
-        body = _translate(recipe, [value._type for value in values], constants)
+        body = _with_static(
+            recipe, lambda static: _translate(recipe, types, {place: _known_value(values[place]) for place in static})
+        )
     except UndecidedError:
         raise DataDependentSizeError from None
     return tuple(body.replay(values[0]._trace, values))
@@ -104,8 +121,16 @@ class _Deferred(Composite):
     def evaluate(self, arrays: Operands, attributes: Attributes) -> tuple[Array, ...]:
         (values,), recipe = arrays, attributes["recipe"]
         types = tuple(replace(TensorType.of(value), contents=None) for value in values)
-        static = tuple(tuple(values[place].ravel().tolist()) for place in recipe.static)
-        return tuple(_translate_for_arrays(recipe, types, static)(values))
+
+        def translate(static: tuple[int, ...]) -> Body | tuple[int, ...]:
+            known = tuple((place, tuple(values[place].ravel().tolist())) for place in static)
+            return _translate_for_arrays(recipe, types, known)
+
+        try:
+            body = _with_static(recipe, translate)
+        except UndecidedError:
+            raise OpError("expected sizes and attributes that follow from the node's inputs alone") from None
+        return tuple(body(values))
 
 
 deferred_node = _Deferred(deferred, None, broadcasts=False)

@@ -3,7 +3,11 @@
 from __future__ import annotations
 
 import math
+import mmap
+from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path, PurePosixPath
+from typing import Any
 
 import numpy as np
 import onnx
@@ -15,48 +19,134 @@ from unfreeze.core.types import TensorType
 
 def dtype_of(code: int) -> DType:
     try:
-        dtype = np.dtype(onnx.helper.tensor_dtype_to_np_dtype(code))
+        return dtypes.as_dtype(onnx.helper.tensor_dtype_to_np_dtype(code))
     except KeyError:
         raise ValueError(f"expected an ONNX element type, got the number {code}") from None
-    if dtype.type.__module__ != "numpy":
-        raise ValueError(f"expected bool, an integer, float16, float32 or float64, got {dtype.name}")
-    return dtypes.as_dtype(dtype)
 
 
-def type_of(info: onnx.ValueInfoProto) -> TensorType:
-    if not info.type.HasField("tensor_type"):
-        raise ValueError(f"expected a tensor, got a {info.type.WhichOneof('value')}")
-    tensor = info.type.tensor_type
+def bits_of(dtype: DType) -> int:
+    """The width of an element in a file, where several of the narrowest share a byte."""
+    narrow = {"int2": 2, "uint2": 2, "int4": 4, "uint4": 4, "float4": 4, "float6": 6}
+    return narrow.get(dtype.name.partition("_")[0], 8 * dtype.itemsize)
 
-    def size(dim: onnx.TensorShapeProto.Dimension) -> sizes.Size:
-        if dim.HasField("dim_value") and dim.dim_value >= 0:
-            return int(dim.dim_value)
-        return sizes.symbol(None if dim.dim_param in ("", "?", "None", "-1") else dim.dim_param)
 
+def type_of(type: onnx.TypeProto) -> TensorType:
+    form = type.WhichOneof("value")
+    if form in ("sequence_type", "optional_type"):
+        item = type_of(getattr(type, form).elem_type)
+        if form == "sequence_type":  # a named size may differ from item to item
+            item = replace(item, sizes=item.sizes and tuple(_anonymous(size) for size in item.sizes))
+        return replace(item, containers=("list" if form == "sequence_type" else "optional", *item.containers))
+    if form not in ("tensor_type", "sparse_tensor_type"):
+        raise ValueError(f"expected a tensor, a sequence or an optional, got {form or 'no type'}")
+    tensor = getattr(type, form)
     return TensorType(
-        dtype_of(tensor.elem_type), tuple(map(size, tensor.shape.dim)) if tensor.HasField("shape") else None
+        dtype_of(tensor.elem_type), tuple(map(_size, tensor.shape.dim)) if tensor.HasField("shape") else None
     )
 
 
-def array_of(tensor: onnx.TensorProto, directory: Path) -> Array:
-    dtype = dtype_of(tensor.data_type)
-    if any(extent < 0 for extent in tensor.dims):
-        raise ValueError(f"expected sizes that are not negative, got {list(tensor.dims)}")
-    if tensor.data_location != onnx.TensorProto.EXTERNAL:
+def _anonymous(size: sizes.Size) -> sizes.Size:
+    return size if isinstance(size, int) else sizes.symbol()
+
+
+def _size(dim: onnx.TensorShapeProto.Dimension) -> sizes.Size:
+    if dim.HasField("dim_value") and dim.dim_value >= 0:
+        return int(dim.dim_value)
+    return sizes.symbol(None if dim.dim_param in ("", "?", "None", "-1") else dim.dim_param)
+
+
+def type_proto(type: TensorType) -> onnx.TypeProto:
+    proto = onnx.helper.make_tensor_type_proto(
+        onnx.helper.np_dtype_to_tensor_dtype(type.dtype),
+        None if type.sizes is None else [sizes.public_size(size) for size in type.sizes],
+    )
+    for container in reversed(type.containers):
+        wrap = onnx.helper.make_sequence_type_proto if container == "list" else onnx.helper.make_optional_type_proto
+        proto = wrap(proto)
+    return proto
+
+
+def initializers(graph: onnx.GraphProto) -> Iterator[tuple[str, onnx.TensorProto | onnx.SparseTensorProto]]:
+    yield from ((tensor.name, tensor) for tensor in graph.initializer)
+    yield from ((tensor.values.name, tensor) for tensor in graph.sparse_initializer)
+
+
+def _text(content: bytes) -> str | bytes:
+    try:
+        return content.decode()
+    except UnicodeDecodeError:
+        return content
+
+
+class DataFiles:
+    """Reads the tensors of the model at `path`. Those in external files are mapped into memory, not copied."""
+
+    def __init__(self, path: Path | None) -> None:
+        self._path = path
+        self._maps: dict[str, mmap.mmap | bytes] = {}
+
+    def attribute(self, attribute: onnx.AttributeProto) -> Any:
+        if attribute.ref_attr_name:
+            raise ValueError(f"expected a value for the attribute {attribute.name!r}, got a reference")
+        value = onnx.helper.get_attribute_value(attribute)
+        return list(map(self._plain, value)) if isinstance(value, list) else self._plain(value)
+
+    def _plain(self, value: Any) -> Any:
+        if isinstance(value, bytes):
+            return _text(value)
+        return self.array(value) if isinstance(value, onnx.TensorProto | onnx.SparseTensorProto) else value
+
+    def array(self, tensor: onnx.TensorProto | onnx.SparseTensorProto) -> Array:
+        shape = tuple(tensor.dims)
+        if any(extent < 0 for extent in shape):
+            raise ValueError(f"expected sizes that are not negative, got {list(shape)}")
+        if isinstance(tensor, onnx.SparseTensorProto):
+            return _dense(self.array(tensor.values), self.array(tensor.indices), shape)
+        dtype = dtype_of(tensor.data_type)
+        if dtype == dtypes.STRING:
+            return np.array([_text(item) for item in tensor.string_data], object).reshape(shape)
+        if tensor.data_location == onnx.TensorProto.EXTERNAL:
+            content = self._external(tensor, -(-math.prod(shape) * bits_of(dtype) // 8))
+            if bits_of(dtype) >= 8:
+                stored = dtype if np.little_endian else dtype.newbyteorder("<")
+                return np.require(content.view(stored), dtype, ("C", "A")).reshape(shape)
+            tensor = onnx.TensorProto(data_type=tensor.data_type, dims=shape, raw_data=content.tobytes())
         return np.require(onnx.numpy_helper.to_array(tensor), dtype, ("C", "A"))
-    # Read here because onnx refuses symbolic links, and a model hub's cache consists of them.
-    where = {entry.key: entry.value for entry in tensor.external_data}
-    location, count = where.get("location", ""), math.prod(tensor.dims)
-    parts = PurePosixPath(location.replace("\\", "/"))
-    if not location or parts.is_absolute() or Path(location).drive or ".." in parts.parts:
-        raise ValueError(f"expected external data inside the model's folder, got {location!r}")
-    path, offset, nbytes = directory / parts, int(where.get("offset", 0)), count * dtype.itemsize
-    if not path.is_file():
-        raise ValueError(f"expected its data in {str(path)!r}, which is not there")
-    if int(where.get("length", nbytes)) != nbytes or not 0 <= offset <= path.stat().st_size - nbytes:
-        raise ValueError(f"expected {nbytes} bytes at offset {offset} of {str(path)!r}")
-    return (
-        np.fromfile(path, dtype.newbyteorder("<"), count, offset=offset)
-        .astype(dtype, copy=False)
-        .reshape(tuple(tensor.dims))
-    )
+
+    def _external(self, tensor: onnx.TensorProto, nbytes: int) -> Array:
+        where = {entry.key: entry.value for entry in tensor.external_data}
+        location, offset = where.get("location", ""), int(where.get("offset", 0))
+        if location not in self._maps:
+            with (path := self._locate(location)).open("rb") as file:
+                size = path.stat().st_size
+                self._maps[location] = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) if size else b""
+        content = self._maps[location]
+        if int(where.get("length", nbytes)) != nbytes or not 0 <= offset <= len(content) - nbytes:
+            raise ValueError(f"expected {nbytes} bytes at offset {offset} of {location!r}")
+        return np.frombuffer(content, np.uint8, nbytes, offset)
+
+    def _locate(self, location: str) -> Path:
+        if self._path is None:
+            raise ValueError(f"expected its data in the model, which has no folder, got a reference to {location!r}")
+        parts = PurePosixPath(location.replace("\\", "/"))
+        if not location or parts.is_absolute() or Path(location).drive or ".." in parts.parts:
+            raise ValueError(f"expected external data inside the model's folder, got {location!r}")
+        path = self._path.parent / parts
+        if not path.is_file():
+            raise ValueError(f"expected its data in {str(path)!r}, which is not there")
+        # In a model hub's cache the model is a link too, and the data lies beside what it links to.
+        real = path.resolve()
+        if not real.is_relative_to(self._path.parent.resolve()) and real.parent != self._path.resolve().parent:
+            raise ValueError(f"expected external data inside the model's folder, but {location!r} links to {real}")
+        return real
+
+
+def _dense(values: Array, indices: Array, shape: tuple[int, ...]) -> Array:
+    limits = shape if indices.ndim == 2 else (math.prod(shape),)
+    if values.ndim != 1 or indices.dtype.kind != "i" or indices.shape not in (values.shape, (values.size, len(shape))):
+        raise ValueError(f"expected one index for each of the values {values.shape}, got {indices.shape}")
+    if ((indices < 0) | (indices >= limits)).any():
+        raise ValueError(f"expected indices within the shape {shape}")
+    dense = np.full(shape, "", object) if values.dtype == dtypes.STRING else np.zeros(shape, values.dtype)
+    dense.reshape(limits)[tuple(indices.reshape(values.size, len(limits)).T)] = values
+    return dense

@@ -1,0 +1,79 @@
+"""Questions about ONNX's messages that need no translation."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Sequence
+
+import onnx
+
+
+def domain_of(item: onnx.NodeProto | onnx.FunctionProto | onnx.OperatorSetIdProto) -> str:
+    return "" if item.domain == "ai.onnx" else str(item.domain)
+
+
+def opsets_of(entries: Iterable[onnx.OperatorSetIdProto]) -> dict[str, int]:
+    return {domain_of(entry): entry.version for entry in sorted(entries, key=lambda entry: entry.version)}
+
+
+def qualified(node: onnx.NodeProto) -> str:
+    return f"{node.domain}.{node.op_type}" if domain_of(node) else str(node.op_type)
+
+
+def label(node: onnx.NodeProto) -> str:
+    return f"{qualified(node)} node {node.name or next(iter(node.output), '')!r}"
+
+
+def subgraphs(node: onnx.NodeProto) -> Iterator[onnx.GraphProto]:
+    for attribute in node.attribute:
+        if attribute.HasField("g"):
+            yield attribute.g
+        yield from attribute.graphs
+
+
+def all_nodes(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:
+    for node in nodes:
+        yield node
+        for graph in subgraphs(node):
+            yield from all_nodes(graph.node)
+
+
+def defined_names(graph: onnx.GraphProto) -> set[str]:
+    return {
+        *(item.name for item in graph.input),
+        *(item.name for item in graph.initializer),
+        *(item.values.name for item in graph.sparse_initializer),
+        *(name for node in graph.node for name in node.output),
+    }
+
+
+def captured_names(node: onnx.NodeProto) -> list[str]:
+    """The outer values that the sub-graphs of `node` read."""
+    found: dict[str, None] = {}
+    for graph in subgraphs(node):
+        own = defined_names(graph)
+        read = [name for inner in graph.node for name in (*inner.input, *captured_names(inner))]
+        found.update(
+            {name: None for name in (*read, *(item.name for item in graph.output)) if name and name not in own}
+        )
+    return list(found)
+
+
+def in_running_order(nodes: Sequence[onnx.NodeProto]) -> list[onnx.NodeProto]:
+    """The standard demands this order, but edited files often lack it, and runtimes accept them."""
+    nodes = list(nodes)
+    producers = {name: number for number, node in enumerate(nodes) for name in node.output if name}
+    ordered: list[onnx.NodeProto] = []
+    seen: set[int] = set()
+    pending = [(number, False) for number in reversed(range(len(nodes)))]
+    while pending:
+        number, is_ready = pending.pop()
+        node = nodes[number]
+        if is_ready:
+            ordered.append(node)
+        elif number not in seen:
+            seen.add(number)
+            pending.append((number, True))
+            pending.extend(
+                (producers[name], False) for name in (*node.input, *captured_names(node)) if name in producers
+            )
+    return ordered

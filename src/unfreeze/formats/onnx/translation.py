@@ -1,0 +1,259 @@
+"""Turns ONNX nodes into ours, in the main graph, a sub-graph or a function."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections import ChainMap
+from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+
+from unfreeze.core import dtypes, sizes
+from unfreeze.core.assumptions import UndecidedError
+from unfreeze.core.errors import OpError
+from unfreeze.core.graph import GraphData
+from unfreeze.core.types import TensorType
+from unfreeze.core.variable import Variable, open_body
+from unfreeze.formats.constants import NotConstantError
+from unfreeze.formats.deferred import Recipe, deferred_node
+from unfreeze.formats.onnx import functions, protos, tensors
+from unfreeze.formats.onnx.import_rules import USER_RULES, Source, lookup
+
+SEED_INPUT = "<seed>"
+"""The name of the last input of a deferred node that draws random numbers."""
+
+_CONSTANT_DTYPES = {"float": "float32", "int": "int64", "string": "object"}
+_DEEPEST_CALL = 64
+_signature = functools.cache(inspect.signature)
+
+
+@dataclass(frozen=True)
+class Scope:
+    """The values that a node can name, and the opsets and functions that give it its meaning."""
+
+    graph: GraphData
+    opsets: Mapping[str, int]
+    functions: Mapping[tuple[str, str, str], onnx.FunctionProto]
+    files: tensors.DataFiles
+    seed: Callable[[int | None], Variable]
+    values: MutableMapping[str, Variable | None]
+    depth: int = 0
+
+    @staticmethod
+    def of(model: onnx.ModelProto, graph: GraphData, path: Path | None) -> Scope:
+        local = {(protos.domain_of(item), item.name, item.overload): item for item in model.functions}
+        return Scope(graph, protos.opsets_of(model.opset_import), local, tensors.DataFiles(path), graph.random_seed, {})
+
+    @property
+    def trace(self) -> GraphData:
+        """Where new nodes go: the graph, or the body of a branch or loop in it."""
+        body = open_body.get()
+        return body if isinstance(body, GraphData) and body.serial > self.graph.serial else self.graph
+
+    def opset(self, domain: str) -> int:
+        return self.opsets.get(domain, 1)
+
+    def value(self, name: str) -> Variable:
+        if (variable := self.values.get(name)) is None:
+            raise ValueError(
+                f"expected {name!r} to be an input, an initializer or the output of a node that is not in a cycle"
+            )
+        return variable
+
+    def inputs(self, node: onnx.NodeProto) -> list[Variable | None]:
+        """None stands for an empty name, and for a function's input that its caller left out."""
+        return [self.value(name) if name and self.values.get(name, True) is not None else None for name in node.input]
+
+    def local_function(self, node: onnx.NodeProto) -> onnx.FunctionProto | None:
+        return self.functions.get((protos.domain_of(node), node.op_type, node.overload))
+
+    def run(self, graph: onnx.GraphProto, arguments: Sequence[Variable] = ()) -> list[Variable]:
+        """Translates a sub-graph into the current trace, and gives its outputs."""
+        stored = {name: self.trace.literal(self.files.array(tensor)) for name, tensor in tensors.initializers(graph)}
+        formal = [item.name for item in graph.input]
+        if len(arguments) > len(formal) or not stored.keys() >= set(formal[len(arguments) :]):
+            raise ValueError(
+                f"expected the sub-graph {graph.name!r} to have {len(arguments)} inputs, got {len(formal)}"
+            )
+        inner = replace(self, values=ChainMap({**stored, **dict(zip(formal, arguments, strict=False))}, self.values))
+        inner._add_all(graph.node)
+        return [inner.value(item.name) for item in graph.output]
+
+    def _add_all(self, nodes: Sequence[onnx.NodeProto]) -> None:
+        for node in protos.in_running_order(nodes):
+            with _naming_in_errors(node), self.trace.naming_nodes(node.name or self.trace._node_name):
+                self.values.update(item for item in zip(node.output, self.translate(node), strict=True) if item[0])
+
+    def translate(self, node: onnx.NodeProto) -> list[Variable | None]:
+        """One entry for each of the node's outputs. If it cannot be translated yet, that is put off until it runs."""
+        try:
+            with _undoing_on_error(self.trace):
+                return self.translate_now(node)
+        except (NotConstantError, UndecidedError):
+            if (results := self._defer(node)) is None:
+                raise
+            return results
+
+    def translate_now(self, node: onnx.NodeProto) -> list[Variable | None]:
+        if not any(node.output):
+            raise ValueError("expected an output")
+        domain, inputs = protos.domain_of(node), self.inputs(node)
+        function, results = self.local_function(node), NotImplemented
+        if is_constant(node):
+            results = self.trace.literal(self.constant(node))
+        elif function is None or (domain, node.op_type) in USER_RULES:
+            results = self._apply_rule(node, inputs)
+        if results is NotImplemented:
+            results = self._call(function or functions.standard_body(node, self.opset(domain), inputs), node, inputs)
+        given = list(results) if isinstance(results, tuple | list) else [results]
+        given = [*given, *[None] * len(node.output)][: len(node.output)]
+        if missing := [name for name, item in zip(node.output, given, strict=True) if name and item is None]:
+            raise NotImplementedError(f"the outputs {missing} are not supported")
+        return [
+            None if not name else item if isinstance(item, Variable) else self.trace.literal(dtypes.as_array(item))
+            for name, item in zip(node.output, given, strict=True)
+        ]
+
+    def _apply_rule(self, node: onnx.NodeProto, inputs: list[Variable | None]) -> Any:
+        domain = protos.domain_of(node)
+        if (rule := lookup(domain, node.op_type)) is None:
+            return NotImplemented
+        attributes = {attribute.name: self.files.attribute(attribute) for attribute in node.attribute}
+        source = Source(self, domain, node.op_type, attributes, node.output)
+        results = rule(source, *_fitted(rule, inputs))
+        if source.unread and results is not NotImplemented:
+            raise NotImplementedError(f"the attributes {sorted(source.unread)} are not supported")
+        return results
+
+    def _call(
+        self, function: onnx.FunctionProto, node: onnx.NodeProto, inputs: Sequence[Variable | None]
+    ) -> list[Variable | None]:
+        if len(inputs) > len(function.input):
+            raise ValueError(f"expected at most {len(function.input)} inputs, got {len(inputs)}")
+        if self.depth >= _DEEPEST_CALL:
+            raise ValueError("expected functions that do not call themselves")
+        inner = replace(
+            self,
+            opsets={**self.opsets, **protos.opsets_of(function.opset_import)},
+            values={**dict.fromkeys(function.input), **dict(zip(function.input, inputs, strict=False))},
+            depth=self.depth + 1,
+        )
+        inner._add_all(functions.nodes_for_call(function, node))
+        return [inner.values.get(name) for name in function.output]
+
+    def constant(self, node: onnx.NodeProto) -> dtypes.Array:
+        if len(node.attribute) != 1:
+            raise ValueError(f"expected one attribute, got {[attribute.name for attribute in node.attribute]}")
+        value = self.files.attribute(node.attribute[0])
+        if isinstance(value, np.ndarray):
+            return value
+        if (dtype := _CONSTANT_DTYPES.get(node.attribute[0].name.removeprefix("value_").removesuffix("s"))) is None:
+            raise NotImplementedError(f"the attribute {node.attribute[0].name!r} is not supported")
+        return np.array(value, dtype)
+
+    def _defer(self, node: onnx.NodeProto) -> list[Variable | None] | None:
+        """None if ONNX cannot tell the dtypes of the results."""
+        names = dict.fromkeys([*node.input, *protos.captured_names(node)])
+        operands = {name: variable for name in names if name and (variable := self.values.get(name)) is not None}
+        model = self._model_of(node, operands)
+        if (types := _result_types(model, operands)) is None:
+            return None
+        values = list(operands.values())
+        if any(map(self._draws, protos.all_nodes([node]))):
+            model.graph.input.add(name=SEED_INPUT)
+            seeds = {item.name: self.files.attribute(item) for item in node.attribute if item.name == "seed"}
+            values.append(Source(self, "", node.op_type, seeds, ()).seed())
+        results = iter(deferred_node(values, recipe=Recipe("onnx", model.SerializeToString(), (), types)))
+        return [next(results) if name else None for name in node.output]
+
+    def _draws(self, node: onnx.NodeProto) -> bool:
+        domain = protos.domain_of(node)
+        schema = functions.schema_of(domain, node.op_type, self.opset(domain))
+        return schema is not None and "seed" in schema.attributes
+
+    def _model_of(self, node: onnx.NodeProto, operands: Mapping[str, Variable]) -> onnx.ModelProto:
+        model = onnx.ModelProto(ir_version=onnx.IR_VERSION)
+        model.opset_import.extend(onnx.helper.make_opsetid(*entry) for entry in self.opsets.items())
+        if any(map(self.local_function, protos.all_nodes([node]))):
+            model.functions.extend(self.functions.values())
+        model.graph.node.append(node)
+        model.graph.node[0].input[:] = [name if name in operands else "" for name in node.input]
+        model.graph.node[0].domain = protos.domain_of(node)
+        model.graph.input.extend(onnx.ValueInfoProto(name=name) for name in operands)
+        model.graph.output.extend(onnx.ValueInfoProto(name=name) for name in node.output if name)
+        return model
+
+
+def is_constant(node: onnx.NodeProto) -> bool:
+    return node.op_type == "Constant" and not protos.domain_of(node)
+
+
+def _fitted(rule: Callable[..., Any], inputs: Iterable[Variable | None]) -> list[Variable | None]:
+    """The inputs without the empty ones at the end, checked against the rule's signature."""
+    fitted = list(inputs)
+    while fitted and fitted[-1] is None:
+        fitted.pop()
+    try:
+        _signature(rule).bind(None, *fitted)
+    except TypeError:
+        raise ValueError(f"expected another number of inputs than {len(fitted)}") from None
+    return fitted
+
+
+@contextmanager
+def _undoing_on_error(graph: GraphData) -> Iterator[None]:
+    node_count, variable_count = len(graph.nodes), len(graph.variables)
+    try:
+        yield
+    except Exception:
+        del graph.nodes[node_count:]
+        while len(graph.variables) > variable_count:
+            _, variable = graph.variables.popitem()
+            if variable in graph.literals:  # it may belong to an earlier node of a function, and be taken again
+                graph.literals.remove(variable)
+                variable._name = ""
+        raise
+
+
+@contextmanager
+def _naming_in_errors(node: onnx.NodeProto) -> Iterator[None]:
+    try:
+        yield
+    except NotConstantError:
+        raise
+    except (NotImplementedError, ValueError) as error:
+        kind = next(kind for kind in (NotImplementedError, OpError, ValueError) if isinstance(error, kind))
+        raise kind(f"{protos.label(node)}: {error}") from None
+
+
+def _result_types(model: onnx.ModelProto, operands: Mapping[str, Variable]) -> tuple[TensorType, ...] | None:
+    """The dtypes and containers of the results of a model of one node, by ONNX's inference."""
+    typed = onnx.ModelProto.FromString(model.SerializeToString())
+    for info, variable in zip(typed.graph.input, operands.values(), strict=True):
+        info.type.CopyFrom(tensors.type_proto(replace(variable._type, sizes=None)))
+    try:
+        found = [tensors.type_of(info.type) for info in onnx.shape_inference.infer_shapes(typed).graph.output]
+    except (ValueError, onnx.shape_inference.InferenceError, onnx.checker.ValidationError):
+        return _probed_types(model, operands)
+    return tuple(replace(type, sizes=None) for type in found)
+
+
+def _probed_types(model: onnx.ModelProto, operands: Mapping[str, Variable]) -> tuple[TensorType, ...] | None:
+    """For an op that ONNX does not know: the types that it gives for the first rank of unknown operands that fits."""
+    for rank in range(7):
+        scope = Scope.of(model, GraphData(), None)
+        for name, variable in operands.items():
+            type = variable._type
+            if type.sizes is None and not type.containers:
+                type = type.with_shape([sizes.symbol() for _ in range(rank)])
+            scope.values[name] = scope.graph.add_placeholder(name, type)
+        with suppress(NotImplementedError, UndecidedError, ValueError):
+            results = scope.translate_now(model.graph.node[0])
+            return tuple(TensorType(x.dtype, None, containers=x._type.containers) for x in results if x is not None)
+    return None
