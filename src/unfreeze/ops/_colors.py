@@ -18,14 +18,15 @@ from unfreeze.ops._rounding import clip
 __all__ = ["adjust_contrast", "adjust_hue", "adjust_saturation", "convert_color"]
 
 Space: TypeAlias = Literal["rgb", "hsv", "yiq", "yuv", "gray"]
+Matrix: TypeAlias = list[tuple[float, ...]]
 
 _LUMA = (0.299, 0.587, 0.114)
-_FROM_RGB = {
+_FROM_RGB: dict[str, Matrix] = {
     "gray": [(0.2989, 0.587, 0.114)],
     "yiq": [_LUMA, (0.59590059, -0.27455667, -0.32134392), (0.2115, -0.52273617, 0.31119955)],
     "yuv": [_LUMA, (-0.14714119, -0.28886916, 0.43601035), (0.61497538, -0.51496512, -0.10001026)],
 }
-_TO_RGB = {
+_TO_RGB: dict[str, Matrix] = {
     "gray": [(1.0,)] * 3,
     "yiq": [(1, 0.95598634, 0.6208248), (1, -0.27201283, -0.64720424), (1, -1.10674021, 1.70423049)],
     "yuv": [(1, 0, 1.13988303), (1, -0.394642334, -0.58062185), (1, 2.03206185, 0)],
@@ -38,7 +39,7 @@ def _channels(x: Tensor, axis: int, count: int = 3) -> list[Tensor]:
     return [take(x, channel, axis) for channel in range(count)]
 
 
-def _mixed(channels: list[Tensor], matrix: list[tuple[float, ...]]) -> list[Tensor]:
+def _mixed(channels: list[Tensor], matrix: Matrix) -> list[Tensor]:
     return [sum(channel * share for channel, share in zip(channels, row, strict=True)) for row in matrix]
 
 

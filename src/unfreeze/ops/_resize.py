@@ -101,7 +101,7 @@ def _places(stretch: _Stretch, coordinates: str) -> Tensor:
     if coordinates == "asymmetric":
         return steps * down / up
     if coordinates == "align_corners":
-        return steps * (extent - 1) * down / where(length > 1, extent * up - down, 1)
+        return steps * (extent - 1) / maximum(length - 1, 1)
     centres = (steps + 0.5) * down / up
     match coordinates:
         case "tf_half_pixel_for_nn":

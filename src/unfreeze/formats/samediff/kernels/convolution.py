@@ -50,13 +50,13 @@ class _Sweep:
                 f"mode, got {len(arguments)} in all"
             )
         window, strides, pads, dilations = (tuple(arguments[part * count :][:count]) for part in range(4))
-        mode, *rest = *arguments[4 * count :], 0, 0
+        mode, rest = arguments[4 * count], (*arguments[4 * count + 1 :], 0, 0)
         padding: Any = "same" if mode else pads
         if mode == _CAUSAL:
             if min(window) < 1:
                 raise OpError(f"expected the window's size for causal padding, got {window}")
             padding = [((taps - 1) * dilation, 0) for taps, dilation in zip(window, dilations, strict=True)]
-        return _Sweep(window, {"strides": strides, "padding": padding, "dilations": dilations}, tuple(rest[:2]))
+        return _Sweep(window, {"strides": strides, "padding": padding, "dilations": dilations}, rest[:2])
 
     def weight(self, weight: Variable, like: Variable) -> Any:
         """From the formats `(*window, b, a)`, `(a, b, *window)` and `(a, *window, b)` to the second."""
