@@ -25,9 +25,10 @@ def wide(indices: Tensor) -> Tensor:
 
 
 def scalar(count: Tensor, name: str) -> Tensor:
-    """An integer operand as int64, or an error unless it is a scalar."""
-    assumptions.require_equal(rank(count), 0, f"the rank of {name} and that of a scalar")
-    return wide(count)
+    """An integer operand as an int64 scalar, or an error unless it has one element."""
+    for extent in count._type.shape:
+        assumptions.require_equal(extent, 1, f"the size of {name} and 1")
+    return reshape(wide(count), []) if rank(count) else wide(count)
 
 
 def along(vector: Tensor, axis: int, ndim: int) -> Tensor:

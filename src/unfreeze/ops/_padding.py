@@ -14,6 +14,7 @@ from unfreeze.core.schema import Sizes, Tensor
 from unfreeze.core.types import TensorType, normalize_axes
 from unfreeze.core.variable import Variable, rank
 from unfreeze.ops._arithmetic import maximum, minimum
+from unfreeze.ops._coordinates import wide
 from unfreeze.ops._creation import iota, size, zero_of, zeros_like
 from unfreeze.ops._indexing import take
 from unfreeze.ops._logic import where
@@ -73,7 +74,7 @@ def pad_axes(
 ) -> Tensor:
     """`pad`, with one vector of widths for each side."""
     axes = normalize_axes(axes, rank(x))
-    before, after = broadcast_to(before, [len(axes)]), broadcast_to(after, [len(axes)])
+    before, after = broadcast_to(wide(before), [len(axes)]), broadcast_to(wide(after), [len(axes)])
     if mode == "constant":
         sides = [[side[axes.index(a)] if a in axes else 0 for a in range(rank(x))] for side in (before, after)]
         return pad_constant(x, sides[0], sides[1], zero_of(x.dtype) if value is None else value)

@@ -50,13 +50,13 @@ def reverse_sequence(x: Tensor, lengths: Indices, axis: int = 1, batch_axis: int
     return take_along_axis(x, where(steps < lengths, lengths - 1 - steps, steps), axis)
 
 
-@composite(lambda g, out, x, shift, axis: roll(g, -shift, axis))
+@composite(lambda g, out, x, shift, axis: roll(g, -wide(shift), axis))
 def roll(x: Tensor, shift: Sizes, axis: Axes = None) -> Tensor:
     """Shifts elements along each axis, and wraps them around. Without `axis`, `x` is read flat."""
     if axis is None:
         return reshape(roll(ravel(x), shift, 0), shape(x))
     axes = (axis,) if isinstance(axis, int) else axis
-    shift = broadcast_to(shift, [len(axes)])
+    shift = broadcast_to(wide(shift), [len(axes)])
     for number, rolled in enumerate(axes):
         x = take(x, (iota(size(x, rolled)) - shift[number]) % size(x, rolled), rolled)
     return x
@@ -65,7 +65,7 @@ def roll(x: Tensor, shift: Sizes, axis: Axes = None) -> Tensor:
 @composite()
 def tile(x: Tensor, repeats: Sizes) -> Tensor:
     """Copies of `x` side by side, as many along each axis as `repeats` says. The two are aligned at their last axes."""
-    counts = [repeats[number] for number in range(len(repeats._type.entries()))]
+    counts = [wide(repeats)[number] for number in range(len(repeats._type.entries()))]
     x = expand_dims(x, range(len(counts) - rank(x)))
     pairs = list(zip([1] * (rank(x) - len(counts)) + counts, extents(x), strict=True))
     copies = broadcast_to(expand_dims(x, range(0, 2 * rank(x), 2)), [extent for pair in pairs for extent in pair])
@@ -122,7 +122,7 @@ def split_equally(x: Tensor, count: int, axis: int) -> tuple[Tensor, ...]:
 def split_by_sizes(x: Tensor, sizes: Sizes, count: int, axis: int) -> tuple[Tensor, ...]:
     """`split` into `count` parts of the given sizes."""
     _require_parts(count)
-    sizes, extent = reshape(sizes, [count]), size(x, axis)
+    sizes, extent = reshape(wide(sizes), [count]), size(x, axis)
     given = [sizes[number] for number in range(count)]
     rest = extent - sum(maximum(part, 0) for part in given)
     lengths = [where(equal(part, -1), rest, part) for part in given]

@@ -128,7 +128,7 @@ def setdiff(x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
 
 @composite()
 def bincount(x: Indices, weights: Number | None = None, length: Indices | None = None) -> Tensor:
-    """How often each number from 0 occurs, as int64, or the sum of its `weights`. Those from `length` on are left out."""
+    """How often each number from 0 occurs, as int64, or the sum of its `weights`, up to `length` if given."""
     x = wide(x)
     length = count_of(x) if length is None else scalar(length, "length")
     weights = ones(shape(x), dtypes.INT64) if weights is None else check_shape(weights, x)

@@ -1,0 +1,44 @@
+"""ND4J takes most settings from an input if there is one, and else from its argument lists, in any dtype."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from unfreeze import ops
+from unfreeze.core import dtypes
+from unfreeze.core.errors import OpError
+from unfreeze.core.variable import Variable
+from unfreeze.formats.constants import constant_list
+
+
+def as_dtype(x: Any, dtype: Any) -> Any:
+    return x if dtype is None or x.dtype == dtype else ops.cast(x, dtype)
+
+
+def as_indices(x: Variable) -> Any:
+    return x if dtypes.kind(x.dtype) in "iu" else ops.cast(x, dtypes.INT64)
+
+
+def as_scalar(x: Variable) -> Any:
+    return x if x.shape == () else ops.reshape(x, ())
+
+
+def as_sizes(x: Variable) -> Any:
+    return as_indices(x if x.shape is not None and len(x.shape) == 1 else ops.reshape(x, [ops.size(x)]))
+
+
+def axes_from(given: Variable | None, listed: Sequence[int]) -> list[int]:
+    return list(listed) if given is None else [int(axis) for axis in constant_list(given)]
+
+
+def number_from(given: Variable | None, listed: Any) -> int:
+    """One setting that has to be a constant."""
+    return int(listed) if given is None else axes_from(given, ())[0]
+
+
+def count_from(given: Variable | None, listed: int | None, name: str) -> Any:
+    """One integer that may be computed."""
+    if given is None and listed is None:
+        raise OpError(f"expected {name} as an input or among the i_args")
+    return listed if given is None else as_scalar(as_indices(given))
