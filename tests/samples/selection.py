@@ -3,7 +3,7 @@ import numpy as np
 from samples import bools, f32, floats, integers, sample
 from unfreeze import ops
 from unfreeze.ops._scattering import combine_rows
-from unfreeze.ops._selecting import equal_rows, true_places
+from unfreeze.ops._selecting import equal_rows, range_width, true_places
 
 UFUNCS = {"add": np.add, "multiply": np.multiply, "max": np.maximum, "min": np.minimum, "set": lambda old, new: new}
 i64 = np.int64
@@ -56,6 +56,7 @@ sample(ops.unique, np.unique(x, True, True, True, 1), x, 1)
 sample(ops.setdiff, (f32([3, 1.5]), i64([0, 2])), f32([3, 2, 1.5]), f32([2, 7]), smooth=False)
 sample(ops.bincount, np.bincount, integers(9, low=0, high=5))
 sample(ops.bincount, f32([0, 4]), i64([1, 5, 1]), f32([1, 2, 3]), 2)
+sample(range_width, f32(2), f32(1), f32(3), smooth=False)
 sample(ops.histogram, i64([2, 1, 2]), f32([-1, 0, 1, 3, 9, np.nan]), 0, 3, 3)
 sample(ops.confusion_matrix, i64([[0, 0, 1], [0, 2, 0], [0, 0, 0]]), i64([1, 0, 1]), i64([1, 2, 1]))
 

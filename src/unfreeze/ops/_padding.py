@@ -52,8 +52,9 @@ def pad_constant(x: Tensor, before: Sizes, after: Sizes, value: Tensor) -> Tenso
         (max(-first, 0), max(-first, min(extent, extent + last), 0), first)
         for first, extent, last in zip(before.tolist(), x.shape, after.tolist(), strict=True)
     ]
-    source = [slice(start, stop) for start, stop, _ in kept]
-    result[(*(slice(start + shift, stop + shift) for start, stop, shift in kept), ...)] = x[(*source, ...)]
+    source: Any = (*(slice(start, stop) for start, stop, _ in kept), ...)
+    target: Any = (*(slice(start + shift, stop + shift) for start, stop, shift in kept), ...)
+    result[target] = x[source]
     return result
 
 

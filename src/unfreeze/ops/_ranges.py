@@ -15,7 +15,7 @@ from unfreeze.core.types import TensorType, normalize_axis
 from unfreeze.core.variable import rank
 from unfreeze.ops._arithmetic import maximum
 from unfreeze.ops._coordinates import along, ravel, scalar, wide
-from unfreeze.ops._creation import cast, iota, size, zero_of, zeros_like
+from unfreeze.ops._creation import cast, iota, size, zero_of
 from unfreeze.ops._logic import equal, where
 from unfreeze.ops._reductions import max
 from unfreeze.ops._shapes import broadcast_to, expand_dims
@@ -71,7 +71,7 @@ def range_length(start: Real, stop: Real, step: Real) -> Tensor:
 def arange(start: Real, stop: Real | None = None, step: Real = 1) -> Tensor:
     """`start`, `start + step`, ... up to but not including `stop`, in their dtype. One argument is the `stop`."""
     if stop is None:
-        start, stop = zeros_like(start), start
+        start, stop = zero_of(start.dtype), start
     steps = iota(range_length(start, stop, step))
     if not dtypes.is_float(start.dtype):
         return start + cast(steps, start.dtype) * step

@@ -129,7 +129,7 @@ def split_by_sizes(x: Tensor, sizes: Sizes, count: int, axis: int) -> tuple[Tens
     for length in lengths:
         for known in length._type.contents or ():
             assumptions.require_at_least(known, 0, "the size of each part")
-    for total in sum(lengths)._type.contents or ():
+    for total in sum(lengths[1:], lengths[0])._type.contents or ():
         assumptions.require_equal(total, x._type.shape[axis], "the sum of the sizes and the size of the axis")
     parts, start = [], 0
     for length in lengths:

@@ -18,6 +18,7 @@ from unfreeze.ops._creation import cast, iota, shape, size, zero_of
 from unfreeze.ops._indexing import check_indices, concatenate, take
 from unfreeze.ops._logic import equal, not_equal
 from unfreeze.ops._ranges import ones
+from unfreeze.ops._rules import broadcast
 from unfreeze.ops._scattering import count_of, segment_reduce
 from unfreeze.ops._shapes import check_shape, moveaxis, reshape
 
@@ -135,12 +136,21 @@ def bincount(x: Indices, weights: Number | None = None, length: Indices | None =
     return segment_reduce(weights, check_indices(minimum(x, length), iota(length + 1)), length + 1)[:-1]
 
 
+@primitive(broadcast)
+def range_width(low: Real, high: Real) -> Tensor:
+    """`high - low`, or an error if that is negative or not finite."""
+    width = high - low
+    if not (np.isfinite(width) & (high >= low)).all():
+        raise OpError(f"expected a finite range with low <= high, got {low} and {high}")
+    return width
+
+
 @composite()
 def histogram(x: Real, low: Real, high: Real, bins: Indices) -> Tensor:
     """The int64 counts in `bins` equal bins from `low` to `high`. Outliers count at the ends, and NaN nowhere."""
     x, low, high = (cast(item, dtypes.FLOAT64) for item in (x, low, high))
     bins = scalar(bins, "bins")
-    places = cast((x - low) * cast(bins, dtypes.FLOAT64) / (high - low), dtypes.INT64)
+    places = cast((x - low) * cast(bins, dtypes.FLOAT64) / range_width(low, high), dtypes.INT64)
     return bincount(minimum(maximum(places, 0), bins - 1), cast(equal(x, x), dtypes.INT64), bins)
 
 

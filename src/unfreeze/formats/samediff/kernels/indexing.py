@@ -55,8 +55,8 @@ def gather_nd(x: Variable, indices: Variable) -> Any:
 @kernel("embedding_lookup")
 def embedding_lookup(first: Variable, second: Variable, *others: Variable) -> Any:
     """Of several tables, each is one row."""
-    *tables, indices = first, second, *others
-    return ops.take(ops.stack(tables) if others else first, as_indices(indices))
+    inputs = [first, second, *others]
+    return ops.take(ops.stack(inputs[:-1]) if others else first, as_indices(inputs[-1]))
 
 
 def _divided(x: Any, y: Any) -> Any:
