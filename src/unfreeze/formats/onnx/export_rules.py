@@ -237,8 +237,8 @@ _register_softmax("log_softmax", "LogSoftmax")
 
 
 @rule("gelu")
-def _gelu(target: Target, x: Variable) -> Any:
-    return target.emit("Gelu", x) if target.opset >= 20 else None
+def _gelu(target: Target, x: Variable, approximate: str) -> Any:
+    return target.emit("Gelu", x) if approximate in ("none", False) and target.opset >= 20 else None
 
 
 @rule("layer_norm")

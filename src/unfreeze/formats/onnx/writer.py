@@ -22,6 +22,7 @@ from unfreeze.core.types import TensorType
 from unfreeze.core.variable import Attributes, Node, Operands, Trace, Variable, map_operands
 from unfreeze.core.walk import leaves, nodes_between
 from unfreeze.formats.onnx.export_rules import RULES
+from unfreeze.formats.saving import replacing
 
 DEFAULT_OPSET, DEFAULT_IR_VERSION = 21, 10
 _OLDEST_WRITTEN_OPSET = 11
@@ -201,3 +202,9 @@ def serialize(graph: GraphData, outputs: Sequence[Variable], path: Path) -> byte
     except onnx.shape_inference.InferenceError as error:
         raise ModelFileError(f"{refusal}: ONNX does not accept the graph: {error}") from None
     return bytes(model.SerializeToString())
+
+
+def write(graph: GraphData, outputs: Sequence[Variable], path: Path) -> None:
+    content = serialize(graph, outputs, path)
+    with replacing(path) as file:
+        file.write(content)

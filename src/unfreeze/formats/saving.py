@@ -1,0 +1,63 @@
+"""Chooses a writer by a file's extension, and replaces files so that they are never half written."""
+
+from __future__ import annotations
+
+import importlib
+import inspect
+import os
+import secrets
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, BinaryIO
+
+from unfreeze.core.errors import ModelFileError
+from unfreeze.core.graph import GraphData
+from unfreeze.core.variable import Variable
+
+WRITERS = {
+    ".onnx": "onnx.writer:write",
+}
+"""Each is `(graph, outputs, path, **options)`, in a module of `formats` that is imported when it is first used."""
+
+
+def as_path(path: str | os.PathLike[str]) -> Path:
+    if not isinstance(path, str | os.PathLike):
+        raise ModelFileError(f"expected the path of a model file, got {type(path).__name__}")
+    return Path(path)
+
+
+def save(graph: GraphData, outputs: Sequence[Variable], path: str | os.PathLike[str], **options: Any) -> None:
+    """An option that is None is left to the writer."""
+    path = as_path(path)
+    refusal, extension = f"cannot save {str(path)!r}", path.suffix.lower()
+    if extension not in WRITERS:
+        raise ModelFileError(f"{refusal}: expected the extension {' or '.join(WRITERS)}")
+    if not outputs:
+        raise ModelFileError(f"{refusal}: expected at least one output")
+    module, function = WRITERS[extension].split(":")
+    writer = getattr(importlib.import_module(f"{__package__}.{module}"), function)
+    options = {name: value for name, value in options.items() if value is not None}
+    if foreign := sorted(options.keys() - inspect.signature(writer).parameters.keys()):
+        raise ModelFileError(f"{refusal}: {extension} files have no option {' or '.join(foreign)}")
+    writer(graph, outputs, path, **options)
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[BinaryIO]:
+    """A file to write to. `path` is either as it was or complete, whenever the process stops.
+
+    Arrays that are mapped from the old file keep their values.
+    """
+    partial = path.with_name(f".{secrets.token_hex(8)}.partial")
+    try:
+        try:
+            with partial.open("xb") as file:
+                yield file
+                file.flush()
+                os.fsync(file.fileno())
+            partial.replace(path)
+        finally:
+            partial.unlink(missing_ok=True)
+    except OSError as error:
+        raise ModelFileError(f"cannot save {str(path)!r}: {error.strerror}") from error
