@@ -90,6 +90,7 @@ sample(ops.rotate_left, np.int8([-127, 3, -64, -127, 24, -64]), np.int8([-127]),
 sample(ops.rotate_right, np.uint32([2**31 + 1, 3]), np.uint32([3]), np.uint32([1, 32]))
 sample(ops.bitwise_count, np.int16([0, 3, 16]), np.int16([0, 7, -1]))
 sample(ops.bitcast, np.int32([0x3F800000, -(2**31)]), f32([1, -0.0]), dtype="int32")
+sample(ops.bitcast, np.uint16([0x3C00]), np.float16([1]), dtype="uint16")
 sample(ops.bitcast, np.uint8([2, 1]), np.array(258, np.uint16), dtype="uint8")
 sample(ops.bitcast, np.uint16([258]), np.uint8([[2, 1]]), dtype="uint16")
 

@@ -10,7 +10,7 @@ from unfreeze.core import assumptions, dtypes
 from unfreeze.core.dtypes import DType
 from unfreeze.core.errors import OpError
 from unfreeze.core.op import composite, no_gradient, primitive
-from unfreeze.core.schema import DTypeLike, Integer, Number, Role, Tensor
+from unfreeze.core.schema import DTypeLike, Integer, Role, Tensor
 from unfreeze.core.types import TensorType
 from unfreeze.ops._creation import cast
 from unfreeze.ops._rules import broadcast, same
@@ -80,8 +80,9 @@ def bitwise_count(x: Integer) -> Tensor:
 
 
 def _bitcast_type(x: TensorType, dtype: DType) -> TensorType:
-    if dtypes.kind(dtype) not in "iufc":
-        raise OpError(f"expected a number dtype, got {dtype}")
+    for side in (x.dtype, dtype):  # not left to the role, under which narrow floats would arrive as float32
+        if dtypes.kind(side) not in "iufc":
+            raise OpError(f"expected number dtypes, got {side}")
     if dtype.itemsize < x.dtype.itemsize:
         return TensorType(dtype, (*x.shape, x.dtype.itemsize // dtype.itemsize))
     if dtype.itemsize == x.dtype.itemsize:
@@ -92,6 +93,6 @@ def _bitcast_type(x: TensorType, dtype: DType) -> TensorType:
 
 
 @primitive(_bitcast_type, no_gradient)
-def bitcast(x: Number, dtype: DTypeLike) -> Tensor:
+def bitcast(x: Tensor, dtype: DTypeLike) -> Tensor:
     """The same bytes as another dtype. A narrower one adds a last axis, and a wider one uses the last axis up."""
     return np.ascontiguousarray(x).reshape(-1).view(dtype).reshape(_bitcast_type(TensorType.of(x), dtype).static_shape)

@@ -17,8 +17,8 @@ __all__ = ["check", "check_numerics"]
 def check(x: Tensor, condition: Mask, message: str = "") -> Tensor:
     """`x` as it is, or an `OpError` unless all of `condition` holds. Only runs that need the result check it."""
     if not condition.all():
-        place = f" at index {tuple(np.argwhere(~condition)[0].tolist())}" if condition.ndim else ""
-        raise OpError(f"{message or 'expected the condition to hold'}; it fails{place}")
+        place = f"; it fails at index {tuple(np.argwhere(~condition)[0].tolist())}" if condition.ndim else ""
+        raise OpError(f"{message or 'expected the condition to hold'}{place}")
     return x
 
 

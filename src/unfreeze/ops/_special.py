@@ -102,7 +102,7 @@ def igamma_derivative(a: Float, x: Float, order: int) -> Tensor:
     """A derivative of `igamma` by `a`."""
     a, x = a.astype(np.float64), x.astype(np.float64)
 
-    def smaller_tail(at: Array) -> Array:  # the other is near 1, where differences drown
+    def smaller_tail(at: Array) -> Any:  # the other is near 1, where differences drown
         return np.where(x < a, _scipy().gammainc(at, x), -_scipy().gammaincc(at, x))
 
     return _differences(smaller_tail, a, _shape_step(a, x / a), order)
@@ -135,7 +135,7 @@ def betainc_derivative(a: Float, b: Float, x: Float, by_a: int, by_b: int) -> Te
     a, b, x = (item.astype(np.float64) for item in (a, b, x))
     mean = a / (a + b)
 
-    def smaller_tail(p: Array, q: Array) -> Array:
+    def smaller_tail(p: Array, q: Array) -> Any:
         return np.where(x < mean, _scipy().betainc(p, q, x), -_scipy().betaincc(p, q, x))
 
     def along_b(p: Array) -> Array:
