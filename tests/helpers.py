@@ -3,7 +3,7 @@ import onnx
 import onnxruntime
 
 ENGINES = ("reference", "compiled")
-_TOLERANCES = {2: 1e-2, 4: 2e-5, 8: 1e-10}
+_TOLERANCES = {1: 1e-2, 2: 1e-2, 4: 2e-5, 8: 1e-10}
 
 
 def assert_matches(got, want, tolerance=None):

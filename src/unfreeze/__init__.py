@@ -1,9 +1,12 @@
 """Opens a model file as a graph that you can run, differentiate, edit, fine-tune and save.
 
-The names here, and those in `ops`, `init`, `losses`, `optim` and `nd4j`, are the public interface. All else may change.
+The names here, and those in `ops`, `init`, `losses`, `optim`, `onnx` and `nd4j`, are the public interface.
+All else may change.
 """
 
+import importlib
 import sys
+from typing import TYPE_CHECKING
 
 from unfreeze import nd4j, ops
 from unfreeze._version import __version__
@@ -39,6 +42,16 @@ from unfreeze.train.trainer import History, Trainer
 sys.modules[f"{__name__}.losses"], sys.modules[f"{__name__}.optim"] = losses, optim
 sys.modules[f"{__name__}.init"] = init
 del sys
+
+if TYPE_CHECKING:
+    from unfreeze import onnx as onnx
+else:
+
+    def __getattr__(name: str) -> object:
+        if name == "onnx":  # on first use, as it imports the onnx package
+            return importlib.import_module(f"{__name__}.onnx")
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
 
 __all__ = [
     "EngineError",

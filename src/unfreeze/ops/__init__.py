@@ -81,6 +81,9 @@ from unfreeze.ops._losses import (
     binary_cross_entropy, binary_cross_entropy_with_logits, cosine_distance_loss, cross_entropy, hinge_loss,
     huber_loss, l1_loss, l2_penalty, mse_loss, pairwise_mse_loss, poisson_loss, soft_cross_entropy,
 )
+from unfreeze.ops._narrowing import (
+    narrow_cast,
+)
 from unfreeze.ops._normalization import (
     batch_norm, batch_statistics, group_norm, layer_norm, local_response_norm, rms_norm, standardize,
 )
@@ -173,15 +176,15 @@ __all__ = [
     "log_sigmoid", "log_softmax", "logical_and", "logical_not", "logical_or", "logical_xor", "logsumexp", "lp_pool",
     "lstm", "lstm_cell", "lstsq", "lu", "make_list", "make_optional", "matmul", "max", "max_pool",
     "max_pool_with_indices", "max_unpool", "maximum", "mean", "meshgrid", "min", "minimum", "mish", "mod", "moments",
-    "moveaxis", "mse_loss", "multi_head_attention", "multiply", "negative", "non_max_suppression", "nonzero", "norm",
-    "not_equal", "nth_element", "number_to_string", "one_hot", "ones", "ones_like", "optional_has_value",
-    "optional_value", "pad", "pairwise_mse_loss", "percentile", "pinv", "poisson_loss", "polygamma", "power", "prelu",
-    "prod", "qr", "random_bernoulli", "random_binomial", "random_categorical", "random_crop", "random_exponential",
-    "random_gamma", "random_integers", "random_log_normal", "random_normal", "random_poisson", "random_seed",
-    "random_shuffle", "random_truncated_normal", "random_uniform", "rational_tanh", "real", "reciprocal",
-    "rectified_tanh", "regex_full_match", "relu", "relu6", "repeat", "reshape", "resize", "reverse_sequence", "rfft",
-    "right_shift", "rms_norm", "rnn", "rnn_cell", "roi_align", "roll", "rotary_embedding", "rotate_left",
-    "rotate_right", "round", "round_straight_through", "rsqrt", "scan", "scatter", "scatter_add",
+    "moveaxis", "mse_loss", "multi_head_attention", "multiply", "narrow_cast", "negative", "non_max_suppression",
+    "nonzero", "norm", "not_equal", "nth_element", "number_to_string", "one_hot", "ones", "ones_like",
+    "optional_has_value", "optional_value", "pad", "pairwise_mse_loss", "percentile", "pinv", "poisson_loss",
+    "polygamma", "power", "prelu", "prod", "qr", "random_bernoulli", "random_binomial", "random_categorical",
+    "random_crop", "random_exponential", "random_gamma", "random_integers", "random_log_normal", "random_normal",
+    "random_poisson", "random_seed", "random_shuffle", "random_truncated_normal", "random_uniform", "rational_tanh",
+    "real", "reciprocal", "rectified_tanh", "regex_full_match", "relu", "relu6", "repeat", "reshape", "resize",
+    "reverse_sequence", "rfft", "right_shift", "rms_norm", "rnn", "rnn_cell", "roi_align", "roll", "rotary_embedding",
+    "rotate_left", "rotate_right", "round", "round_straight_through", "rsqrt", "scan", "scatter", "scatter_add",
     "scatter_along_axis", "scatter_nd", "searchsorted", "segment_reduce", "selu", "sequence_mask", "set_diagonal",
     "setdiff", "shape", "sigmoid", "sign", "silu", "sin", "sinh", "size", "slice", "slogdet", "soft_cross_entropy",
     "softmax", "softplus", "softsign", "solve", "sort", "space_to_batch", "space_to_depth", "split", "sqrt", "sqrtm",

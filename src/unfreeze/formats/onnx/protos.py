@@ -15,6 +15,10 @@ def opsets_of(entries: Iterable[onnx.OperatorSetIdProto]) -> dict[str, int]:
     return {domain_of(entry): entry.version for entry in sorted(entries, key=lambda entry: entry.version)}
 
 
+def is_constant(node: onnx.NodeProto) -> bool:
+    return node.op_type == "Constant" and not domain_of(node)
+
+
 def qualified(node: onnx.NodeProto) -> str:
     return f"{node.domain}.{node.op_type}" if domain_of(node) else str(node.op_type)
 

@@ -17,15 +17,35 @@ from unfreeze.core import dtypes
 from unfreeze.core.assumptions import UndecidedError
 from unfreeze.core.errors import ModelFileError, UnsupportedOpError
 from unfreeze.core.graph import GraphData
-from unfreeze.core.variable import Variable
-from unfreeze.formats.onnx import functions, protos, tensors
+from unfreeze.core.variable import Variable, wrapped_seed
+from unfreeze.formats.onnx import functions, hoisting, protos, tensors
 from unfreeze.formats.onnx.import_rules import lookup
 from unfreeze.formats.onnx.provenance import ImportedNode, NodeState, Origin
-from unfreeze.formats.onnx.translation import SEED_INPUT, Scope, is_constant
+from unfreeze.formats.onnx.translation import SEED_INPUT, Scope
+
+_STREAM_DISTANCE = 0xA0761D6478BD642F
 
 
 def read(path: Path) -> GraphData:
     return _Reader(_parse(path), path).read()
+
+
+def read_model(model: onnx.ModelProto) -> GraphData:
+    own = onnx.ModelProto()
+    own.CopyFrom(model)
+    return _Reader(own, None).read()
+
+
+def unsupported_nodes(model: onnx.ModelProto) -> list[onnx.NodeProto]:
+    scope = Scope.of(model, GraphData(), None)
+    return [
+        node
+        for node in scope.reachable(model.graph.node)
+        if not protos.is_constant(node)
+        and lookup(protos.domain_of(node), node.op_type) is None
+        and scope.local_function(node) is None
+        and not functions.has_body(scope.schema(node))
+    ]
 
 
 def translate_deferred(payload: bytes, operands: list[Variable]) -> list[Variable]:
@@ -35,7 +55,7 @@ def translate_deferred(payload: bytes, operands: list[Variable]) -> list[Variabl
     scope.values.update(zip((info.name for info in model.graph.input), operands, strict=True))
     if SEED_INPUT in scope.values:
         streams = itertools.count()
-        scope = replace(scope, seed=lambda seed: operands[-1] + next(streams))
+        scope = replace(scope, seed=lambda seed: operands[-1] + wrapped_seed(next(streams) * _STREAM_DISTANCE))
     return [result for result in scope.translate_now(model.graph.node[0]) if result is not None]
 
 
@@ -82,7 +102,7 @@ class _Reader:
             raise UnsupportedOpError(f"{where}: {error}", (op,)) from None
         except UndecidedError:
             raise UnsupportedOpError(f"{where}: expected an input whose rank the file declares", (op,)) from None
-        except (ValueError, TypeError, OSError) as error:
+        except (ValueError, TypeError, LookupError, OSError) as error:
             raise ModelFileError(f"{where}: {error}") from error
 
     def read(self) -> GraphData:
@@ -93,6 +113,13 @@ class _Reader:
             with self._blaming(f"initializer {name!r}"):
                 scope.values[name] = stored = graph.add_stored(name, "constant", scope.files.array(tensor))
             self._weights_are_initializers |= dtypes.is_float(stored.dtype)
+        with self._blaming("the tensors of a sub-graph"):
+            hoisted = list(hoisting.hoist(source, scope.files))
+        self._weights_are_initializers |= any(x.node_name is None and dtypes.is_float(x.array.dtype) for x in hoisted)
+        for name, array, node_name in hoisted:
+            scope.values[name] = stored = graph.add_stored(name, "constant", array)
+            if node_name is not None:
+                self._note_constant(stored, node_name)
         defaults = set(scope.values)  # an initializer that is listed as an input too stays feedable
         for info in source.input:
             if info.name not in defaults:
@@ -100,7 +127,7 @@ class _Reader:
                     scope.values[info.name] = graph.add_placeholder(info.name, tensors.type_of(info.type))
         for node in protos.in_running_order(source.node):
             with self._blaming(protos.label(node), protos.qualified(node)), graph.naming_nodes(node.name):
-                (self._add_constant if is_constant(node) else self._add)(node)
+                (self._add_constant if protos.is_constant(node) else self._add)(node)
         with self._blaming("the outputs"):
             graph.outputs = [scope.value(info.name) for info in source.output]
         graph.reserved_names, graph.relies_on_ranks = (), True
@@ -113,7 +140,7 @@ class _Reader:
             model.graph.ClearField(field)
         model.ClearField("training_info")
         return Origin(
-            opset=self._scope.opsets.get("", onnx.defs.onnx_opset_version()),
+            opset=self._scope.opset(""),
             opsets=dict(self._scope.opsets),
             ir_version=model.ir_version,
             name=model.graph.name,
@@ -123,25 +150,8 @@ class _Reader:
             constant_nodes=self._constant_nodes,
         )
 
-    def _unsupported(self) -> Iterator[onnx.NodeProto]:
-        scope = self._scope
-        pending, called = [self._model.graph.node], set()
-        while pending:
-            for node in protos.all_nodes(pending.pop()):
-                domain = protos.domain_of(node)
-                if (function := scope.local_function(node)) is not None:
-                    if (key := (domain, node.op_type, node.overload)) not in called:
-                        called.add(key)
-                        pending.append(function.node)
-                elif not (
-                    is_constant(node)
-                    or lookup(domain, node.op_type)
-                    or functions.has_body(functions.schema_of(domain, node.op_type, scope.opset(domain)))
-                ):
-                    yield node
-
     def _require_support(self) -> None:
-        if missing := list(self._unsupported()):
+        if missing := unsupported_nodes(self._model):
             counts = Counter(map(protos.qualified, missing))
             first = {protos.qualified(node): node for node in reversed(missing)}
             lines = "".join(
@@ -158,10 +168,14 @@ class _Reader:
     def _add_constant(self, node: onnx.NodeProto) -> None:
         if len(node.output) != 1:
             raise ValueError(f"expected one output, got {len(node.output)}")
-        array = self._scope.constant(node)
-        variable = self._scope.values[node.output[0]] = self._graph.add_stored(node.output[0], "constant", array)
-        self._constant_nodes[variable] = node.name
-        if self._weights_are_initializers or array.size <= 1:  # some exporters write their weights as Constant nodes
+        name = node.output[0]
+        self._scope.values[name] = stored = self._graph.add_stored(name, "constant", self._scope.constant(node))
+        self._note_constant(stored, node.name)
+
+    def _note_constant(self, variable: Variable, node_name: str) -> None:
+        self._constant_nodes[variable] = node_name
+        # Some exporters write their weights as Constant nodes.
+        if self._weights_are_initializers or variable.value.size <= 1:
             self._graph.literals.add(variable)
 
     def _add(self, node: onnx.NodeProto) -> None:

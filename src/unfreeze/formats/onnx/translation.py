@@ -22,7 +22,7 @@ from unfreeze.core.types import TensorType
 from unfreeze.core.variable import Variable, open_body
 from unfreeze.formats.constants import NotConstantError
 from unfreeze.formats.deferred import Recipe, deferred_node
-from unfreeze.formats.onnx import functions, protos, tensors
+from unfreeze.formats.onnx import functions, legacy, protos, tensors
 from unfreeze.formats.onnx.import_rules import USER_RULES, Source, lookup
 
 SEED_INPUT = "<seed>"
@@ -30,6 +30,7 @@ SEED_INPUT = "<seed>"
 
 _CONSTANT_DTYPES = {"float": "float32", "int": "int64", "string": "object"}
 _DEEPEST_CALL = 64
+_SEED_MIXER = 0x2545F4914F6CDD1D
 _signature = functools.cache(inspect.signature)
 
 
@@ -57,7 +58,7 @@ class Scope:
         return body if isinstance(body, GraphData) and body.serial > self.graph.serial else self.graph
 
     def opset(self, domain: str) -> int:
-        return self.opsets.get(domain, 1)
+        return self.opsets.get(domain, 1 if domain else onnx.defs.onnx_opset_version())
 
     def value(self, name: str) -> Variable:
         if (variable := self.values.get(name)) is None:
@@ -71,7 +72,29 @@ class Scope:
         return [self.value(name) if name and self.values.get(name, True) is not None else None for name in node.input]
 
     def local_function(self, node: onnx.NodeProto) -> onnx.FunctionProto | None:
-        return self.functions.get((protos.domain_of(node), node.op_type, node.overload))
+        key = protos.domain_of(node), node.op_type
+        return None if key in USER_RULES else self.functions.get((*key, node.overload))
+
+    def reachable(self, nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:
+        """These nodes, and those of the sub-graphs and local functions that they use."""
+        pending, called = [nodes], set()
+        while pending:
+            for node in protos.all_nodes(pending.pop()):
+                yield node
+                if (function := self.local_function(node)) is not None and id(function) not in called:
+                    called.add(id(function))
+                    pending.append(function.node)
+
+    def draws(self, nodes: Iterable[onnx.NodeProto]) -> bool:
+        schemas = (self.schema(node) for node in self.reachable(nodes))
+        return any(schema is not None and "seed" in schema.attributes for schema in schemas)
+
+    def schema(self, node: onnx.NodeProto) -> onnx.defs.OpSchema | None:
+        return functions.schema_of(domain := protos.domain_of(node), node.op_type, self.opset(domain))
+
+    def in_iteration(self, index: Variable) -> Scope:
+        """A scope whose random numbers differ from those of other iterations."""
+        return replace(self, seed=lambda seed: self.seed(seed) * _SEED_MIXER + index)
 
     def run(self, graph: onnx.GraphProto, arguments: Sequence[Variable] = ()) -> list[Variable]:
         """Translates a sub-graph into the current trace, and gives its outputs."""
@@ -104,10 +127,11 @@ class Scope:
         if not any(node.output):
             raise ValueError("expected an output")
         domain, inputs = protos.domain_of(node), self.inputs(node)
-        function, results = self.local_function(node), NotImplemented
-        if is_constant(node):
+        function = self.local_function(node)
+        results: Any = NotImplemented
+        if protos.is_constant(node):
             results = self.trace.literal(self.constant(node))
-        elif function is None or (domain, node.op_type) in USER_RULES:
+        elif function is None:
             results = self._apply_rule(node, inputs)
         if results is NotImplemented:
             results = self._call(function or functions.standard_body(node, self.opset(domain), inputs), node, inputs)
@@ -126,10 +150,21 @@ class Scope:
             return NotImplemented
         attributes = {attribute.name: self.files.attribute(attribute) for attribute in node.attribute}
         source = Source(self, domain, node.op_type, attributes, node.output)
+        if (domain, node.op_type) not in USER_RULES:
+            self._require_inputs(node, inputs)
+            if not domain and source.opset < legacy.FIRST_MODERN_OPSET:
+                inputs = legacy.upgrade(source, inputs)
         results = rule(source, *_fitted(rule, inputs))
         if source.unread and results is not NotImplemented:
             raise NotImplementedError(f"the attributes {sorted(source.unread)} are not supported")
         return results
+
+    def _require_inputs(self, node: onnx.NodeProto, inputs: Sequence[Variable | None]) -> None:
+        if None in inputs and (schema := self.schema(node)) is not None and schema.inputs:
+            for place, item in enumerate(inputs):
+                formal = schema.inputs[min(place, len(schema.inputs) - 1)]
+                if item is None and formal.option.name != "Optional":
+                    raise ValueError(f"expected a value for the input {formal.name!r}, got an empty name")
 
     def _call(
         self, function: onnx.FunctionProto, node: onnx.NodeProto, inputs: Sequence[Variable | None]
@@ -165,33 +200,24 @@ class Scope:
         if (types := _result_types(model, operands)) is None:
             return None
         values = list(operands.values())
-        if any(map(self._draws, protos.all_nodes([node]))):
+        if self.draws([node]):
             model.graph.input.add(name=SEED_INPUT)
             seeds = {item.name: self.files.attribute(item) for item in node.attribute if item.name == "seed"}
             values.append(Source(self, "", node.op_type, seeds, ()).seed())
         results = iter(deferred_node(values, recipe=Recipe("onnx", model.SerializeToString(), (), types)))
         return [next(results) if name else None for name in node.output]
 
-    def _draws(self, node: onnx.NodeProto) -> bool:
-        domain = protos.domain_of(node)
-        schema = functions.schema_of(domain, node.op_type, self.opset(domain))
-        return schema is not None and "seed" in schema.attributes
-
     def _model_of(self, node: onnx.NodeProto, operands: Mapping[str, Variable]) -> onnx.ModelProto:
         model = onnx.ModelProto(ir_version=onnx.IR_VERSION)
         model.opset_import.extend(onnx.helper.make_opsetid(*entry) for entry in self.opsets.items())
-        if any(map(self.local_function, protos.all_nodes([node]))):
-            model.functions.extend(self.functions.values())
+        called = {id(function): function for function in map(self.local_function, self.reachable([node])) if function}
+        model.functions.extend(called.values())
         model.graph.node.append(node)
         model.graph.node[0].input[:] = [name if name in operands else "" for name in node.input]
         model.graph.node[0].domain = protos.domain_of(node)
         model.graph.input.extend(onnx.ValueInfoProto(name=name) for name in operands)
         model.graph.output.extend(onnx.ValueInfoProto(name=name) for name in node.output if name)
         return model
-
-
-def is_constant(node: onnx.NodeProto) -> bool:
-    return node.op_type == "Constant" and not protos.domain_of(node)
 
 
 def _fitted(rule: Callable[..., Any], inputs: Iterable[Variable | None]) -> list[Variable | None]:

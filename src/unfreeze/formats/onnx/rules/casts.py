@@ -4,13 +4,56 @@ from __future__ import annotations
 
 from typing import Any
 
+import numpy as np
+
 from unfreeze import ops
+from unfreeze.core import dtypes
+from unfreeze.core.dtypes import DType
 from unfreeze.core.variable import Variable
-from unfreeze.formats.onnx.import_rules import Source, rule
-from unfreeze.formats.onnx.tensors import dtype_of
+from unfreeze.formats.onnx.import_rules import Source, as_dtype, rule
+from unfreeze.formats.onnx.tensors import bits_of, dtype_of
 
 
 @rule("Cast")
 def _cast(node: Source, x: Variable) -> Any:
-    node.ignore("saturate", "round_mode")  # they concern 8-bit floats only
-    return ops.cast(x, dtype_of(node.require("to")))
+    return _converted(node, x, dtype_of(node.require("to")))
+
+
+@rule("CastLike")
+def _cast_like(node: Source, x: Variable, like: Variable) -> Any:
+    return _converted(node, x, like.dtype)
+
+
+def _converted(node: Source, x: Variable, dtype: DType) -> Any:
+    saturate, round_mode, kind = bool(node.get("saturate", 1)), node.get("round_mode", "up"), dtypes.kind(dtype)
+    if x.dtype == dtype:
+        return x
+    if x.dtype == dtypes.STRING:
+        x = ops.string_to_number(x, dtype if kind in "iu" and bits_of(dtype) >= 8 else "float64")
+    if dtypes.is_float(x.dtype) and x.dtype.itemsize == 1:  # NumPy cannot convert between all of the narrow types
+        x = ops.cast(x, "float32")
+    elif bits_of(x.dtype) < 8 or (x.dtype == dtypes.BOOL and kind == "T"):
+        x = ops.cast(x, "int32")
+    if kind == "T":
+        return ops.number_to_string(x)
+    if kind == "f" and dtype.itemsize == 1:
+        x = x if dtypes.is_float(x.dtype) else ops.cast(x, "float64")
+        if dtype.name.endswith("fnuz") and node.opset < 24:
+            x = ops.where(ops.isinf(x), np.nan, x)
+        return ops.narrow_cast(x, dtype, saturate, round_mode)
+    if bits_of(dtype) < 8:  # what is out of range wraps around, even from a float
+        x = as_dtype(x, "int64")
+    return as_dtype(x, dtype)
+
+
+@rule("BitCast")
+def _bit_cast(node: Source, x: Variable) -> Any:
+    dtype = dtype_of(node.require("to"))
+    if dtypes.STRING in (x.dtype, dtype) or bits_of(x.dtype) != bits_of(dtype):
+        raise ValueError(f"expected two dtypes of numbers with the same width, got {x.dtype} and {dtype}")
+    x = ops.cast(x, "uint8") if x.dtype == dtypes.BOOL else x
+    if dtype == dtypes.BOOL:
+        return ops.cast(ops.bitcast(x, "uint8"), dtype)
+    if bits_of(dtype) < 8:  # the spare bits of each byte are not part of the value
+        x = ops.bitwise_and(ops.bitcast(x, "uint8"), 2 ** bits_of(dtype) - 1)
+    return ops.bitcast(x, dtype)

@@ -1,0 +1,66 @@
+"""Rounding to floats of eight bits or fewer."""
+
+from __future__ import annotations
+
+from typing import Any, Literal
+
+import numpy as np
+
+from unfreeze.core import dtypes
+from unfreeze.core.dtypes import DType
+from unfreeze.core.errors import OpError
+from unfreeze.core.op import composite
+from unfreeze.core.schema import DTypeLike, Float, Tensor
+from unfreeze.ops._arithmetic import abs
+from unfreeze.ops._creation import cast
+from unfreeze.ops._logic import where
+
+__all__ = ["narrow_cast"]
+
+_LINEAR = ("identity", "reshape", "transpose", "expand_dims", "squeeze", "add")
+
+
+def _unrounded(g: Tensor, dtype: DType) -> Tensor:
+    """The cotangent of a narrow float as it was before it was rounded to that dtype, in which most would be zero."""
+    node = g._node
+    if node is not None and node.op.name == "cast":
+        return cast(node.inputs[0], dtype)
+    if node is not None and node.op.name in _LINEAR:
+        operands = [_unrounded(item, dtype) if item.dtype == g.dtype else item for item in node.operands]
+        return node.op(*operands, **node.attributes)
+    return cast(g, dtype)
+
+
+def _straight_through(g: Tensor, out: Tensor, x: Tensor, **attributes: Any) -> Tensor:
+    return _unrounded(g, x.dtype)
+
+
+def _clamped(x: Tensor, low: float, high: float) -> Tensor:
+    return where(x < low, low, where(x > high, high, x))
+
+
+@composite(_straight_through)
+def narrow_cast(
+    x: Float, dtype: DTypeLike, saturate: bool = True, powers: Literal["up", "down", "nearest"] = "up"
+) -> Tensor:
+    """`x` rounded to a float of eight bits or fewer, with the gradient of `x` itself.
+
+    What is out of range becomes the largest value, or without `saturate` an infinity or NaN where `dtype` has one.
+    `powers` is the way to round to `float8_e8m0fnu`, which holds only positive powers of two.
+    """
+    import ml_dtypes
+
+    if not dtypes.is_float(dtype) or dtype.itemsize != 1:
+        raise OpError(f"expected a float dtype of eight bits or fewer, got {dtype}")
+    limits = ml_dtypes.finfo(dtype)
+    high = float(limits.max)
+    if dtype.name != "float8_e8m0fnu":
+        wide = cast(x, "float32") if dtypes.is_narrow_float(x.dtype) else x
+        return cast(_clamped(wide, -high, high) if saturate else wide, dtype)
+    magnitude, low = abs(cast(x, "float64")), float(limits.tiny)
+    inside = _clamped(magnitude, low, high)
+    near = cast(cast(inside, dtype), "float64")
+    below = where(near > inside, near / 2, near)
+    rounds_up = inside > below if powers == "up" else inside >= 1.5 * below
+    power = below if powers == "down" else where(rounds_up, 2 * below, below)
+    return cast(power if saturate else where((magnitude < low) | (magnitude > high), np.nan, power), dtype)
