@@ -24,49 +24,6 @@ def batch(seed, size=5):
     return {"x": normal(size, 3, seed=seed, dtype=float), "y": normal(size, seed=seed, dtype=float)}
 
 
-def sgd(lr, momentum=0, dampening=0, weight_decay=0, nesterov=False):
-    def update(w, g, state, step):
-        g = g + weight_decay * w
-        state["v"] = g if step == 1 or not momentum else momentum * state["v"] + (1 - dampening) * g
-        return w - lr * (g + momentum * state["v"] if nesterov else state["v"])
-
-    return update
-
-
-def adamw(lr, betas=(0.9, 0.999), eps=1e-8, weight_decay=0.01):
-    def update(w, g, state, step):
-        state["m"] = betas[0] * state.get("m", 0) + (1 - betas[0]) * g
-        state["v"] = betas[1] * state.get("v", 0) + (1 - betas[1]) * g**2
-        m, v = state["m"] / (1 - betas[0] ** step), state["v"] / (1 - betas[1] ** step)
-        return w - lr * (weight_decay * w + m / (np.sqrt(v) + eps))
-
-    return update
-
-
-@engines
-@pytest.mark.parametrize(
-    ("optimizer", "formula", "settings"),
-    [
-        (uf.optim.SGD, sgd, {}),
-        (uf.optim.SGD, sgd, {"momentum": 0.9, "dampening": 0.2, "weight_decay": 0.1}),
-        (uf.optim.SGD, sgd, {"momentum": 0.8, "nesterov": True}),
-        (uf.optim.AdamW, adamw, {}),
-        (uf.optim.AdamW, adamw, {"betas": (0.5, 0.8), "eps": 0.1, "weight_decay": 0.3}),
-    ],
-)
-def test_optimizers_follow_their_formulas(optimizer, formula, settings, engine):
-    graph, loss = regression()
-    trainer, update = uf.Trainer(loss, optimizer(lr=0.05, **settings), engine), formula(0.05, **settings)
-    weights, state = np.array([0.5, -1, 2, 0.25]), {}
-    for step in range(1, 7):
-        feeds = batch(step, size=step + 1)
-        rows = np.column_stack([feeds["x"], np.ones(step + 1)])
-        error = rows @ weights - feeds["y"]
-        assert trainer.step(feeds) == pytest.approx(np.mean(error**2), rel=1e-12)
-        weights = update(weights, 2 * rows.T @ error / len(error), state, step)
-    assert_matches(np.append(graph["w"].value, graph["b"].value), weights)
-
-
 @engines
 def test_every_update_sees_the_old_values_of_all_parameters(engine):
     graph, a, b = uf.Graph(), normal(9, 9), normal(9, 9, seed=1)

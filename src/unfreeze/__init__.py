@@ -1,6 +1,6 @@
 """Opens a model file as a graph that you can run, differentiate, edit, fine-tune and save.
 
-The names here, and those in `ops`, `init`, `losses`, `optim`, `onnx` and `nd4j`, are the public interface.
+The names here, and those in `ops`, `init`, `losses`, `optim`, `schedules`, `onnx` and `nd4j`, are the public interface.
 All else may change.
 """
 
@@ -35,12 +35,12 @@ from unfreeze.core.errors import (
 from unfreeze.core.public_node import Node
 from unfreeze.core.variable import Variable
 from unfreeze.engine.summary import PlanSummary
-from unfreeze.train import losses, optim
+from unfreeze.train import losses, optim, schedules
 from unfreeze.train.trainer import History, Trainer
 
 # So that `from unfreeze.optim import AdamW` works as well as `unfreeze.optim.AdamW`.
 sys.modules[f"{__name__}.losses"], sys.modules[f"{__name__}.optim"] = losses, optim
-sys.modules[f"{__name__}.init"] = init
+sys.modules[f"{__name__}.init"], sys.modules[f"{__name__}.schedules"] = init, schedules
 del sys
 
 if TYPE_CHECKING:
@@ -89,4 +89,5 @@ __all__ = [
     "op",
     "ops",
     "optim",
+    "schedules",
 ]

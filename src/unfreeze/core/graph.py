@@ -16,6 +16,7 @@ from unfreeze.core.boxes import Box
 from unfreeze.core.dtypes import Array
 from unfreeze.core.errors import GraphError, UnknownVariableError
 from unfreeze.core.op import Op, type_of
+from unfreeze.core.training import TrainingConfig
 from unfreeze.core.types import TensorType
 from unfreeze.core.variable import (
     Attributes,
@@ -81,6 +82,8 @@ class GraphData(Trace):
         """Whether some nodes were chosen for the present ranks, by an importer or by autodiff."""
         self.origin: dict[str, Any] = {}
         """What a format wants to remember about the file, under the format's name."""
+        self.training: TrainingConfig | None = None
+        """That of the trainer which was made or used last, or else that of the file."""
         self.reserved_names: Collection[str] = ()
         self.run_counter: Variable | None = None
         """A placeholder that random ops read. Unless it is fed, it counts the runs."""

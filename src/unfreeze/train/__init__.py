@@ -1,1 +1,1 @@
-"""Training: the trainer, optimisers and losses."""
+"""Training: the trainer, optimisers, schedules and losses."""

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+import functools
+import operator
+from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 
@@ -13,47 +15,92 @@ from unfreeze.core import dtypes
 from unfreeze.core.dtypes import Array
 from unfreeze.core.errors import TrainingError
 from unfreeze.core.program import Program
+from unfreeze.core.training import TrainingConfig
 from unfreeze.core.types import TensorType
 from unfreeze.core.variable import Variable
 from unfreeze.engine.choice import Runner
 from unfreeze.train.optim import Optimizer
 
+ACCUMULATED = "accumulated"
+
+
+def step_numbers(config: TrainingConfig, optimizers: Iterable[Optimizer]) -> Array:
+    """The step's last input: whether this batch completes an update, and then the scalars of each optimiser."""
+    numbers: list[float] = [config.pending + 1 == config.accumulate]
+    for optimizer in optimizers:
+        numbers += optimizer._scalars(config.steps, config.epochs).values()
+    return np.array(numbers, np.float64)
+
 
 def prepare_step(
     feeds: Mapping[Variable, Array],
-    loss: Variable,
+    config: TrainingConfig,
     parameters: Sequence[Variable],
-    optimizer: Optimizer,
-    state: dict[tuple[Variable, str], Array],
+    groups: Mapping[Optimizer, Sequence[Variable]],
+    scalar_only: bool,
 ) -> Prepared:
-    """Takes the optimiser's scalars last. Gives the loss, whether it updated, and which gradients were finite."""
-    fed, graph, twins = cut_out(feeds, [loss])
-    if twins[loss].shape != ():
-        raise TrainingError(f"expected a scalar loss, got {twins[loss]!r}; reduce it with ops.mean")
-    present = {twins[item]: item for item in parameters if item in twins and item not in feeds}
-    gradients = backpropagate([(twins[loss], ops.ones_like(twins[loss]))], present)
-    if cut_off := [item.name for item in parameters if twins.get(item) not in gradients]:
+    """Takes `step_numbers` last. Gives the loss, whether it updated, and which parameters' gradients were finite."""
+    fed, graph, twins = cut_out(feeds, config.losses)
+    losses = [twins[loss] for loss in config.losses]
+    if scalar_only and losses[0].shape != ():
+        raise TrainingError(f"expected a scalar loss, got {losses[0]!r}; reduce it with ops.mean")
+    loss = _total([item if item.shape == () else ops.sum(item) for item in losses])
+    seed = -ops.ones_like(loss) if config.maximize else ops.ones_like(loss)
+    found = backpropagate([(loss, seed)], [twins[item] for item in parameters if item in twins and item not in feeds])
+    if cut_off := [item.name for item in parameters if twins.get(item) not in found]:
         raise TrainingError(
             f"the feeds cut the loss off from the parameters {cut_off}; freeze those, or do not feed past them"
         )
-
-    names = list(optimizer._scalars(1))
-    numbers = graph.add_placeholder(graph.fresh_name("optimizer"), TensorType(dtypes.FLOAT64, (len(names),)))
-    scalars = {
-        dtype: {name: ops.cast(numbers[position], dtype) for position, name in enumerate(names)}
-        for dtype in dict.fromkeys(item.dtype for item in parameters)
+    gradients = {item: found[twins[item]] for item in parameters}
+    state = {
+        item: {
+            slot: graph.add_stored(graph.fresh_name(f"{item.name}/{slot}"), "parameter", array)
+            for slot, array in config.state[item].items()
+        }
+        for item in parameters
     }
-    finite = ops.stack([ops.all(ops.isfinite(gradient)) for gradient in gradients.values()])
-    gate = ops.all(finite) & ops.isfinite(twins[loss])
+    shape = step_numbers(config, groups).shape
+    numbers = graph.add_placeholder(graph.fresh_name("optimizer"), TensorType(dtypes.FLOAT64, shape))
+    completes = numbers[0] > 0
+
     updates: dict[Variable, Variable] = {}
-    for weight, gradient in gradients.items():
-        slots = {}
-        for slot in optimizer._slots():
-            key = present[weight], slot
-            if key not in state:
-                state[key] = np.zeros_like(weight._array)
-            slots[slot] = graph.add_stored(graph.fresh_name(f"{weight.name}/{slot}"), "parameter", state[key])
-        new_weight, new_slots = optimizer._update(weight, gradient, slots, scalars[weight.dtype])
-        updates |= {weight: new_weight} | {slots[slot]: new for slot, new in new_slots.items()}
-    program = Program([*(twins[variable] for variable in fed), numbers], [twins[loss], gate, finite], updates, gate)
+    if config.accumulate > 1:
+        for item in parameters:
+            gradients[item] = state[item][ACCUMULATED] + gradients[item] / config.accumulate
+            updates[state[item][ACCUMULATED]] = ops.where(completes, 0, gradients[item])
+    finite = ops.stack([ops.all(ops.isfinite(gradient)) for gradient in gradients.values()])
+    gate = ops.all(finite) & ops.isfinite(loss)
+    gradients = _clipped(gradients, config)
+
+    first = 1
+    for optimizer, members in groups.items():
+        names = list(optimizer._scalars(0, 0))
+        scalars = {
+            dtype: {name: ops.cast(numbers[position], dtype) for position, name in enumerate(names, first)}
+            for dtype in dict.fromkeys(item.dtype for item in members)
+        }
+        first += len(names)
+        for item in members:
+            weight, slots = optimizer._update(twins[item], gradients[item], state[item], scalars[item.dtype])
+            for old, new in [(twins[item], weight), *((state[item][slot], value) for slot, value in slots.items())]:
+                updates[old] = ops.where(completes, new, old) if config.accumulate > 1 else new
+    program = Program([*(twins[variable] for variable in fed), numbers], [loss, gate, finite], updates, gate)
     return Prepared(fed, Runner(program))
+
+
+def _total(terms: Sequence[Variable]) -> Variable:
+    widest = max((term.dtype for term in terms), key=lambda dtype: dtype.itemsize)
+    return functools.reduce(operator.add, (term if term.dtype == widest else ops.cast(term, widest) for term in terms))
+
+
+def _clipped(gradients: dict[Variable, Variable], config: TrainingConfig) -> dict[Variable, Variable]:
+    if (limit := config.clip_value) is not None:
+        gradients = {item: ops.minimum(ops.maximum(gradient, -limit), limit) for item, gradient in gradients.items()}
+    if config.clip_norm is not None:
+        # In float64, as the squares of the very gradients that need clipping can overflow.
+        wide = [ops.cast(gradient, dtypes.FLOAT64) for gradient in gradients.values()]
+        norm = ops.sqrt(_total([ops.sum(gradient * gradient) for gradient in wide]))
+        factor = ops.minimum(config.clip_norm / (norm + 1e-6), 1)
+        factors = {dtype: ops.cast(factor, dtype) for dtype in dict.fromkeys(item.dtype for item in gradients)}
+        gradients = {item: gradient * factors[item.dtype] for item, gradient in gradients.items()}
+    return gradients

@@ -7,21 +7,24 @@ import threading
 import warnings
 from collections.abc import Iterable, Sized
 from dataclasses import dataclass, field
-
-import numpy as np
+from typing import Self
 
 from unfreeze.api.execution import Prepared, ProgramCache
 from unfreeze.api.feeds import Feeds, checked_feeds
+from unfreeze.api.graph import Graph
 from unfreeze.autodiff.reverse import reached_by_gradient
 from unfreeze.core import dtypes
 from unfreeze.core.dtypes import Array
 from unfreeze.core.errors import TrainingError, UntrainedParameterWarning
+from unfreeze.core.graph import GraphData
+from unfreeze.core.training import TrainingConfig
 from unfreeze.core.variable import Variable
 from unfreeze.engine.choice import Engine, require_engine
 from unfreeze.engine.summary import PlanSummary
+from unfreeze.train import setup
 from unfreeze.train.batches import as_batches
 from unfreeze.train.optim import Optimizer
-from unfreeze.train.step import prepare_step
+from unfreeze.train.step import prepare_step, step_numbers
 
 _NAMES_SHOWN = 8
 
@@ -46,17 +49,58 @@ class Trainer:
     """Trains every parameter of the loss's graph, in place.
 
     Those that get no gradient cause an `UntrainedParameterWarning`, are listed in `untrained`, and stay as they are.
+    `groups` maps patterns to another optimiser, or to the settings that differ. An update is made from the mean
+    gradient of `accumulate` batches, clipped by value and then by the norm over all parameters.
     """
 
-    def __init__(self, loss: Variable, optimizer: Optimizer, engine: Engine = "auto") -> None:
+    def __init__(
+        self,
+        loss: Variable,
+        optimizer: Optimizer,
+        engine: Engine = "auto",
+        *,
+        groups: setup.Groups | None = None,
+        clip_value: float | None = None,
+        clip_norm: float | None = None,
+        accumulate: int = 1,
+        maximize: bool = False,
+    ) -> None:
         if not (isinstance(loss, Variable) and dtypes.is_float(loss.dtype) and loss.shape in ((), None)):
             raise TrainingError(f"expected the loss to be a float variable of shape (), got {loss!r}")
         if not isinstance(optimizer, Optimizer):
             raise TrainingError(f"expected an optimiser such as unfreeze.optim.AdamW(), got {optimizer!r}")
+        graph = loss._graph
+        config = TrainingConfig(
+            optimizer._settings(),
+            [loss],
+            groups=setup.resolve_groups(graph, optimizer, groups) if groups else [],
+            maximize=maximize,
+            clip_value=clip_value,
+            clip_norm=clip_norm,
+            accumulate=accumulate,
+            mappings=graph.training.mappings if graph.training else {},
+        )
+        self._start(graph, config, engine, scalar_only=True)
+
+    @classmethod
+    def from_config(cls, graph: Graph, engine: Engine = "auto") -> Self:
+        """Goes on from where the graph's latest trainer is, or from the training config of its .ufz or .fb file."""
+        if not isinstance(graph, Graph):
+            raise TrainingError(f"expected a graph, got {type(graph).__name__}")
+        if graph._data.training is None:
+            raise TrainingError("the graph has no training config; make a Trainer(loss, optimizer) instead")
+        config = graph._data.training.within(set(graph.variables))
+        if config is None or not config.losses or not all(dtypes.is_float(loss.dtype) for loss in config.losses):
+            raise TrainingError("the training config has no float loss in the graph; make a Trainer(loss, optimizer)")
+        trainer = cls.__new__(cls)
+        trainer._start(graph._data, config, engine, scalar_only=False)
+        return trainer
+
+    def _start(self, graph: GraphData, config: TrainingConfig, engine: Engine, scalar_only: bool) -> None:
         require_engine(engine)
-        self._loss, self._optimizer, self._engine, self._graph = loss, optimizer, engine, loss._graph
+        self._graph, self._config, self._engine, self._scalar_only = graph, setup.checked(config), engine, scalar_only
         self._parameters = {variable: variable._array for variable in self._graph.of_kind("parameter")}
-        reached = reached_by_gradient(loss)
+        reached, loss_names = self._reached(), _listed(config.losses)
         self._trained = [variable for variable in self._parameters if variable in reached]
         if not self._trained:
             cause = (
@@ -64,19 +108,37 @@ class Trainer:
                 if self._parameters
                 else "the graph has no parameters"
             )
-            raise TrainingError(f"nothing to train for {loss.name!r}: {cause}; call graph.unfreeze() first")
+            raise TrainingError(f"nothing to train for {loss_names}: {cause}; call graph.unfreeze() first")
         if narrow := [variable for variable in self._trained if variable.dtype.itemsize < 4]:
             raise TrainingError(
                 f"expected float32 or float64 parameters, as updates vanish in float16: {_listed(narrow)}"
             )
         if self.untrained:
-            message = f"{loss.name!r} gives no gradient to {_listed(self.untrained)}, which will not be trained"
-            warnings.warn(message, UntrainedParameterWarning, stacklevel=2)
-        self._revision, self._steps = self._graph.revision, 0
-        self._rewirings = self._graph.rewirings
-        self._state: dict[tuple[Variable, str], Array] = {}
+            message = f"{loss_names} gives no gradient to {_listed(self.untrained)}, which will not be trained"
+            warnings.warn(message, UntrainedParameterWarning, stacklevel=3)
+        self._revision, self._rewirings = graph.revision, graph.rewirings
+        self._groups = setup.optimizers_of(config, self._trained)
+        self._config.state = setup.own_state(self._config, self._groups)
         self._programs = ProgramCache(self._graph)
         self._stepping = threading.Lock()
+        graph.training = self._config
+
+    def _reached(self) -> set[Variable]:
+        return {variable for loss in self._config.losses for variable in reached_by_gradient(loss)}
+
+    @property
+    def steps(self) -> int:
+        """The updates made so far."""
+        return self._config.steps
+
+    @property
+    def epochs(self) -> int:
+        """The epochs finished so far, which schedules by epoch follow."""
+        return self._config.epochs
+
+    def end_epoch(self) -> None:
+        """Counts an epoch. `fit` calls this; a loop of your own should too if a schedule goes by epoch."""
+        self._config.epochs += 1
 
     @property
     def untrained(self) -> list[Variable]:
@@ -87,11 +149,11 @@ class Trainer:
         if self._revision != self._graph.revision:
             if self._rewirings != self._graph.rewirings:
                 raise TrainingError("the graph was rewired after this trainer was made; make a new one")
-            if any(item._trace is not self._graph for item in (self._loss, *self._parameters)):
+            if any(item._trace is not self._graph for item in (*self._config.losses, *self._parameters)):
                 raise TrainingError("the loss or a parameter was removed after this trainer was made; make a new one")
             now = {variable: variable._array for variable in self._graph.of_kind("parameter")}
             changed = [item for item in self._parameters if now.get(item) is not self._parameters[item]]
-            reached = reached_by_gradient(self._loss)
+            reached = self._reached()
             if changed := changed + [item for item in now if item not in self._parameters and item in reached]:
                 raise TrainingError(
                     f"{_listed(changed)} were frozen or unfrozen after this trainer was made; make a new one"
@@ -102,21 +164,23 @@ class Trainer:
         self._require_same_parameters()
         arrays = checked_feeds(self._graph, feeds)
         prepared = self._programs.get(
-            (), arrays, lambda: prepare_step(arrays, self._loss, self._trained, self._optimizer, self._state)
+            (), arrays, lambda: prepare_step(arrays, self._config, self._trained, self._groups, self._scalar_only)
         )
-        scalars = np.array(list(self._optimizer._scalars(self._steps + 1).values()), np.float64)
-        return prepared, [*prepared.inputs(arrays), scalars]
+        return prepared, [*prepared.inputs(arrays), step_numbers(self._config, self._groups)]
 
     def step(self, feeds: Feeds) -> float:
-        """Makes one update, and returns the loss from before it. Raises instead if it or a gradient is not finite."""
+        """Learns from one batch, and returns the loss from before. Raises instead if it or a gradient is not finite."""
         with self._stepping:
             prepared, inputs = self._prepare(feeds)
             loss, updated, finite = prepared.runner(inputs, self._engine)
             if not updated:
                 bad = [variable for variable, is_finite in zip(self._trained, finite, strict=True) if not is_finite]
                 culprits = f" and the gradients of {_listed(bad)} are not finite" if bad else ""
-                raise TrainingError(f"step {self._steps + 1} made no update: the loss is {float(loss)}{culprits}")
-            self._steps += 1
+                raise TrainingError(f"step {self.steps + 1} made no update: the loss is {float(loss)}{culprits}")
+            config = self._graph.training = self._config
+            config.pending += 1
+            if config.pending == config.accumulate:
+                config.steps, config.pending = config.steps + 1, 0
             self._graph.parameters_changed()
             return float(loss)
 
@@ -137,11 +201,12 @@ class Trainer:
         """Steps through `data`, `epochs` times.
 
         `data` is an iterable of feeds, or one mapping of arrays with an example in each row, which is shuffled by
-        `seed` and cut into batches of `batch_size` (32 by default). By default, a terminal shows a progress bar.
+        `seed` and the count of epochs, and cut into batches of `batch_size` (32 by default). By default, a terminal
+        shows a progress bar.
         """
         from tqdm.auto import tqdm
 
-        batches, history = as_batches(data, epochs, batch_size, seed), History()
+        batches, history = as_batches(data, epochs, batch_size, seed, self.epochs), History()
         total = epochs * len(batches) if isinstance(batches, Sized) else None
         with tqdm(total=total, unit="step", disable=None if progress is None else not progress) as bar:
             for epoch in range(1, epochs + 1):
@@ -154,4 +219,5 @@ class Trainer:
                 if len(history.step_losses) == first:
                     raise TrainingError(f"expected at least one batch in epoch {epoch}, got none")
                 history.epoch_losses.append(statistics.fmean(history.step_losses[first:]))
+                self.end_epoch()
         return history

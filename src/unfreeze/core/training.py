@@ -1,0 +1,48 @@
+"""How a graph is being trained, as plain data that file formats read and write."""
+
+from __future__ import annotations
+
+from collections.abc import Container
+from dataclasses import dataclass, field, replace
+from typing import Any, TypeAlias
+
+from unfreeze.core.dtypes import Array
+from unfreeze.core.variable import Variable
+
+Settings: TypeAlias = dict[str, Any]
+"""An optimiser or schedule as JSON: its class under "type", and its arguments. Those left out have their defaults.
+
+For example `{"type": "Adam", "variant": "samediff", "lr": {"type": "Exponential", "start": 0.1, "gamma": 0.9}}`.
+"""
+
+
+@dataclass
+class TrainingConfig:
+    """A trainer writes to its config as it goes, so the counters and the state are always current."""
+
+    optimizer: Settings
+    losses: list[Variable]
+    """What is minimised is the sum of all their elements."""
+    groups: list[tuple[list[Variable], Settings]] = field(default_factory=list)
+    """Parameters that have another optimiser."""
+    maximize: bool = False
+    clip_value: float | None = None
+    clip_norm: float | None = None
+    accumulate: int = 1
+    steps: int = 0
+    """Updates made so far."""
+    epochs: int = 0
+    pending: int = 0
+    """Batches whose gradients wait in the slot "accumulated" for the next update."""
+    state: dict[Variable, dict[str, Array]] = field(default_factory=dict)
+    """Each parameter's slots, which its optimiser names. They have its shape and dtype. Empty means a fresh start."""
+    mappings: dict[str, list[str]] = field(default_factory=dict)
+    """The names of the placeholders that take "features", "labels", "feature_masks" and "label_masks"."""
+
+    def within(self, variables: Container[Variable]) -> TrainingConfig | None:
+        """What applies to a part of the graph, which is nothing if a loss is missing from it. Arrays are shared."""
+        if not all(loss in variables for loss in self.losses):
+            return None
+        groups = [([item for item in members if item in variables], settings) for members, settings in self.groups]
+        state = {item: slots for item, slots in self.state.items() if item in variables and item.kind == "parameter"}
+        return replace(self, groups=[group for group in groups if group[0]], state=state)
