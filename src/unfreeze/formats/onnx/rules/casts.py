@@ -41,8 +41,9 @@ def _converted(node: Source, x: Variable, dtype: DType) -> Any:
         if dtype.name.endswith("fnuz") and node.opset < 24:
             x = ops.where(ops.isinf(x), np.nan, x)
         return ops.narrow_cast(x, dtype, saturate, round_mode)
-    if bits_of(dtype) < 8:  # what is out of range wraps around, even from a float
-        x = as_dtype(x, "int64")
+    if bits_of(dtype) < 8 and dtypes.is_float(x.dtype):  # out of range is undefined, and the onnx package gives 0
+        low, high = dtypes.integer_limits(dtype)
+        x = ops.where((x > low - 1) & (x < high + 1), x, 0)
     return as_dtype(x, dtype)
 
 
