@@ -73,7 +73,7 @@ def _translate(recipe: Recipe, types: Sequence[TensorType], constants: dict[int,
     return body
 
 
-@functools.lru_cache(maxsize=256)
+@functools.lru_cache(maxsize=2048)
 def _translate_for_arrays(
     recipe: Recipe, types: tuple[TensorType, ...], static: tuple[tuple[int, tuple[Any, ...]], ...]
 ) -> Body | tuple[int, ...]:

@@ -10,7 +10,6 @@ from dataclasses import replace
 from pathlib import Path
 
 import onnx
-from google.protobuf.message import DecodeError
 
 from unfreeze import ops
 from unfreeze.core import dtypes
@@ -18,7 +17,7 @@ from unfreeze.core.assumptions import UndecidedError
 from unfreeze.core.errors import ModelFileError, UnsupportedOpError
 from unfreeze.core.graph import GraphData
 from unfreeze.core.variable import Variable, wrapped_seed
-from unfreeze.formats.onnx import functions, hoisting, protos, tensors
+from unfreeze.formats.onnx import functions, hoisting, parsing, protos, tensors
 from unfreeze.formats.onnx.import_rules import lookup
 from unfreeze.formats.onnx.provenance import ImportedNode, NodeState, Origin
 from unfreeze.formats.onnx.translation import SEED_INPUT, Scope
@@ -27,13 +26,14 @@ _STREAM_DISTANCE = 0xA0761D6478BD642F
 
 
 def read(path: Path) -> GraphData:
-    return _Reader(_parse(path), path).read()
+    model, raw = parsing.parse(path)
+    return _Reader(model, path).read(raw)
 
 
 def read_model(model: onnx.ModelProto) -> GraphData:
     own = onnx.ModelProto()
     own.CopyFrom(model)
-    return _Reader(own, None).read()
+    return _Reader(own, None).read({})
 
 
 def unsupported_nodes(model: onnx.ModelProto) -> list[onnx.NodeProto]:
@@ -59,29 +59,6 @@ def translate_deferred(payload: bytes, operands: list[Variable]) -> list[Variabl
     return [result for result in scope.translate_now(model.graph.node[0]) if result is not None]
 
 
-def _parse(path: Path) -> onnx.ModelProto:
-    try:
-        content = path.read_bytes()
-    except (OSError, ValueError) as error:
-        raise ModelFileError(
-            f"cannot read {str(path)!r}: {getattr(error, 'strerror', error)}; expected a model file"
-        ) from error
-    try:
-        model = onnx.ModelProto.FromString(content)
-        if model.HasField("graph") and model.opset_import:
-            return model
-    except DecodeError:
-        pass
-    found = (
-        "a Git LFS pointer"
-        if content.startswith(b"version https://git-lfs")
-        else "another format, or a damaged or cut-off file"
-    )
-    raise ModelFileError(
-        f"cannot read {str(path)!r}: expected an ONNX model, found {found if content else 'an empty file'}"
-    )
-
-
 class _Reader:
     """Takes `model` over, and empties it."""
 
@@ -105,13 +82,15 @@ class _Reader:
         except (ValueError, TypeError, LookupError, OSError) as error:
             raise ModelFileError(f"{where}: {error}") from error
 
-    def read(self) -> GraphData:
+    def read(self, raw: dict[int, dtypes.Array]) -> GraphData:
+        """`raw` holds the bytes that were kept out of the initializers."""
         source, graph, scope = self._model.graph, self._graph, self._scope
         self._require_support()
         graph.reserved_names = {name for node in source.node for name in node.output}
-        for name, tensor in tensors.initializers(source):
+        for place, (name, tensor) in enumerate(tensors.initializers(source)):
             with self._blaming(f"initializer {name!r}"):
-                scope.values[name] = stored = graph.add_stored(name, "constant", scope.files.array(tensor))
+                array = scope.files.array(tensor, raw.pop(place, None))
+                scope.values[name] = stored = graph.add_stored(name, "constant", array)
             self._weights_are_initializers |= dtypes.is_float(stored.dtype)
         with self._blaming("the tensors of a sub-graph"):
             hoisted = list(hoisting.hoist(source, scope.files))
@@ -181,8 +160,8 @@ class _Reader:
     def _add(self, node: onnx.NodeProto) -> None:
         graph, scope = self._graph, self._scope
         first, inputs = len(graph.nodes), tuple(scope.inputs(node))
-        captured = {name: scope.value(name) for name in protos.captured_names(node)}
         outputs = scope.translate(node)
+        captured = {name: scope.value(name) for name in protos.captured_names(node)}
         unnamed = {variable for added in graph.nodes[first:] for variable in added.outputs}
         for place, (name, result) in enumerate(zip(node.output, outputs, strict=True)):
             if result is not None:

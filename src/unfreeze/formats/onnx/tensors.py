@@ -96,7 +96,8 @@ class DataFiles:
             return _text(value)
         return self.array(value) if isinstance(value, onnx.TensorProto | onnx.SparseTensorProto) else value
 
-    def array(self, tensor: onnx.TensorProto | onnx.SparseTensorProto) -> Array:
+    def array(self, tensor: onnx.TensorProto | onnx.SparseTensorProto, raw: Array | None = None) -> Array:
+        """`raw` stands for the tensor's `raw_data`."""
         shape = tuple(tensor.dims)
         if any(extent < 0 for extent in shape):
             raise ValueError(f"expected sizes that are not negative, got {list(shape)}")
@@ -105,12 +106,16 @@ class DataFiles:
         dtype = dtype_of(tensor.data_type)
         if dtype == dtypes.STRING:
             return np.array([_text(item) for item in tensor.string_data], object).reshape(shape)
+        nbytes = -(-math.prod(shape) * bits_of(dtype) // 8)
         if tensor.data_location == onnx.TensorProto.EXTERNAL:
-            content = self._external(tensor, -(-math.prod(shape) * bits_of(dtype) // 8))
+            raw = self._external(tensor, nbytes)
+        if raw is not None:
+            if raw.size != nbytes:
+                raise ValueError(f"expected {nbytes} bytes for {dtype} of shape {shape}, got {raw.size}")
             if bits_of(dtype) >= 8:
                 stored = dtype if np.little_endian else dtype.newbyteorder("<")
-                return np.require(content.view(stored), dtype, ("C", "A")).reshape(shape)
-            tensor = onnx.TensorProto(data_type=tensor.data_type, dims=shape, raw_data=content.tobytes())
+                return np.require(raw.view(stored), dtype, ("C", "A")).reshape(shape)
+            tensor = onnx.TensorProto(data_type=tensor.data_type, dims=shape, raw_data=raw.tobytes())
         return np.require(onnx.numpy_helper.to_array(tensor), dtype, ("C", "A"))
 
     def _external(self, tensor: onnx.TensorProto, nbytes: int) -> Array:
