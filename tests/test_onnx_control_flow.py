@@ -36,7 +36,8 @@ NESTED = """g (int64 n, float[3, 2] x) => (float[3, 2] y) { go = Constant<value 
         d = Identity(c)  one = Constant<value_int = 1>()  early = Less(i, one)
         w = If(early) <then_branch = t () => (float[3, 2] r) { r = Mul(v, x) },
                        else_branch = e () => (float[3, 2] r) <float[2] k = {2, 3}> { r = Mul(v, k) }> }> }"""
-RANKS = """g (float[a, b] x) => (float y) { s = Shape<start = 1>(x)  one = Constant<value_ints = [1]>()  c = Equal(s, one)
+RANKS = """g (float[a, b] x) => (float y) { s = Shape<start = 1>(x)
+    one = Constant<value_ints = [1]>()  c = Equal(s, one)
     z = If(c) <then_branch = t () => (r) { r = Squeeze(x, one) }, else_branch = e () => (r) { r = Identity(x) }>
     p = Softmax<axis = 0>(z)  q = Transpose(p)  r2 = MatMul(q, z)  y = ReduceSum<keepdims = 0>(r2) }"""
 GUARDED = """g (bool c, float[3, 2] x) => (float[a, b] y) {
@@ -51,12 +52,14 @@ BATCHED_SCAN = """g (int64[2] n, float[2, 3] h, float[2, 4, 3] x) => (float[2, 3
     y, all = Scan<num_scan_inputs = 1, directions = [1],
         body = b (float[3] v, float[3] p) => (float[3] w, float[3] s) { t = Tanh(v)  w = Add(t, p)  s = Mul(w, p) }
     >(n, h, x) }"""
-PIECES = """g (float[n, 2] x) => (float[m, 2] y, float z) { two = Constant<value_int = 2>()  zero = Constant<value_int = 0>()
+PIECES = """g (float[n, 2] x) => (float[m, 2] y, float z) {
+    two = Constant<value_int = 2>()  zero = Constant<value_int = 0>()
     last = Constant<value_int = -1>()  parts = SplitToSequence(x, two)
     bent = SequenceMap<body = b (float[k, 2] p) => (float[k, 2] q) { q = Tanh(p) }>(parts)
     more = SequenceInsert(bent, x, zero)  y = ConcatFromSequence<axis = 0>(more)
     head = SequenceAt(parts, zero)  tail = SequenceAt(parts, last)  a = Size(head)  b = Size(tail)
-    gap = Sub(a, b)  z = Cast<to = 1>(gap) }"""
+    same = Equal(a, b)  z = If(same) <then_branch = t () => (r) { r = Constant<value_float = 1.0>() },
+                                      else_branch = e () => (r) { r = Constant<value_float = 2.0>() }> }"""
 FED_AXES = """g (float[3, 2] x, int64[1] axes, int64[1] steps) => (float y) {
     from = Constant<value_ints = [0]>()  to = Constant<value_ints = [9]>()  part = Slice(x, from, to, axes, steps)
     sums = ReduceSum(part, axes)  turned = Transpose(sums)  p = MatMul(turned, sums)  y = ReduceMax<keepdims = 0>(p) }"""

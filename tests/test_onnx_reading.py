@@ -30,7 +30,12 @@ def f32(values):
 
 COLUMNS = f32([[1.2, 2.4, 4, 6, 5.6, 4.8], [1.8, 3.2, 5, 7, 6.4, 5.4]]).T[None, None]
 PITFALLS = {
-    "an empty name is no bound": (13, 'l = Constant<value_float = 0.0>() y = Clip(x, l, "")', [-2, 0.5, 3], [0, 0.5, 3]),
+    "an empty name is no bound": (
+        13,
+        'l = Constant<value_float = 0.0>() y = Clip(x, l, "")',
+        [-2, 0.5, 3],
+        [0, 0.5, 3],
+    ),
     "nor is it a lower one": (13, 'h = Constant<value_float = 1.0>() y = Clip(x, "", h)', [-2, 0.5, 3], [-2, 0.5, 1]),
     "unequal pads": (
         13,
@@ -241,3 +246,17 @@ def test_the_backend_runs_models_and_nodes():
 def test_onnx_is_imported_only_when_it_is_used():
     code = "import sys, unfreeze; assert 'onnx' not in sys.modules; assert unfreeze.onnx.supports_device('CPU')"
     assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0
+
+
+def test_any_damage_is_reported_as_a_bad_file(tmp_path):
+    text = "g (float[2] x) => (float[2] y) { t = Mul(x, w)  y = Softmax<axis = 0>(t) }"
+    whole = (path := write_onnx(tmp_path / "a.onnx", text, w=f32([1, 2]))).read_bytes()
+    refused = 0
+    for place in range(len(whole)):
+        for damaged in (whole[:place], *(whole[:place] + byte + whole[place + 1 :] for byte in (b"\x01", b"\xff"))):
+            path.write_bytes(damaged)
+            try:
+                uf.load(path)
+            except uf.ModelFileError:
+                refused += 1
+    assert refused > 2 * len(whole)

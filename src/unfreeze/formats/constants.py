@@ -7,6 +7,7 @@ from typing import Any
 from unfreeze.core.dtypes import Array
 from unfreeze.core.program import Program
 from unfreeze.core.variable import Variable
+from unfreeze.core.walk import nodes_between
 from unfreeze.engine.reference import Interpreter
 
 
@@ -41,17 +42,30 @@ def constant_array(operand: Variable) -> Array:
 
     Raises NotConstantError if it depends on a feed or a parameter.
     """
-    given, operand = operand, operand._graph.captured_from(operand)
-    program = Program((), [operand])
-    if operand._type.contents is not None and operand._type.contents_array().dtype != object:
-        array = operand._type.contents_array()
-    elif all(variable.kind == "constant" for variable in program.stored):
-        (array,) = Interpreter(program)([])
-    else:
-        raise NotConstantError(given)
+    if (array := _evaluate(operand)) is None:
+        raise NotConstantError(operand)
     for variable in value_sources(operand):
         variable._graph.baked.add(variable)
     return array
+
+
+def _from_type(variable: Variable) -> Array | None:
+    contents = variable._type.contents
+    return variable._type.contents_array() if contents is not None and all(type(x) is int for x in contents) else None
+
+
+def _evaluate(operand: Variable) -> Array | None:
+    operand = operand._graph.captured_from(operand)
+    if (array := _from_type(operand)) is not None:
+        return array
+    nodes = nodes_between((), [operand])
+    known = {item: array for node in nodes for item in node.outputs if (array := _from_type(item)) is not None}
+    for leaf in Program(list(known), [operand]).stored:
+        if leaf.kind != "constant":
+            if leaf._graph.captured_from(leaf) is leaf or (array := _evaluate(leaf)) is None:
+                return None
+            known[leaf] = array
+    return Interpreter(Program(list(known), [operand]))(list(known.values()))[0]
 
 
 def constant_list(operand: Variable | None) -> Any:

@@ -12,7 +12,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from unfreeze.core import assumptions, dtypes
+from unfreeze.core import assumptions, dtypes, sizes
 from unfreeze.core.boxes import Box
 from unfreeze.core.errors import OpError
 from unfreeze.core.op import composite, no_gradient, primitive
@@ -174,8 +174,17 @@ def list_put(items: TensorList, indices: Indices, new: TensorList, *, add: bool 
     return items.holding(slots)
 
 
+def _own_size(size: sizes.Size) -> sizes.Size:
+    """A size without a name may differ from item to item, so two items must not be taken to share it."""
+    try:
+        return assumptions.unknown() if sizes.public_size(size) is None else size
+    except assumptions.DataDependentSizeError:  # a plan only ever holds lists whose items agree
+        return size
+
+
 def _sole_item_type(items: TensorType, like: TensorType | None) -> TensorType:
     item = _item_of(items)
+    item = replace(item, sizes=item.sizes and tuple(map(_own_size, item.sizes)))
     return item if like is None else like if like.containers else TensorType(item.dtype, like.sizes)
 
 
@@ -251,13 +260,13 @@ def _require_tensors(items: TensorType) -> TensorType:
 
 
 def _list_stack_type(items: TensorType, like: TensorType | None) -> TensorType:
-    sizes = _require_tensors(items).sizes if like is None else like.sizes
-    return TensorType(items.dtype, None if sizes is None else (assumptions.unknown(), *sizes))
+    inner = _require_tensors(items).sizes if like is None else like.sizes
+    return TensorType(items.dtype, None if inner is None else (assumptions.unknown(), *inner))
 
 
 @primitive(_list_stack_type, lambda g, out, items, like: list_unstack(g))
 def list_stack(items: TensorList, like: Template | None = None) -> Tensor:
-    """The items along a new first axis. If `like` gives their shape, empty slots are zeros and the list may be empty."""
+    """The items along a new first axis. With `like` for their shape, empty slots are zeros and there may be none."""
     parts = _written(items, like)
     shapes = {part.shape for part in (*parts, *([] if like is None else [like]))}
     if len(shapes) != 1:

@@ -52,7 +52,7 @@ def narrow_cast(
 
     if not dtypes.is_float(dtype) or dtype.itemsize != 1:
         raise OpError(f"expected a float dtype of eight bits or fewer, got {dtype}")
-    limits = ml_dtypes.finfo(dtype)
+    limits = ml_dtypes.finfo(dtype)  # type: ignore[no-untyped-call]
     high = float(limits.max)
     if dtype.name != "float8_e8m0fnu":
         wide = cast(x, "float32") if dtypes.is_narrow_float(x.dtype) else x

@@ -21,7 +21,8 @@ _FIXED_WIDTHS = {1: 8, 5: 4}
 
 def parse(path: Path) -> tuple[onnx.ModelProto, dict[int, Array]]:
     """The model without the `raw_data` of its initializers, and those bytes by the place of their initializer."""
-    model, raw = onnx.ModelProto(), {}
+    model = onnx.ModelProto()
+    raw: dict[int, Array] = {}
     try:
         with path.open("rb") as file:
             head = file.read(32)
@@ -41,7 +42,9 @@ def parse(path: Path) -> tuple[onnx.ModelProto, dict[int, Array]]:
         return model, raw
     is_pointer = head.startswith(b"version https://git-lfs")
     found = "a Git LFS pointer" if is_pointer else "another format, or a damaged or cut-off file"
-    raise ModelFileError(f"cannot read {str(path)!r}: expected an ONNX model, found {found if head else 'an empty file'}")
+    raise ModelFileError(
+        f"cannot read {str(path)!r}: expected an ONNX model, found {found if head else 'an empty file'}"
+    )
 
 
 def _read_graph(file: BinaryIO, end: int, graph: onnx.GraphProto) -> dict[int, Array]:

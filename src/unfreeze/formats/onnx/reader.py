@@ -130,7 +130,9 @@ class _Reader:
         )
 
     def _require_support(self) -> None:
-        if missing := unsupported_nodes(self._model):
+        with self._blaming("the names of its ops"):
+            missing = unsupported_nodes(self._model)
+        if missing:
             counts = Counter(map(protos.qualified, missing))
             first = {protos.qualified(node): node for node in reversed(missing)}
             lines = "".join(

@@ -163,7 +163,7 @@ class Scope:
         if None in inputs and (schema := self.schema(node)) is not None and schema.inputs:
             for place, item in enumerate(inputs):
                 formal = schema.inputs[min(place, len(schema.inputs) - 1)]
-                if item is None and formal.option.name != "Optional":
+                if item is None and formal.option != onnx.defs.OpSchema.FormalParameterOption.Optional:
                     raise ValueError(f"expected a value for the input {formal.name!r}, got an empty name")
 
     def _call(
