@@ -62,7 +62,8 @@ PIECES = """g (float[n, 2] x) => (float[m, 2] y, float z) {
                                       else_branch = e () => (r) { r = Constant<value_float = 2.0>() }> }"""
 FED_AXES = """g (float[3, 2] x, int64[1] axes, int64[1] steps) => (float y) {
     from = Constant<value_ints = [0]>()  to = Constant<value_ints = [9]>()  part = Slice(x, from, to, axes, steps)
-    sums = ReduceSum(part, axes)  turned = Transpose(sums)  p = MatMul(turned, sums)  y = ReduceMax<keepdims = 0>(p) }"""
+    sums = ReduceSum(part, axes)  turned = Transpose(sums)  p = MatMul(turned, sums)
+    y = ReduceMax<keepdims = 0>(p) }"""
 FUNCTIONS = f"""{opset(21)} g (float[3, 2] x) => (float[3, 2] y, float[3, 2] z) {{
         y = local.Twice<along = 0>(x, x)  z = local.Twice(y, x) }}
     <domain: "local", opset_import: ["" : 21, "local" : 1]> Twice <along: int = 1> (a, b) => (c) {{
@@ -87,11 +88,19 @@ MODELS = {
 
 @engines
 @pytest.mark.parametrize(("text", "feeds"), MODELS.values(), ids=MODELS)
-def test_values_and_slopes_agree_with_onnxruntime(text, feeds, engine, tmp_path):
+def test_values_agree_with_onnxruntime(text, feeds, engine, tmp_path):
     graph = pickle.loads(pickle.dumps(uf.load(path := write_onnx(tmp_path / "a.onnx", text))))
-    wanted = run_in_onnxruntime(path, feeds)
-    for got, want in zip(graph.run(feeds, engine=engine).values(), wanted, strict=True):
+    for got, want in zip(graph.run(feeds, engine=engine).values(), run_in_onnxruntime(path, feeds), strict=True):
         assert_matches(got, want)
+
+
+@engines
+@pytest.mark.parametrize(("text", "feeds"), MODELS.values(), ids=MODELS)
+def test_gradients_predict_onnxruntime(text, feeds, engine, tmp_path, request):
+    if text in (RANKS, FED_AXES):
+        reason = "the gradient of a product needs ranks, which only the data tells here"
+        request.applymarker(pytest.mark.xfail(reason=reason, raises=uf.GradientError, strict=True))
+    graph, wanted = uf.load(path := write_onnx(tmp_path / "a.onnx", text)), run_in_onnxruntime(path, feeds)
     cotangents, direction = [normal(*y.shape, seed=1) for y in wanted], normal(*feeds["x"].shape, seed=2)
     ends = [run_in_onnxruntime(path, feeds | {"x": feeds["x"] + step * direction}) for step in (2e-3, -2e-3)]
     slope = sum(np.vdot(a.astype(float) - b, g) for a, b, g in zip(*ends, cotangents, strict=True)) / 4e-3

@@ -118,6 +118,12 @@ def test_running_statistics_are_not_weights():
     assert graph.gradients({"x": normal(4, 3)}, "y", "bias")["bias"].tolist() == [4, 4, 4]
 
 
+def test_scales_are_not_weights_even_where_the_rank_is_unknown():
+    graph = opened('t = Mul(x, w) y = Resize(t, "", scales)', w=f32([2, 3]), scales=f32([1, 2]))
+    assert [weight.name for weight in graph.unfreeze()] == ["w"]
+    assert graph.gradients({"x": [[1, 10]]}, "y", "w")["w"].tolist() == [2, 20]
+
+
 @pytest.mark.parametrize("indices", [[1, 5], [[0, 1], [1, 2]]], ids=["flat", "coordinates"])
 def test_a_sparse_initializer_becomes_dense(indices):
     proto = model("g (float[2, 3] x) => (y) { y = Add(x, w) }")

@@ -200,12 +200,21 @@ class Scope:
         if (types := _result_types(model, operands)) is None:
             return None
         values = list(operands.values())
+        self._bake_settings(node)
         if self.draws([node]):
             model.graph.input.add(name=SEED_INPUT)
             seeds = {item.name: self.files.attribute(item) for item in node.attribute if item.name == "seed"}
             values.append(Source(self, "", node.op_type, seeds, ()).seed())
         results = iter(deferred_node(values, recipe=Recipe("onnx", model.SerializeToString(), (), types)))
         return [next(results) if name else None for name in node.output]
+
+    def _bake_settings(self, node: onnx.NodeProto) -> None:
+        """Keeps floats such as the scales of a Resize from being taken for weights, as translating it would have."""
+        formals = schema.inputs if (schema := self.schema(node)) is not None else []
+        for formal, operand in zip(formals, self.inputs(node), strict=False):
+            is_setting = formal.differentiation_category == onnx.defs.OpSchema.DifferentiationCategory.NonDifferentiable
+            if is_setting and operand is not None and operand.kind == "constant" and dtypes.is_float(operand.dtype):
+                operand._graph.baked.add(operand)
 
     def _model_of(self, node: onnx.NodeProto, operands: Mapping[str, Variable]) -> onnx.ModelProto:
         model = onnx.ModelProto(ir_version=onnx.IR_VERSION)
