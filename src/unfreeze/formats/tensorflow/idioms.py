@@ -1,0 +1,69 @@
+"""What the rules of several families have in common."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeVar
+
+from unfreeze import ops
+from unfreeze.autodiff import reverse
+from unfreeze.core import dtypes
+from unfreeze.core.errors import OpError
+from unfreeze.core.variable import Variable
+from unfreeze.formats.tensorflow.source import Source, rule
+
+Meaning = TypeVar("Meaning")
+
+
+def plain_rules(**functions: Callable[..., Any]) -> None:
+    """Registers ops that have no attributes, each as a function of its inputs."""
+
+    def register(op_type: str, function: Callable[..., Any]) -> None:
+        rule(op_type)(lambda node, *inputs: function(*inputs))
+
+    for op_type, function in functions.items():
+        register(op_type, function)
+
+
+def choice(node: Source, name: str, meanings: Mapping[str, Meaning], default: str | None = None) -> Meaning:
+    """The meaning of an attribute that is one of a few words."""
+    word = node.require(name) if default is None else node.get(name, default)
+    if word not in meanings:
+        raise OpError(f"expected {name} to be one of {list(meanings)}, got {word!r}")
+    return meanings[word]
+
+
+def as_dtype(x: Any, dtype: Any) -> Any:
+    return x if x.dtype == dtypes.as_dtype(dtype) else ops.cast(x, dtype)
+
+
+def as_scalar(x: Variable) -> Any:
+    """Old graphs give a vector of one element for a scalar."""
+    return x if x.shape == () else ops.reshape(x, ())
+
+
+def int64(x: Variable) -> Any:
+    return as_dtype(x, dtypes.INT64)
+
+
+def conjugate(x: Variable) -> Any:
+    return ops.conj(x) if x.dtype.kind == "c" else x
+
+
+def adjoint(x: Variable, wanted: bool = True) -> Any:
+    return conjugate(ops.moveaxis(x, -1, -2)) if wanted else x
+
+
+def pull_back(function: Callable[..., Any], inputs: Sequence[Variable], cotangent: Variable) -> list[Variable]:
+    """The gradients of `function`, from which TensorFlow's ops for gradients are derived."""
+    stand_ins = [ops.identity(item) for item in inputs]
+    result = function(*stand_ins)
+    found = reverse.backpropagate([(result, as_dtype(cotangent, result.dtype))], stand_ins, stand_ins)
+    return [found[item] if item in found else ops.zeros_like(item) for item in stand_ins]
+
+
+def sparse(dense: Variable, present: Variable) -> tuple[Any, Any, Any]:
+    """The indices, values and least shape of a sparse matrix whose rows are filled from the left."""
+    indices = ops.argwhere(present)
+    width = ops.maximum(ops.max(indices[:, 1]), -1) + 1
+    return indices, ops.gather_nd(dense, indices), ops.stack([ops.size(dense, 0), width])

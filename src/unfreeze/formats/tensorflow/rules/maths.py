@@ -1,0 +1,164 @@
+"""Element-wise mathematics, logic, bits and casts."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+import numpy as np
+
+from unfreeze import ops
+from unfreeze.core import assumptions, dtypes
+from unfreeze.core.variable import Variable, rank
+from unfreeze.formats.borrowed import divided
+from unfreeze.formats.tensorflow.idioms import as_dtype, conjugate, plain_rules
+from unfreeze.formats.tensorflow.source import Source, rule
+
+plain_rules(Abs=ops.abs, ComplexAbs=ops.abs, Neg=ops.negative, Square=ops.square, Sqrt=ops.sqrt, Rsqrt=ops.rsqrt)
+plain_rules(Floor=ops.floor, Ceil=ops.ceil, Rint=ops.round, Erf=ops.erf, Erfc=ops.erfc)
+plain_rules(Exp=ops.exp, Expm1=ops.expm1, Log=ops.log, Log1p=ops.log1p)
+plain_rules(Sin=ops.sin, Cos=ops.cos, Tan=ops.tan, Asin=ops.asin, Acos=ops.acos, Atan=ops.atan, Atan2=ops.atan2)
+plain_rules(Sinh=ops.sinh, Cosh=ops.cosh, Tanh=ops.tanh, Asinh=ops.asinh, Acosh=ops.acosh, Atanh=ops.atanh)
+plain_rules(Lgamma=ops.lgamma, Digamma=ops.digamma, Polygamma=ops.polygamma, Zeta=ops.zeta)
+plain_rules(Igamma=ops.igamma, Igammac=ops.igammac, Betainc=ops.betainc)
+plain_rules(Sub=ops.subtract, Mul=ops.multiply, Pow=ops.power, Maximum=ops.maximum, Minimum=ops.minimum)
+plain_rules(Div=divided, RealDiv=divided, DivNoNan=ops.divide_no_nan)
+plain_rules(Mod=ops.fmod, TruncateMod=ops.fmod, FloorMod=ops.mod)
+plain_rules(Complex=ops.complex, Real=ops.real, Imag=ops.imag, Angle=ops.angle, Conj=conjugate)
+plain_rules(Less=ops.less, LessEqual=ops.less_equal, Greater=ops.greater, GreaterEqual=ops.greater_equal)
+plain_rules(IsFinite=ops.isfinite, IsInf=ops.isinf, IsNan=ops.isnan, SelectV2=ops.where)
+plain_rules(LogicalAnd=ops.logical_and, LogicalOr=ops.logical_or, LogicalNot=ops.logical_not)
+plain_rules(BitwiseAnd=ops.bitwise_and, BitwiseOr=ops.bitwise_or, BitwiseXor=ops.bitwise_xor, Invert=ops.bitwise_not)
+plain_rules(
+    PopulationCount=lambda x: ops.cast(ops.bitwise_count(x), "uint8"),
+    Round=lambda x: ops.round(x) if dtypes.is_float(x.dtype) else x,
+    ClipByValue=lambda x, low, high: ops.clip(x, low, ops.maximum(low, high)),
+    SqrtGrad=lambda y, g: g * 0.5 / conjugate(y),
+    RsqrtGrad=lambda y, g: g * -0.5 * conjugate(y * y * y),
+    TanhGrad=lambda y, g: g * conjugate(1 - y * y),
+    SigmoidGrad=lambda y, g: g * conjugate(y * (1 - y)),
+    ReciprocalGrad=lambda y, g: -g * conjugate(y * y),
+    InvGrad=lambda y, g: -g * conjugate(y * y),
+)
+
+
+@rule("AddN", "AccumulateNV2")
+def _add_n(node: Source, *terms: Variable) -> Any:
+    node.ignore("shape")
+    return functools.reduce(ops.add, terms)
+
+
+@rule("Sign")
+def _sign(node: Source, x: Variable) -> Any:
+    return ops.divide_no_nan(x, ops.cast(ops.abs(x), x.dtype)) if x.dtype.kind == "c" else ops.sign(x)
+
+
+@rule("Reciprocal", "Inv")
+def _reciprocal(node: Source, x: Variable) -> Any:
+    return ops.reciprocal(x) if dtypes.carries_gradient(x.dtype) else ops.truncate_divide(1, x)
+
+
+@rule("FloorDiv")
+def _floor_div(node: Source, x: Variable, y: Variable) -> Any:
+    """The rounded quotient is floored, so 1 over 0.1 is 10 where NumPy gives 9."""
+    return ops.floor(x / y) if dtypes.is_float(x.dtype) else ops.floor_divide(x, y)
+
+
+@rule("TruncateDiv")
+def _truncate_div(node: Source, x: Variable, y: Variable) -> Any:
+    return ops.trunc(x / y) if dtypes.is_float(x.dtype) else divided(x, y)
+
+
+@rule("SquaredDifference")
+def _squared_difference(node: Source, x: Variable, y: Variable) -> Any:
+    difference = x - y
+    return ops.conj(difference) * difference if x.dtype.kind == "c" else ops.square(difference)
+
+
+@rule("MulNoNan")
+def _mul_no_nan(node: Source, x: Variable, y: Variable) -> Any:
+    return ops.where(ops.equal(y, 0) & ops.not_equal(x * 0, 0), 0, x) * y
+
+
+plain_rules(
+    Xdivy=lambda x, y: ops.where(ops.equal(x, 0), 0, x / ops.where(ops.equal(x, 0), 1, y)),
+    Xlogy=lambda x, y: x * ops.log(ops.where(ops.equal(x, 0), 1, y)),
+    Xlog1py=lambda x, y: x * ops.log1p(ops.where(ops.equal(x, 0), 0, y)),
+)
+
+
+@rule("Equal")
+def _equal(node: Source, x: Variable, y: Variable) -> Any:
+    return np.array(False) if _cannot_be_compared(node, x, y) else ops.equal(x, y)
+
+
+@rule("NotEqual")
+def _not_equal(node: Source, x: Variable, y: Variable) -> Any:
+    return np.array(True) if _cannot_be_compared(node, x, y) else ops.not_equal(x, y)
+
+
+def _cannot_be_compared(node: Source, x: Variable, y: Variable) -> bool:
+    if node.get("incompatible_shape_error", True) or () in (x.shape, y.shape):
+        return False
+    pairs = zip(x._type.shape[::-1], y._type.shape[::-1], strict=False)
+    return any(
+        a != b and 1 not in (a, b) and len({1, assumptions.fixed(a), assumptions.fixed(b)}) == 3 for a, b in pairs
+    )
+
+
+@rule("ApproximateEqual")
+def _approximate_equal(node: Source, x: Variable, y: Variable) -> Any:
+    return ops.abs(x - y) < node.get("tolerance", 1e-5)
+
+
+@rule("Select")
+def _select(node: Source, condition: Variable, x: Variable, y: Variable) -> Any:
+    """A vector chooses among rows."""
+    return ops.where(ops.expand_dims(condition, range(1, rank(x))) if rank(condition) == 1 else condition, x, y)
+
+
+def _shift_count(count: Variable) -> Any:
+    return ops.minimum(ops.maximum(count, 0), count.dtype.itemsize * 8 - 1)
+
+
+plain_rules(
+    LeftShift=lambda x, count: ops.left_shift(x, _shift_count(count)),
+    RightShift=lambda x, count: ops.right_shift(x, _shift_count(count)),
+)
+
+
+@rule("CompareAndBitpack")
+def _compare_and_bitpack(node: Source, x: Variable, threshold: Variable) -> Any:
+    bits = ops.reshape(ops.cast(x > threshold, "uint8"), [ops.shape(x)[:-1], ops.size(x, -1) // 8, 8])
+    return ops.sum(bits * (128 >> np.arange(8)), -1)
+
+
+@rule("Bitcast")
+def _bitcast(node: Source, x: Variable) -> Any:
+    return ops.bitcast(x, node.dtype("type"))
+
+
+_FRACTION_BITS = {"float64": 52, "float32": 23, "float16": 10, "bfloat16": 7}
+
+
+@rule("Cast")
+def _cast(node: Source, x: Variable) -> Any:
+    dtype: Any = node.dtype("DstT")
+    if x.dtype.kind == "c" and dtype.kind not in "cb":
+        x = ops.real(x)
+    dropped = _FRACTION_BITS.get(x.dtype.name, 0) - _FRACTION_BITS.get(dtype.name, 52)
+    if node.get("Truncate", False) and dropped > 0:
+        truncated = ops.bitcast(ops.bitcast(x, f"int{x.dtype.itemsize * 8}") & -(1 << dropped), x.dtype)
+        x = ops.where(ops.isfinite(x), x + ops.stop_gradient(truncated - x), x)
+    return as_dtype(x, dtype)
+
+
+@rule("CheckNumerics", "CheckNumericsV2")
+def _check_numerics(node: Source, x: Variable) -> Any:
+    return ops.check_numerics(x, node.get("message", ""))
+
+
+@rule("Bucketize")
+def _bucketize(node: Source, x: Variable) -> Any:
+    x = x if dtypes.is_float(x.dtype) else ops.cast(x, "float32")
+    return ops.cast(ops.searchsorted(np.array(node.get("boundaries", []), x.dtype), x, "right"), "int32")
