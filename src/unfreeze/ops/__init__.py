@@ -123,8 +123,8 @@ from unfreeze.ops._scattering import (
     dynamic_stitch, scatter, scatter_along_axis, scatter_nd, segment_reduce,
 )
 from unfreeze.ops._selecting import (
-    argwhere, bincount, boolean_mask, compress, confusion_matrix, dynamic_partition, histogram, nonzero, setdiff,
-    unique,
+    argwhere, bincount, boolean_mask, compress, confusion_matrix, dynamic_partition, histogram, index_of, nonzero,
+    setdiff, unique,
 )
 from unfreeze.ops._shapes import (
     broadcast_to, expand_dims, flatten, moveaxis, reshape, squeeze, sum_like, transpose,
@@ -169,12 +169,12 @@ __all__ = [
     "first_index", "flatten", "flip", "floor", "floor_divide", "fmod", "full", "gather", "gather_nd", "gelu",
     "greater", "greater_equal", "grid_sample", "group_norm", "gru", "gru_cell", "hard_sigmoid", "hard_swish",
     "hard_tanh", "hinge_loss", "histogram", "huber_loss", "hypot", "identity", "ifft", "igamma", "igammac", "im2col",
-    "imag", "in_top_k", "inv", "invert_permutation", "iota", "irfft", "isclose", "isfinite", "isinf", "isnan",
-    "l1_loss", "l2_penalty", "last_index", "layer_norm", "leaky_relu", "left_shift", "less", "less_equal", "lgamma",
-    "linear", "linspace", "list_concatenate", "list_erase", "list_get", "list_insert", "list_length", "list_put",
-    "list_set", "list_split", "list_stack", "list_take", "list_unstack", "local_response_norm", "log", "log1p",
-    "log_sigmoid", "log_softmax", "logical_and", "logical_not", "logical_or", "logical_xor", "logsumexp", "lp_pool",
-    "lstm", "lstm_cell", "lstsq", "lu", "make_list", "make_optional", "matmul", "max", "max_pool",
+    "imag", "in_top_k", "index_of", "inv", "invert_permutation", "iota", "irfft", "isclose", "isfinite", "isinf",
+    "isnan", "l1_loss", "l2_penalty", "last_index", "layer_norm", "leaky_relu", "left_shift", "less", "less_equal",
+    "lgamma", "linear", "linspace", "list_concatenate", "list_erase", "list_get", "list_insert", "list_length",
+    "list_put", "list_set", "list_split", "list_stack", "list_take", "list_unstack", "local_response_norm", "log",
+    "log1p", "log_sigmoid", "log_softmax", "logical_and", "logical_not", "logical_or", "logical_xor", "logsumexp",
+    "lp_pool", "lstm", "lstm_cell", "lstsq", "lu", "make_list", "make_optional", "matmul", "max", "max_pool",
     "max_pool_with_indices", "max_unpool", "maximum", "mean", "meshgrid", "min", "minimum", "mish", "mod", "moments",
     "moveaxis", "mse_loss", "multi_head_attention", "multiply", "narrow_cast", "negative", "non_max_suppression",
     "nonzero", "norm", "not_equal", "nth_element", "number_to_string", "one_hot", "ones", "ones_like",

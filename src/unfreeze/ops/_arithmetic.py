@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from unfreeze.core import dtypes, sizes
+from unfreeze.core import assumptions, dtypes, sizes
 from unfreeze.core.op import composite, no_gradient, primitive
 from unfreeze.core.schema import Exponent, Float, Inexact, Integer, Number, Real, Tensor
 from unfreeze.core.sizes import Size
@@ -70,15 +70,15 @@ def divide(x: Inexact, y: Inexact) -> Tensor:
 
 
 def _floor_divide_sizes(x: Size, y: Size) -> Size | None:
-    return x // y if sizes.is_nonnegative(y - 1) else None
+    return x // y if assumptions.is_nonnegative(y - 1) else None
 
 
 def _truncate_divide_sizes(x: Size, y: Size) -> Size | None:
-    return _floor_divide_sizes(x, y) if sizes.is_nonnegative(x) else None
+    return _floor_divide_sizes(x, y) if assumptions.is_nonnegative(x) else None
 
 
 def _mod_sizes(x: Size, y: Size) -> Size | None:
-    return x % y if sizes.is_nonnegative(y - 1) else None
+    return x % y if assumptions.is_nonnegative(y - 1) else None
 
 
 @primitive(broadcast, no_gradient, on_sizes=np.frompyfunc(_floor_divide_sizes, 2, 1))
@@ -101,11 +101,15 @@ def mod(x: Real, y: Real) -> Tensor:
     return np.mod(x, y)
 
 
+def _fmod_sizes(x: Size, y: Size) -> Size | None:
+    return _mod_sizes(x, y) if assumptions.is_nonnegative(x) else None
+
+
 def _fmod_gradient(g: Tensor, out: Tensor, x: Tensor, y: Tensor) -> Any:
     return g, -g * sign(x) * sign(y) * (abs(x) // abs(y))
 
 
-@primitive(broadcast, _fmod_gradient, broadcasts=True)
+@primitive(broadcast, _fmod_gradient, broadcasts=True, on_sizes=np.frompyfunc(_fmod_sizes, 2, 1))
 def fmod(x: Real, y: Real) -> Tensor:
     """The remainder with the sign of the dividend, as in C. For integers, `fmod(x, 0)` is 0."""
     return np.fmod(x, y)
@@ -117,11 +121,15 @@ def negative(x: Number) -> Tensor:
     return np.negative(x)
 
 
+def _abs_sizes(x: Size) -> Size:
+    return x if sizes.is_nonnegative(x) else sizes.maximum(x, -x)
+
+
 def _abs_gradient(g: Tensor, out: Tensor, x: Tensor) -> Tensor:
     return cast(g / where(equal(out, 0), 1, out), x.dtype) * conj(x) if is_complex(x) else g * sign(x)
 
 
-@primitive(real_type, _abs_gradient)
+@primitive(real_type, _abs_gradient, on_sizes=np.frompyfunc(_abs_sizes, 1, 1))
 def abs(x: Number) -> Tensor:
     """The absolute value, which is real for complex numbers too. Its gradient at 0 is 0."""
     return np.abs(x)

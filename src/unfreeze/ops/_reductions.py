@@ -29,7 +29,9 @@ def _aligned(result: Tensor, axis: Axes, keepdims: bool) -> Tensor:
     return result if keepdims or axis is None else expand_dims(result, axis)
 
 
-@primitive(_reduced, lambda g, out, x, axis, keepdims: broadcast_to(_aligned(g, axis, keepdims), shape(x)))
+@primitive(
+    _reduced, lambda g, out, x, axis, keepdims: broadcast_to(_aligned(g, axis, keepdims), shape(x)), on_sizes=True
+)
 def sum(x: Number, axis: Axes = None, keepdims: bool = False) -> Tensor:
     """The sum along `axis` (by default all axes), in the dtype of `x`. Floats are added up in float64."""
     return accurate_sum(x, normalize_axes(axis, x.ndim), keepdims)

@@ -8,7 +8,7 @@ import numpy as np
 
 from unfreeze.core import assumptions, dtypes
 from unfreeze.core.errors import OpError
-from unfreeze.core.op import composite, primitive
+from unfreeze.core.op import composite, no_gradient, primitive
 from unfreeze.core.schema import Indices, Mask, Number, Real, Tensor
 from unfreeze.core.types import TensorType
 from unfreeze.core.variable import rank
@@ -21,6 +21,7 @@ from unfreeze.ops._ranges import ones
 from unfreeze.ops._rules import broadcast
 from unfreeze.ops._scattering import count_of, segment_reduce
 from unfreeze.ops._shapes import check_shape, moveaxis, reshape
+from unfreeze.ops._strings import encoded
 
 __all__ = [
     "argwhere",
@@ -30,6 +31,7 @@ __all__ = [
     "confusion_matrix",
     "dynamic_partition",
     "histogram",
+    "index_of",
     "nonzero",
     "setdiff",
     "unique",
@@ -125,6 +127,26 @@ def setdiff(x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
     first, inverse, _ = equal_rows(concatenate([ravel(y), x]), True)
     places = _flat_places((take(first, inverse[size(y) :]) >= size(y)) | not_equal(x, x))
     return take(x, places), places
+
+
+def _index_of_type(x: TensorType, keys: TensorType) -> TensorType:
+    assumptions.require_equal(keys.ndim, 1, "the rank of keys and that of a vector")
+    return TensorType(dtypes.INT64, x.shape)
+
+
+@primitive(_index_of_type, no_gradient)
+def index_of(x: Tensor, keys: Tensor) -> Tensor:
+    """The int64 position of each element in the vector `keys`, or -1. The last of equal keys counts; NaN finds NaN."""
+    if x.dtype == dtypes.STRING:
+        places = {encoded(key): place for place, key in enumerate(keys)}
+        return np.reshape([places.get(encoded(item), -1) for item in x.flat], x.shape)
+    if not keys.size:
+        return np.full(x.shape, -1)
+    if dtypes.is_narrow_float(x.dtype):
+        x, keys = x.astype(np.float32), keys.astype(np.float32)
+    order = np.argsort(keys, kind="stable")
+    nearest = order[np.searchsorted(keys[order], x, "right") - 1]
+    return np.where((keys[nearest] == x) | (np.isnan(keys[nearest]) & np.isnan(x)), nearest, -1)
 
 
 @composite()

@@ -32,7 +32,7 @@ def _each(function: Callable[..., Any], *arrays: Tensor) -> Tensor:
     return np.frompyfunc(function, len(arrays), 1)(*arrays)
 
 
-def _encoded(item: str | bytes) -> bytes:
+def encoded(item: str | bytes) -> bytes:
     return item.encode() if isinstance(item, str) else item
 
 
@@ -43,7 +43,7 @@ def _like(text: str, item: str | bytes) -> Any:
 @primitive(broadcast)
 def string_concat(x: Text, y: Text) -> Tensor:
     """Each string of `x`, followed by that of `y`. Shapes broadcast."""
-    return _each(lambda a, b: a + b if isinstance(a, str) and isinstance(b, str) else _encoded(a) + _encoded(b), x, y)
+    return _each(lambda a, b: a + b if isinstance(a, str) and isinstance(b, str) else encoded(a) + encoded(b), x, y)
 
 
 @primitive(same)
@@ -61,7 +61,7 @@ def string_upper(x: Text) -> Tensor:
 @primitive(lambda x, unit: TensorType(dtypes.INT64, x.shape))
 def string_length(x: Text, unit: Literal["characters", "bytes"] = "characters") -> Tensor:
     """The int64 number of Unicode code points, or of bytes in UTF-8."""
-    return _each(len, _each(_encoded, x) if unit == "bytes" else x)
+    return _each(len, _each(encoded, x) if unit == "bytes" else x)
 
 
 def _split_type(x: TensorType, separator: str | None, max_splits: int) -> tuple[TensorType, ...]:

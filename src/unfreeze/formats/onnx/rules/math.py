@@ -1,9 +1,11 @@
-"""Element-wise mathematics and reductions."""
+"""Element-wise mathematics, logic and small linear algebra."""
 
 from __future__ import annotations
 
 import functools
 from typing import Any
+
+import numpy as np
 
 from unfreeze import ops
 from unfreeze.core import dtypes
@@ -11,11 +13,26 @@ from unfreeze.core.registry import OPS
 from unfreeze.core.variable import Variable
 from unfreeze.formats.onnx import names
 from unfreeze.formats.onnx.import_rules import Source, as_dtype, rule
+from unfreeze.formats.onnx.rules._operands import choice, scalar, widened
+
+_IN_LOWER_CASE = (
+    "Acos", "Acosh", "Asin", "Asinh", "Atan", "Atanh", "Cos", "Cosh", "Det", "Expm1", "Log1p", "Round", "Sin", "Sinh",
+    "Tan",
+)  # fmt: skip
+_RENAMES = {
+    **names.RENAMES,
+    **{op_type: op_type.lower() for op_type in _IN_LOWER_CASE},
+    "BitwiseAnd": "bitwise_and",
+    "BitwiseNot": "bitwise_not",
+    "BitwiseOr": "bitwise_or",
+    "BitwiseXor": "bitwise_xor",
+    "Xor": "logical_xor",
+}
 
 
-@rule(*names.RENAMES)
+@rule(*_RENAMES)
 def _renamed(node: Source, *inputs: Variable) -> Any:
-    return OPS[names.RENAMES[node.op_type]](*inputs)
+    return OPS[_RENAMES[node.op_type]](*inputs)
 
 
 @rule("Div")
@@ -25,14 +42,19 @@ def _div(node: Source, x: Variable, y: Variable) -> Any:
 
 @rule("Mod")
 def _mod(node: Source, x: Variable, y: Variable) -> Any:
-    return ops.fmod(x, y) if node.get("fmod", 0) else x % y
+    return choice(node, "fmod", 0, {0: ops.mod, 1: ops.fmod})(x, y)
 
 
 @rule("Pow")
 def _pow(node: Source, x: Variable, y: Variable) -> Any:
-    if dtypes.is_float(y.dtype) and not dtypes.is_float(x.dtype):
-        return ops.cast(as_dtype(x, dtypes.FLOAT64) ** as_dtype(y, dtypes.FLOAT64), x.dtype)
-    return x ** as_dtype(y, x.dtype)
+    """The result has the dtype of the base, which may be too narrow to hold the exponent."""
+    if x.dtype == y.dtype:
+        return x**y
+    if dtypes.is_float(x.dtype):
+        common = dtypes.FLOAT64 if dtypes.FLOAT64 in (x.dtype, y.dtype) else dtypes.FLOAT32
+    else:
+        common = dtypes.FLOAT64 if dtypes.is_float(y.dtype) else dtypes.INT64
+    return as_dtype(as_dtype(x, common) ** as_dtype(y, common), x.dtype)
 
 
 @rule("Max", "Min", "Sum")
@@ -40,18 +62,34 @@ def _fold(node: Source, first: Variable, *others: Variable) -> Any:
     return functools.reduce(OPS[{"Max": "maximum", "Min": "minimum", "Sum": "add"}[node.op_type]], others, first)
 
 
-@rule(*names.REDUCTIONS)
-def _reduce(node: Source, x: Variable, axes: Variable | None = None) -> Any:
-    by_default = () if node.get("noop_with_empty_axes", 0) else None
-    chosen, keepdims = node.axes(axes) or by_default, bool(node.get("keepdims", 1))
-    if node.op_type == "ReduceMean" and not dtypes.is_float(x.dtype):
-        return ops.truncate_divide(ops.sum(x, chosen, keepdims), as_dtype(ops.size(x, chosen), x.dtype))
-    return OPS[names.REDUCTIONS[node.op_type]](x, chosen, keepdims)
+@rule("Mean")
+def _mean(node: Source, first: Variable, *others: Variable) -> Any:
+    total = functools.reduce(ops.add, map(widened, others), widened(first))
+    return as_dtype(total / (1 + len(others)), first.dtype)
 
 
-@rule("ArgMax")
-def _argmax(node: Source, x: Variable) -> Any:
-    axis, keepdims = node.get("axis", 0), bool(node.get("keepdims", 1))
-    if not node.get("select_last_index", 0):
-        return ops.argmax(x, axis, keepdims)
-    return ops.size(x, axis) - 1 - ops.argmax(ops.slice(x, [-1], [-(2**63)], [axis], [-1]), axis, keepdims)
+@rule("Clip")
+def _clip(node: Source, x: Variable, low: Variable | None = None, high: Variable | None = None) -> Any:
+    if node.opset >= 11:
+        return ops.clip(x, *(None if bound is None else scalar(bound) for bound in (low, high)))
+    with np.errstate(over="ignore"):  # exporters write float32's limits for "no bound", whatever the dtype
+        bounds = [None if (bound := node.get(name)) is None else np.array(bound, x.dtype) for name in ("min", "max")]
+    return ops.clip(x, *bounds)
+
+
+@rule("IsInf")
+def _is_inf(node: Source, x: Variable) -> Any:
+    x, negative, positive = widened(x), node.get("detect_negative", 1), node.get("detect_positive", 1)
+    if negative and positive:
+        return ops.isinf(x)
+    return ops.equal(x, np.inf if positive else -np.inf) if negative or positive else ops.zeros_like(x, "bool")
+
+
+@rule("BitShift")
+def _bit_shift(node: Source, x: Variable, count: Variable) -> Any:
+    return choice(node, "direction", None, {"LEFT": ops.left_shift, "RIGHT": ops.right_shift})(x, count)
+
+
+@rule("Einsum")
+def _einsum(node: Source, *operands: Variable) -> Any:
+    return ops.einsum(node.require("equation"), *operands)

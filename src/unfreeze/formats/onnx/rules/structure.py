@@ -1,16 +1,15 @@
-"""Shapes, indexing and the making of tensors."""
+"""Shapes, and ops that move elements to places that do not depend on the data."""
 
 from __future__ import annotations
 
 from typing import Any
 
-import numpy as np
-
 from unfreeze import ops
 from unfreeze.core import dtypes
-from unfreeze.core.variable import Variable
+from unfreeze.core.variable import Variable, rank
 from unfreeze.formats.constants import constant_list
 from unfreeze.formats.onnx.import_rules import Source, as_dtype, rule
+from unfreeze.formats.onnx.rules._operands import count, scalar
 
 
 @rule("Shape")
@@ -23,26 +22,16 @@ def _size(node: Source, x: Variable) -> Any:
     return ops.size(x)
 
 
-@rule("ConstantOfShape")
-def _constant_of_shape(node: Source, shape: Variable) -> Any:
-    return ops.broadcast_to(node.literal(node.get("value", np.zeros((), np.float32)).reshape(())), shape)
-
-
 @rule("Expand")
 def _expand(node: Source, x: Variable, shape: Variable) -> Any:
-    # Unlike broadcast_to, a 1 in the shape keeps the size that x has.
-    return ops.where(ops.broadcast_to(node.literal(np.array(True)), shape), x, np.zeros((), x.dtype))
-
-
-@rule("Range")
-def _range(node: Source, start: Variable, limit: Variable, delta: Variable) -> Any:
-    steps = ops.ceil((limit - start) / delta) if dtypes.is_float(start.dtype) else -((start - limit) // delta)
-    return start + as_dtype(ops.iota(ops.maximum(as_dtype(steps, dtypes.INT64), 0)), start.dtype) * delta
+    # Unlike in broadcast_to, a 1 in the shape keeps the size that x has.
+    return ops.broadcast_to(x, ops.shape(ops.zeros_like(x, "bool") | ops.zeros(shape, "bool")))
 
 
 @rule("Reshape")
-def _reshape(node: Source, x: Variable, shape: Variable) -> Any:
-    return ops.reshape(x, shape, zero_copies=not node.get("allowzero", 0))
+def _reshape(node: Source, x: Variable, shape: Variable | None = None) -> Any:
+    sizes = node.require("shape") if node.opset < 5 else shape
+    return ops.reshape(x, sizes, zero_copies=not node.get("allowzero", 0))
 
 
 @rule("Flatten")
@@ -67,16 +56,66 @@ def _transpose(node: Source, x: Variable) -> Any:
 
 @rule("Concat")
 def _concat(node: Source, *tensors: Variable) -> Any:
-    return ops.concatenate(tensors, node.require("axis"))
+    return ops.concatenate(tensors, node.get("axis", 1) if node.opset < 4 else node.require("axis"))
 
 
-@rule("Gather")
-def _gather(node: Source, x: Variable, indices: Variable) -> Any:
-    return ops.take(x, indices, node.get("axis", 0))
+@rule("Split")
+def _split(node: Source, x: Variable, sizes: Variable | None = None) -> Any:
+    axis, parts = node.get("axis", 0), node.output_count
+    if (given := node.get("split") if sizes is None else sizes) is not None:
+        return ops.split(x, given, axis, parts)
+    if node.get("num_outputs", parts) != parts:
+        raise ValueError(f"expected num_outputs to be {parts}, the number of outputs, got {node.get('num_outputs')}")
+    if node.opset < 18:
+        return ops.split(x, parts, axis)
+    extent = ops.size(x, axis)
+    chunk = (extent + (parts - 1)) // parts
+    return ops.split(x, [ops.clip(extent - part * chunk, 0, chunk) for part in range(parts)], axis)
 
 
 @rule("Slice")
 def _slice(node: Source, x: Variable, starts: Any = None, ends: Any = None, axes: Any = None, steps: Any = None) -> Any:
     if node.opset < 10:
         return ops.slice(x, node.require("starts"), node.require("ends"), node.get("axes"))
-    return ops.slice(x, starts, ends, constant_list(axes), constant_list(steps))
+    axes, steps = constant_list(axes), constant_list(steps)
+    if steps and min(steps) < 0:  # going backwards from before the front, Python takes nothing and ONNX the front
+        fronts = ops.stack([-ops.size(x, axis) for axis in axes or range(len(steps))])
+        starts = ops.maximum(as_dtype(starts, dtypes.INT64), fronts)
+    return ops.slice(x, starts, ends, axes, steps)
+
+
+@rule("Pad")
+def _pad(node: Source, x: Variable, pads: Any = None, value: Any = None, axes: Variable | None = None) -> Any:
+    mode, chosen = node.get("mode", "constant"), constant_list(axes)
+    if node.opset < 11:
+        pads, value = node.require("pads"), node.get("value")
+    else:
+        value = None if value is None or value.shape == (0,) else scalar(value)
+        if pads is not None and not all(isinstance(width, int) for width in pads._type.contents or [None]):
+            return ops.pad(x, ops.transpose(ops.reshape(pads, [2, -1])), mode, value, chosen)
+        pads = constant_list(pads) or []
+    half = rank(x) if chosen is None else len(chosen)
+    if len(pads) != 2 * half:
+        raise ValueError(f"expected {2 * half} pads, two for each axis, got {len(pads)}")
+    return ops.pad(x, list(zip(pads[:half], pads[half:], strict=True)), mode, value, chosen) if half else x
+
+
+@rule("Tile")
+def _tile(node: Source, x: Variable, repeats: Variable) -> Any:
+    return ops.tile(x, repeats)
+
+
+@rule("Trilu")
+def _trilu(node: Source, x: Variable, offset: Variable | None = None) -> Any:
+    return (ops.triu if node.get("upper", 1) else ops.tril)(x, 0 if offset is None else count(offset))
+
+
+@rule("DepthToSpace", "SpaceToDepth")
+def _move_blocks(node: Source, x: Variable) -> Any:
+    move = ops.depth_to_space if node.op_type == "DepthToSpace" else ops.space_to_depth
+    return move(x, node.require("blocksize"), node.get("mode", "DCR"))
+
+
+@rule("ReverseSequence")
+def _reverse_sequence(node: Source, x: Variable, lengths: Variable) -> Any:
+    return ops.reverse_sequence(x, lengths, node.get("time_axis", 0), node.get("batch_axis", 1))
