@@ -64,7 +64,9 @@ class Graph:
         return self._data.find(key)
 
     def __contains__(self, key: Key) -> bool:
-        return self._data.variables.get(key.name) is key if isinstance(key, Variable) else key in self._data.variables
+        if isinstance(key, Variable):
+            return self._data.variables.get(key.name) is key
+        return isinstance(key, str) and self._data.named(key) is not None
 
     def __repr__(self) -> str:
         inputs, outputs = ([variable.name for variable in side] for side in (self.inputs, self.outputs))
@@ -229,11 +231,9 @@ class Graph:
 
     def run(self, feeds: Feeds | None = None, outputs: Keys | None = None, engine: Engine = "auto") -> dict[str, Array]:
         """Computes `outputs`. Only what they depend on must be fed; any variable can be, which cuts the graph there."""
-        wanted = self._find_all(outputs)
-        prepared, inputs = self._prepare(feeds, wanted)
-        return {
-            variable.name: unbox(array) for variable, array in zip(wanted, prepared.runner(inputs, engine), strict=True)
-        }
+        keys = self.outputs if outputs is None else as_list(outputs)
+        prepared, inputs = self._prepare(feeds, self._find_all(keys))
+        return _as_spelled(keys, prepared.runner(inputs, engine))
 
     def explain(self, feeds: Feeds | None = None, outputs: Keys | None = None) -> PlanSummary:
         """Compiles what `run` would, and says how the compiled engine will run it."""
@@ -247,7 +247,8 @@ class Graph:
 
         `cotangents` holds an array shaped like each of `of`; without it, the outputs are summed.
         """
-        outputs, inputs = self._find_all(of), self._find_all(wrt)
+        keys = as_list(wrt)
+        outputs, inputs = self._find_all(of), self._find_all(keys)
         given = zip(outputs, check_request(outputs, inputs, cotangents), strict=True)
         seeds = [None if seed is None else cotangent_array(seed, output) for output, seed in given]
         ranks = tuple(None if seed is None else seed.ndim for seed in seeds)
@@ -257,16 +258,23 @@ class Graph:
             request, arrays, lambda: execution.prepare_gradients(arrays, outputs, inputs, ranks)
         )
         results = prepared.runner([*prepared.inputs(arrays), *(seed for seed in seeds if seed is not None)], engine)
-        return {variable.name: unbox(array) for variable, array in zip(inputs, results, strict=True)}
+        return _as_spelled(keys, results)
 
     def save(self, path: str | os.PathLike[str], outputs: Keys | None = None) -> None:
         """Writes what `outputs` depend on, in the extension's format. A failed save leaves an old file whole."""
         formats.save(self._data, self._find_all(outputs), path)
 
 
-def load(path: str | os.PathLike[str]) -> Graph:
-    """Opens a model file, whose format is told from its content. Its weights are constants until `unfreeze`."""
-    return Graph._of(formats.load(path))
+def load(path: str | os.PathLike[str], *, signature: str | None = None) -> Graph:
+    """Opens a model file, whose format is told from its content. Its weights are constants until `unfreeze`.
+
+    Of a TensorFlow SavedModel it opens one `signature`: by default the only one, or else "serving_default".
+    """
+    return Graph._of(formats.load(path, signature))
+
+
+def _as_spelled(keys: Sequence[Key], arrays: Sequence[Array]) -> dict[str, Array]:
+    return {key if isinstance(key, str) else key.name: unbox(array) for key, array in zip(keys, arrays, strict=True)}
 
 
 def _declared_type(name: str, dtype: Any, shape: DeclaredShape) -> TensorType:

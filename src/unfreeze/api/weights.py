@@ -77,7 +77,7 @@ class WeightFinder:
         found = set() if patterns else set(candidates)
         for pattern in patterns:
             if not isinstance(pattern, str) or (
-                pattern in self._graph.variables and self._graph.find(pattern)._array is not None
+                self._graph.named(pattern) is not None and self._graph.find(pattern)._array is not None
             ):
                 matched = [self._exact(self._graph.find(pattern))]
             else:

@@ -107,11 +107,15 @@ class GraphData(Trace):
             return key
         if not isinstance(key, str):
             raise GraphError(f"expected a variable or its name, got {type(key).__name__}")
-        if key not in self.variables:
+        if (variable := self.named(key)) is None:
             near = difflib.get_close_matches(key, self.variables, 3)
             hint = f"; did you mean {' or '.join(map(repr, near))}?" if near else ""
             raise UnknownVariableError(f"the graph has no variable named {key!r}{hint}")
-        return self.variables[key]
+        return variable
+
+    def named(self, name: str) -> Variable | None:
+        """As in TensorFlow, `y:0` is another way to spell `y`."""
+        return self.variables.get(name if name in self.variables else name.removesuffix(":0"))
 
     def _require_free(self, name: str) -> None:
         if not isinstance(name, str) or not name:

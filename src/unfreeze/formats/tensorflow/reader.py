@@ -2,66 +2,162 @@
 
 from __future__ import annotations
 
-import zlib
-from collections import Counter
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from google.protobuf import text_format
+from google.protobuf.message import DecodeError
 
-from unfreeze import ops
-from unfreeze.core import sizes
-from unfreeze.core.errors import UnsupportedOpError
+from unfreeze.core.dtypes import Array
+from unfreeze.core.errors import ModelFileError, OpError, UnsupportedOpError
 from unfreeze.core.graph import GraphData
-from unfreeze.core.types import TensorType
 from unfreeze.core.variable import Variable
-from unfreeze.formats.tensorflow import rules, schemas  # noqa: F401
-from unfreeze.formats.tensorflow.source import RULES, Source
+from unfreeze.formats.dataflow import Walk
+from unfreeze.formats.tensorflow import schemas, stateful, tensor_arrays, tensors  # noqa: F401  # these register rules
+from unfreeze.formats.tensorflow.library import ROLES, Library, NodeSet, by_name, node_name
+from unfreeze.formats.tensorflow.source import RULES
+from unfreeze.formats.tensorflow.statistics import mark_statistics
+from unfreeze.formats.tensorflow.translation import STATEFUL_RULES, Model, Translation, translate_deferred
+
+__all__ = ["explaining_errors", "parse", "read", "read_text", "start", "translate_deferred"]
+
+_BOOKKEEPING = {
+    *("Save", "SaveV2", "SaveSlices", "Restore", "RestoreV2", "RestoreSlice", "ShardedFilename", "MergeV2Checkpoints"),
+    *("ScalarSummary", "HistogramSummary", "ImageSummary", "AudioSummaryV2", "TensorSummaryV2", "MergeSummary"),
+}
+"""They save, restore and log, and are left out with all that depends on them."""
 
 
 def read(path: Path) -> GraphData:
-    return _read(schemas.Graph.FromString(path.read_bytes()))
+    with explaining_errors(path):
+        return _read(parse(path, schemas.Graph, is_text=False))
 
 
 def read_text(path: Path) -> GraphData:
-    return _read(text_format.Parse(path.read_text(), schemas.Graph(), allow_unknown_field=True))
+    with explaining_errors(path):
+        return _read(parse(path, schemas.Graph, is_text=True))
+
+
+def parse(path: Path, message: Any, is_text: bool) -> Any:
+    try:
+        if is_text:
+            return text_format.Parse(path.read_text("utf-8"), message(), allow_unknown_field=True)
+        return message.FromString(path.read_bytes())
+    except (DecodeError, text_format.ParseError, UnicodeDecodeError) as error:
+        detail = f" ({str(error)[:200]})" if is_text else ""
+        raise ValueError(f"expected a TensorFlow graph, found a damaged or cut-off file{detail}") from error
+
+
+@contextmanager
+def explaining_errors(path: Path) -> Iterator[None]:
+    where = f"cannot read {str(path)!r}"
+    try:
+        yield
+    except UnsupportedOpError as error:
+        raise UnsupportedOpError(f"{where}: {error}", error.ops) from None
+    except NotImplementedError as error:
+        raise UnsupportedOpError(f"{where}: {error}", tuple(filter(None, [getattr(error, "op_type", "")]))) from None
+    except (ValueError, TypeError, OSError, MemoryError, DecodeError) as error:
+        raise ModelFileError(f"{where}: {error}") from error
+
+
+def _require_support(nodes: Iterable[Any], library: Library) -> None:
+    known = {*RULES, *STATEFUL_RULES, *ROLES}
+    missing = [node for node in library.all_nodes(nodes) if node.op not in known and node.op not in library]
+    if missing:
+        counts, first = Counter(node.op for node in missing), {node.op: node.name for node in reversed(missing)}
+        lines = [
+            f"\n  {op} node {first[op]!r}" + (f" and {count - 1} more" if count > 1 else "")
+            for op, count in sorted(counts.items())
+        ]
+        raise UnsupportedOpError(f"expected supported ops only, but these are not:{''.join(lines)}", (*sorted(counts),))
+
+
+def start(
+    source: Any, nodes: NodeSet, stored_value: Callable[[str], Array | None], renamed: Mapping[str, str] | None = None
+) -> tuple[Translation, Walk]:
+    """Translates every one of `nodes` that lies outside branches and loops."""
+    model = Model(GraphData(), Library(source.library), source.versions.producer, stored_value, dict(renamed or {}))
+    _require_support(nodes.nodes.values(), model.library)
+    model.graph.reserved_names = {*nodes.nodes, *model.renamed.values()}
+    model.graph.relies_on_ranks = True
+    model.graph.origin["tensorflow"] = {"producer": model.producer}
+    translation = Translation(model, nodes)
+    walk = nodes.flow.start(translation)
+    for name in filter(nodes.flow.is_outermost, nodes.nodes):
+        walk.outcome(name)
+    mark_statistics(model.graph)
+    return translation, walk
 
 
 def _read(source: Any) -> GraphData:
-    graph, nodes = GraphData(), {node.name: node for node in source.node}
-    missing = Counter(node.op for node in source.node if node.op not in (*RULES, "Const", "Placeholder"))
-    if missing:
-        raise UnsupportedOpError(f"expected supported ops only, but these are not: {sorted(missing)}", tuple(missing))
-    graph.reserved_names = set(nodes)
-    values: dict[str, list[Variable]] = {}
-    pending = list(reversed(nodes))
-    while pending:
-        node = nodes[pending[-1]]
-        ports = [(*item.split(":"), "0")[:2] for item in node.input if not item.startswith("^")]
-        if waiting := [name for name, _ in ports if name not in values]:
-            pending.extend(waiting)
-        elif pending.pop() not in values:
-            with graph.naming_nodes(node.name):
-                values[node.name] = _add(graph, node, [values[name][int(index)] for name, index in ports])
-    graph.reserved_names, graph.relies_on_ranks = (), True
+    if not source.node:
+        raise ValueError("expected a TensorFlow graph with nodes, found an empty one or another format")
+    every = NodeSet(by_name(source.node))
+    nodes = NodeSet(_without_bookkeeping(every.nodes))
+    translation, walk = start(source, nodes, lambda name: _initial_value(nodes, name))
+    graph, flow = translation.graph, nodes.flow
+    used = {node_name(reference) for node in every.nodes.values() for reference in node.input}
+    graph.outputs = []
+    for name, node in nodes.nodes.items():
+        if name in used or flow.frames[name]:
+            continue
+        if flow.is_outermost(name) and ROLES.get(node.op) != "switch":
+            if not node.op.startswith("Assign") and not (
+                node.op.endswith("Exit") and _has_used_exit(nodes, name, used)
+            ):
+                graph.outputs += [value for value in walk.outcome(name).values if _is_result(value)]
+        elif not name.endswith(("/switch_t", "/switch_f")):  # `tf.cond` leaves these behind
+            _name_conditional(translation, walk, name)
+    graph.reserved_names = ()
     return graph
 
 
-def _add(graph: GraphData, node: Any, inputs: list[Variable]) -> list[Variable]:
-    source = Source(node, graph.literal, lambda: graph.random_seed(zlib.crc32(node.name.encode())))
-    if node.op == "Const":
-        return [graph.add_stored(node.name, "constant", source.require("value"))]
-    if node.op == "Placeholder":
-        shape = source.get("shape")
-        shape = shape and tuple(sizes.symbol() if size is None else size for size in shape)
-        return [graph.add_placeholder(node.name, TensorType(source.dtype("dtype"), shape))]
-    results = RULES[node.op](source, *inputs)
-    if unread := source.unread():
-        raise UnsupportedOpError(f"{node.op} node {node.name!r}: the attributes {unread} are not supported")
-    return [
-        ops.identity(item if isinstance(item, Variable) else graph.literal(np.asarray(item))).rename(
-            f"{node.name}:{index}" if index else node.name
-        )
-        for index, item in enumerate(results if isinstance(results, tuple | list) else [results])
-    ]
+def _is_result(value: object) -> bool:
+    return isinstance(value, Variable) and value.kind == "result" and not value._type.containers
+
+
+def _has_used_exit(nodes: NodeSet, exit: str, used: set[str]) -> bool:
+    return not used.isdisjoint(nodes.flow.loops[nodes.flow.loop_left_by(exit)].exits)
+
+
+def _name_conditional(translation: Translation, walk: Walk, name: str) -> None:
+    """A tensor that no Merge takes out of its branch can still be asked for, in the runs that take the branch."""
+    for index in range(2 if translation.nodes.flow.nodes[name].role == "switch" else 1):
+        with suppress(OpError, ValueError), translation.graph.undoing_on_error():
+            if isinstance(value := walk.if_live((name, index)), Variable):
+                translation.name_tensor(value, f"{name}:{index}" if index else name)
+
+
+def _without_bookkeeping(nodes: Mapping[str, Any]) -> Mapping[str, Any]:
+    pending = [name for name, node in nodes.items() if node.op in _BOOKKEEPING]
+    readers, dropped = defaultdict(list), set()
+    for name, node in nodes.items() if pending else ():
+        for reference in node.input:
+            readers[node_name(reference)].append(name)
+    while pending:
+        if (name := pending.pop()) not in dropped:
+            dropped.add(name)
+            pending.extend(readers[name])
+    return {name: node for name, node in nodes.items() if name not in dropped}
+
+
+def _initial_value(nodes: NodeSet, variable: str) -> Array | None:
+    """What the variable's initializer assigns, if that is a constant. Random weights are not in the file."""
+
+    def constant(name: str) -> Array | None:
+        node = nodes.nodes[nodes.flow.origin((name, 0))[0]]
+        if node.op == "Fill" and len(node.input) == 2:
+            shape, value = (constant(source) for source, _ in nodes.inputs(node.name))
+            return None if shape is None or value is None else np.full(shape.tolist(), value)
+        return tensors.array_of(node.attr["value"].tensor) if node.op == "Const" else None
+
+    initializer = nodes.nodes.get(f"{variable}/Assign")
+    if initializer is None or initializer.op not in ("Assign", "AssignVariableOp"):
+        return None
+    (target, _), (value, _) = nodes.inputs(initializer.name)
+    return constant(value) if target == variable else None

@@ -1,28 +1,32 @@
-"""Ops that pass values on. The reader itself handles constants, placeholders, variables, lists and control flow."""
+"""Ops that pass values on. Constants, placeholders, variables and control flow are in `stateful.py`."""
 
 from __future__ import annotations
 
 from typing import Any
 
+import numpy as np
+
 from unfreeze import ops
-from unfreeze.core.variable import Variable
+from unfreeze.core.variable import Variable, rank
 from unfreeze.formats.tensorflow.source import Source, rule
 
 
-@rule("Identity", "RefIdentity", "Snapshot", "DeepCopy")
+@rule("Snapshot", "DeepCopy")
 def _identity(node: Source, x: Variable) -> Any:
     return x
 
 
-@rule("IdentityN")
-def _identity_n(node: Source, *inputs: Variable) -> Any:
-    return inputs
-
-
 @rule("PlaceholderWithDefault")
 def _placeholder_with_default(node: Source, default: Variable) -> Any:
-    node.ignore("shape")
-    return default  # any variable can be fed
+    """Any variable can be fed, so all that is left to do is to forget the sizes that a feed may change."""
+    declared = node.get("shape")
+    if default._type.sizes in (None, ()) or (declared is not None and None not in declared):
+        return default
+    hidden = ops.cast(ops.cast(ops.shape(default), "float64"), "int64")  # types do not track the values of floats
+    sizes = declared or [None] * rank(default)
+    return ops.reshape(
+        default, ops.stack([hidden[axis] if size is None else np.int64(size) for axis, size in enumerate(sizes)])
+    )
 
 
 @rule("StopGradient")
