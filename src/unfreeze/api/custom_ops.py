@@ -16,7 +16,7 @@ from unfreeze.core.assumptions import UndecidedError
 from unfreeze.core.dtypes import Array
 from unfreeze.core.errors import GradientError, OpError
 from unfreeze.core.op import Composite, Op, Primitive
-from unfreeze.core.registry import OPS
+from unfreeze.core.registry import OPS, USER_OPS
 from unfreeze.core.schema import Role, Schema
 from unfreeze.core.types import TensorType
 from unfreeze.core.variable import Attributes, Operands, Variable, map_operands
@@ -61,6 +61,7 @@ class _UserOp(Op):
         self.schema = _UserSchema(self.function, outputs)
         self._outputs, self._rule = outputs, gradient
         self.gradient = None if gradient is None else self._checked_gradient
+        USER_OPS[self.name] = self
 
     def _register(self) -> None:
         if self.name in OPS:

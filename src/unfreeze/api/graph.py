@@ -262,7 +262,7 @@ class Graph:
 
     def save(self, path: str | os.PathLike[str], outputs: Keys | None = None) -> None:
         """Writes what `outputs` depend on, in the extension's format. A failed save leaves an old file whole."""
-        formats.save(self._data, self._find_all(outputs), path)
+        formats.save(self._data, None if outputs is None else self._find_all(outputs), path)
 
 
 def load(path: str | os.PathLike[str], *, signature: str | None = None) -> Graph:

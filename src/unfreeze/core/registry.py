@@ -8,6 +8,8 @@ if TYPE_CHECKING:
     from unfreeze.core.op import Op
 
 OPS: dict[str, Op] = {}
+USER_OPS: dict[str, Op] = {}
+"""The latest op that a user defined under each name, which is what that name means in a file."""
 
 
 def built_in(name: str) -> Op:

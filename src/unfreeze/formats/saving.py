@@ -17,8 +17,11 @@ from unfreeze.core.variable import Variable
 
 WRITERS = {
     ".onnx": "onnx.writer:write",
+    ".ufz": "native.writer:write",
 }
 """Each is `(graph, outputs, path, **options)`, in a module of `formats` that is imported when it is first used."""
+_HOLD_WHOLE_GRAPHS = {".ufz", ".fb"}
+"""Their writers get None for `outputs` if the user named none."""
 
 
 def as_path(path: str | os.PathLike[str]) -> Path:
@@ -27,13 +30,15 @@ def as_path(path: str | os.PathLike[str]) -> Path:
     return Path(path)
 
 
-def save(graph: GraphData, outputs: Sequence[Variable], path: str | os.PathLike[str], **options: Any) -> None:
+def save(graph: GraphData, outputs: Sequence[Variable] | None, path: str | os.PathLike[str], **options: Any) -> None:
     """An option that is None is left to the writer."""
     path = as_path(path)
     refusal, extension = f"cannot save {str(path)!r}", path.suffix.lower()
     if extension not in WRITERS:
         raise ModelFileError(f"{refusal}: expected the extension {' or '.join(WRITERS)}")
-    if not outputs:
+    if outputs is None and extension not in _HOLD_WHOLE_GRAPHS:
+        outputs = graph.default_outputs()
+    if outputs is not None and not outputs:
         raise ModelFileError(f"{refusal}: expected at least one output")
     module, function = WRITERS[extension].split(":")
     writer = getattr(importlib.import_module(f"{__package__}.{module}"), function)

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from unfreeze.core.errors import ModelFileError
+from unfreeze.formats import lookalikes
 
 SAVED_MODEL = "tensorflow.saved_model:read"
 _HEAD_SIZE = 4096
@@ -25,7 +26,16 @@ def _is_saved_model(path: Path, head: bytes) -> object:
     return re.match(binary + b"|" + _COMMENTS + rb"(saved_model_schema_version|meta_graphs)\b", head)
 
 
+def _is_native(path: Path, head: bytes) -> bool:
+    """Also if it was cut off or packed anew."""
+    if b"PK\x03\x04".startswith(head[:4]) and (head[30:38] == b"ufz.json" or path.suffix.lower() == ".ufz"):
+        return not path.is_dir()
+    return "ufz.json" in lookalikes.zip_members(path, head)
+
+
 READERS: list[tuple[Callable[[Path, bytes], object], str]] = [
+    (lookalikes.describe, "lookalikes:refuse"),
+    (_is_native, "native.reader:read"),
     (_is_saved_model, SAVED_MODEL),
     (_starts(_COMMENTS + rb"(node|library|versions)\s*:?\s*[{<\[]"), "tensorflow.reader:read_text"),
     (_starts(rb"[\x0a\x12]" + _LENGTH + rb"\x0a|\x22" + _LENGTH + rb"\x08"), "tensorflow.reader:read"),

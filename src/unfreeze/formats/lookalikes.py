@@ -1,0 +1,64 @@
+"""Files that people take for a model we read: what each is, and how to get one that we do read."""
+
+from __future__ import annotations
+
+import zipfile
+from pathlib import Path
+from typing import NoReturn
+
+from unfreeze.core.errors import ModelFileError
+
+_FROM_KERAS = "write a SavedModel with keras.saving.load_model(path).export('folder'), and load that folder"
+_FROM_PYTORCH = "load it in PyTorch, call torch.onnx.export(model, example_inputs, 'model.onnx'), and load that"
+_PYTORCH = f"a PyTorch checkpoint, which needs the model's Python code; {_FROM_PYTORCH}"
+_HDF5 = b"\x89HDF\r\n\x1a\n"
+_OLD_PYTORCH_MAGIC = (0x1950A86A20F9469CFC6C).to_bytes(10, "little")
+
+
+def zip_members(path: Path, head: bytes) -> list[str]:
+    """Empty if the file is not a whole zip."""
+    if not head.startswith(b"PK"):
+        return []
+    try:
+        with zipfile.ZipFile(path) as archive:
+            return archive.namelist()
+    except (zipfile.BadZipFile, NotImplementedError, OSError, ValueError):
+        return []
+
+
+def describe(path: Path, head: bytes) -> str | None:
+    if head.startswith(b"version https://git-lfs.github.com/spec/"):
+        return "a Git LFS pointer, not the model itself; run `git lfs install` and `git lfs pull` in its repository"
+    if head.startswith(_HDF5):
+        return f"an HDF5 file such as Keras's .h5; {_FROM_KERAS} (weights alone need the model's code first)"
+    if head[4:8] == b"TFL3":
+        return (
+            "a TensorFlow Lite model; load the SavedModel that it was made from, or convert it with "
+            "`python -m tf2onnx.convert --tflite model.tflite --output model.onnx`"
+        )
+    if head.startswith(b"\x80") and _OLD_PYTORCH_MAGIC in head[:32]:
+        return _PYTORCH
+    if head[8:10] in (b'{"', b"{}", b"{ ", b"{\n") and head[4:8] == bytes(4):
+        return (
+            "a safetensors file, which holds weights but no graph; export the model to ONNX with its own code, "
+            "for a Hugging Face model with `optimum-cli export onnx --model NAME folder`"
+        )
+    members = set(zip_members(path, head))
+    inner = {name.partition("/")[2] for name in members}
+    if "config.json" in members and any(name.startswith("model.weights.") for name in members):
+        return f"a Keras .keras archive; {_FROM_KERAS}"
+    if {"data.pkl", "constants.pkl"} <= inner or "archive_format" in inner:
+        return f"a TorchScript or torch.export archive from PyTorch; {_FROM_PYTORCH}"
+    if "data.pkl" in inner:
+        return _PYTORCH
+    if "configuration.json" in members and not members.isdisjoint({"coefficients.bin", "noParams.marker"}):
+        return (
+            "a DL4J network (MultiLayerNetwork or ComputationGraph), which holds layers and not a SameDiff graph; "
+            "rebuild it in SameDiff and save that as .fb, or if it came from Keras, export it there as a SavedModel"
+        )
+    return None
+
+
+def refuse(path: Path) -> NoReturn:
+    with path.open("rb") as file:
+        raise ModelFileError(f"cannot read {str(path)!r}: it is {describe(path, file.read(64))}")

@@ -1,0 +1,1 @@
+"""`.ufz`, the native format, which docs/ufz.md describes."""
