@@ -20,10 +20,12 @@ with Path(__file__).with_name("shop_messages.tsv").open(encoding="utf-8", newlin
     rows = list(csv.DictReader(file, delimiter="\t"))
 topics = sorted({row["topic"] for row in rows})
 tokenizer = Tokenizer.from_file(hf_hub_download(REPOSITORY, "tokenizer.json"))
+if hasattr(tokenizer, "compile"):  # from tokenizers 1.0 on
+    tokenizer = tokenizer.compile()
 
 
 def encode(rows):
-    encoded = tokenizer.encode_batch([row["text"] for row in rows])  # padded to 128 tokens, far more than are needed
+    encoded = [tokenizer.encode(row["text"]) for row in rows]  # padded to 128 tokens, far more than are needed
     ids, mask = np.array([item.ids for item in encoded]), np.array([item.attention_mask for item in encoded])
     ids, mask = ids[:, mask.any(axis=0)].astype(np.int64), mask[:, mask.any(axis=0)]
     labels = np.array([topics.index(row["topic"]) for row in rows])

@@ -22,6 +22,7 @@ from unfreeze.core.variable import Attributes, Node, Variable, flatten, map_oper
 from unfreeze.core.walk import leaves, nodes_between
 from unfreeze.engine.compiler.lowering import StageBreakError
 from unfreeze.engine.cpu.plan import Plan
+from unfreeze.engine.profile import timing
 from unfreeze.engine.summary import PlanSummary
 from unfreeze.ops._flow_nodes import ControlFlow
 
@@ -148,7 +149,7 @@ class _HostStep:
             )
 
     def __call__(self, arrays: tuple[Any, ...]) -> Sequence[Any]:
-        with self.node.op.explaining_errors(arrays, self.node):
+        with self.node.op.explaining_errors(arrays, self.node), timing(self.node):
             return (
                 self._expanded(flatten(arrays)) if self._expanded else self.node.op.evaluate(arrays, self._attributes)
             )

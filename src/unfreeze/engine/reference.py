@@ -10,10 +10,11 @@ from unfreeze.core.dtypes import Array
 from unfreeze.core.op import owned
 from unfreeze.core.program import Program
 from unfreeze.core.variable import Node, Variable, map_operands
+from unfreeze.engine.profile import timing
 
 
 def evaluate(node: Node, arrays: tuple[object, ...]) -> tuple[Array, ...]:
-    with node.op.explaining_errors(arrays, node):
+    with node.op.explaining_errors(arrays, node), timing(node):
         return node.op.evaluate(arrays, node.attributes)
 
 

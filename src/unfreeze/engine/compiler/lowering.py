@@ -192,11 +192,14 @@ def lower(program: Program, shapes: Sequence[tuple[int, ...]], tiling: Tiling, p
     with assumptions.active():
         for node in program.nodes:
             trace.node, operands = node, map_operands(twins.__getitem__, node.operands)
+            token = values.current_node.set(node)
             try:
                 with node.op.explaining_errors(operands, node):
                     results = trace.apply(node.op, operands, node.attributes)
             except DataDependentSizeError:
                 raise StageBreakError(node) from None
+            finally:
+                values.current_node.reset(token)
             for variable, result in zip(node.outputs, results, strict=True):
                 twins.setdefault(variable, result)
 

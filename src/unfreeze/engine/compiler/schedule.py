@@ -6,7 +6,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Protocol, TypeAlias
 
-from unfreeze.core.variable import Operands, map_operands
+from unfreeze.core import sizes
+from unfreeze.core.sizes import Size
+from unfreeze.core.variable import Node, Operands, map_operands
 from unfreeze.engine.compiler import nests, values
 from unfreeze.engine.compiler import structure_rules as structure_rules  # registers its rules
 from unfreeze.engine.compiler.fusion import Fuser, Group, Stage, counters_over, reader
@@ -31,6 +33,11 @@ class Launch:
     kernel: Kernel
     check: IndexCheck | None = None
     """What it means if the kernel fails."""
+    kind: str = ""
+    nodes: tuple[Node, ...] = ()
+    """The user's nodes whose work is in this kernel."""
+    operations: Size = 0
+    """The multiplications and additions of a product."""
 
 
 @dataclass
@@ -97,11 +104,27 @@ def schedule(lowered: Lowered, backend: Backend) -> Schedule:
     needed = {buffer for group in fuser.groups for buffer in group.reads - group.writes}
     placement = Placement(needed.union(map(homes.__getitem__, results), new_values, updates), moved)
     steps: list[Step] = []
+    owners = {buffer: value for value, buffer in homes.items()}
     for number, group in enumerate(fuser.groups):
         if number == commit and lowered.gate is not None:
             steps.append(Commit(homes[lowered.gate]))
-        steps.extend(_steps(group, homes, placement, backend))
+        for step in _steps(group, homes, placement, backend):
+            if isinstance(step, Launch):
+                _describe(step, group, [owners[buffer] for buffer in group.writes if buffer in owners], homes)
+            steps.append(step)
     return Schedule(steps, [homes[value] for value in outputs])
+
+
+def _describe(launch: Launch, group: Group, members: list[Value], homes: Mapping[Value, Buffer]) -> None:
+    plan = group.anchor and group.anchor.plan
+    launch.kind = {Product: "product", Panels: "pack", IndexCheck: "index check", ScatterAdd: "scatter"}.get(type(plan), "loops")
+    if isinstance(plan, Product):
+        launch.operations = 2 * plan.taps * plan.depth * sizes.product((*plan.batch, plan.rows, plan.columns))
+    seen = set(members)
+    while members:
+        members = [source for value in members for source in value.inputs if source not in homes and source not in seen]
+        seen.update(members)
+    launch.nodes = tuple(sorted({value.origin for value in seen if value.origin}, key=lambda node: node.serial))
 
 
 def _add(fuser: Fuser, value: Value, homes: Mapping[Value, Buffer]) -> None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import enum
 import itertools
 from collections.abc import Callable, Hashable, Sequence
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any, Literal, TypeAlias
 
@@ -13,6 +14,7 @@ import numpy as np
 from unfreeze.core import assumptions, dtypes, sizes
 from unfreeze.core.dtypes import Array, DType
 from unfreeze.core.sizes import Size
+from unfreeze.core.variable import Node
 from unfreeze.engine.compiler.loops import (
     Apply,
     Bounds,
@@ -44,6 +46,8 @@ _CHEAP_FUNCTIONS = {
     "logical_not",
 }
 _serials = itertools.count()
+current_node: ContextVar[Node | None] = ContextVar("current_node", default=None)
+"""The user's node that is being lowered, which profiles name."""
 
 
 class Cost(enum.Enum):
@@ -77,6 +81,7 @@ class Value:
     """What a view of one input does, for the rewrites that look through it."""
     derived: dict[Hashable, Value] = field(default_factory=dict)
     serial: int = field(default_factory=lambda: next(_serials))
+    origin: Node | None = field(default_factory=lambda: current_node.get())
 
     @property
     def size(self) -> Size:

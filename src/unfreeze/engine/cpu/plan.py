@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import math
+import time
 from collections.abc import Sequence
 from typing import Any
 
@@ -21,9 +22,11 @@ from unfreeze.engine.compiler.schedule import Fallback, Launch, Step, schedule
 from unfreeze.engine.cpu import driver, jit, target
 from unfreeze.engine.cpu.emitter import KernelCode, emit_kernel
 from unfreeze.engine.cpu.pool import shared_pool
+from unfreeze.engine.profile import Event, recording, timing
 from unfreeze.ops._indexing import out_of_range
 
 _Entry = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p)
+_Launch = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 5)
 _Callback = ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.POINTER(ctypes.c_int64))
 
 
@@ -65,7 +68,7 @@ def _run_fallback(step: Fallback, addresses: Any, symbols: dict[sizes.Atom, int]
     arrays = {
         buffer: array(buffer, addresses[at]) for at, buffer in enumerate([*flatten(step.operands), *call.results])
     }
-    with call.node.op.explaining_errors(call.node.operands, call.node):
+    with call.node.op.explaining_errors(call.node.operands, call.node), timing(call.node):
         results = call.op.evaluate(map_operands(arrays.__getitem__, step.operands), call.attributes)
     for buffer, result in zip(call.results, results, strict=True):
         arrays[buffer][...] = result
@@ -103,7 +106,8 @@ class Plan:
             elif isinstance(key, tuple) and key[0] == "kernel":
                 self._template[word] = jit.address_of(key[1])
         self.fallbacks = {number: step for number, (step, _) in enumerate(steps) if isinstance(step, Fallback)}
-        self.kernel_count = sum(isinstance(step, Launch) for step in work.steps)
+        self._launches = [(step.kind, step.nodes, step.operations) for step in work.steps if isinstance(step, Launch)]
+        self.kernel_count = len(self._launches)
         self._checks = {
             number: step.check for number, step in enumerate(work.steps) if isinstance(step, Launch) and step.check
         }
@@ -145,11 +149,32 @@ class Plan:
             for word, dtype, size_words in self._outputs:
                 outputs.append(np.empty([frame[size_word] for size_word in size_words], dtype))
                 frame[word] = outputs[-1].ctypes.data
-            if (step := self._run(frame)) != driver.FINISHED:
+            step = self._run(frame) if (events := recording.get()) is None else self._run_timed(workspace, events)
+            if step != driver.FINISHED:
                 self._raise_failure(step, workspace)
             return outputs
         finally:
             self._idle.append(workspace)
+
+    def _run_timed(self, workspace: _Workspace, events: list[Event]) -> int:
+        """Puts a timer between the driver and the pool, so that a plan that is not profiled pays nothing."""
+        frame, launches = workspace.frame, iter(self._launches)
+        symbols = {atom: frame[word] for atom, word in self._symbol_words.items()}
+        launch = _Launch(frame[driver.LAUNCH])
+        spans: list[tuple[float, float]] = []
+
+        def timed(*arguments: int) -> None:
+            start = time.perf_counter()
+            launch(*arguments)
+            spans.append((start, time.perf_counter() - start))
+
+        callback = _Launch(timed)
+        frame[driver.LAUNCH] = ctypes.cast(callback, ctypes.c_void_p).value
+        step: int = self._run(frame)
+        for (start, seconds), (kind, nodes, operations) in zip(spans, launches, strict=False):
+            count = sizes.substitute(operations, symbols)
+            events.append(Event(kind, tuple(map(repr, nodes)), start, seconds, count if isinstance(count, int) else 0))
+        return step
 
     def _raise_failure(self, step: int, workspace: _Workspace) -> None:
         if workspace.errors:
