@@ -194,9 +194,20 @@ class Tile:
     target_stride: Size
     accumulate: Size
     """Adds to the target unless this is 0."""
+    prefetch_start: Size | None = None
+    """How many elements past the panel to start prefetching, moving on by `prefetch_step` for every four rows of it."""
+    prefetch_step: Size = 0
 
 
-Statement: TypeAlias = Let | Store | Require | Loop | Tile
+@dataclass
+class Prefetch:
+    """A hint, which may point anywhere."""
+
+    buffer: Buffer
+    offset: Size
+
+
+Statement: TypeAlias = Let | Store | Require | Loop | Tile | Prefetch
 
 
 @dataclass

@@ -28,7 +28,7 @@ from unfreeze.engine.compiler.loops import (
     flat_offset,
     unflatten,
 )
-from unfreeze.engine.compiler.products import panel_element
+from unfreeze.engine.compiler.products import padded_element
 from unfreeze.engine.compiler.rules import IndexCheck, loaded_index
 from unfreeze.engine.compiler.values import Read, Value
 
@@ -169,18 +169,23 @@ def _row_by_row(group: Group, placement: Placement, lanes: int) -> Kernel:
     return Kernel(task, body, sum(sizes.product(stage.shape[len(rows) :]) * cost(stage.expr) for stage in group.stages))
 
 
+def reads_along(expr: Expr, counter: Counter) -> bool:
+    return any(isinstance(part, Load) and sizes.coefficient_of(part.offset, counter) == 1 for part in loops.walk(expr))
+
+
 def panels_kernel(value: Value, target: Buffer, read: Read, lanes: int) -> Kernel:
     *batch, count, depth, width = value.shape
     k, lane = Counter("k", depth), Counter("j", width)
-    probe = panel_element(value, read, (*[0] * len(batch), 0, k.size(), lane.size()))
+    (source,) = value.inputs
+    probe = read(source, (*[0] * len(batch), k.size(), lane.size()))
     blocks = sizes.ceildiv(depth, _PACKED_ROWS)
     # Consecutive tasks should read consecutive memory.
-    if any(isinstance(expr, Load) and sizes.coefficient_of(expr.offset, k) == 1 for expr in loops.walk(probe)):
+    if reads_along(probe, k):
         task, (*at, panel, block) = grid(*batch, count, blocks)
     else:
         task, (*at, block, panel) = grid(*batch, blocks, count)
     index = (*at, panel, k.size(), lane.size())
-    element = panel_element(value, read, index)
+    element = padded_element(lambda column: read(source, (*at, k.size(), column)), panel, lane, source.shape[-1])
     row = Loop(lane, [Store(target, flat_offset(index, value.shape), element)], lanes=lanes)
     rows = Loop(k, [row], block * _PACKED_ROWS, sizes.minimum((block + 1) * _PACKED_ROWS, depth))
     return Kernel(task, [rows], _PACKED_ROWS * width * (1 + cost(element)))

@@ -16,6 +16,9 @@ from unfreeze.engine.compiler.loops import Buffer, Const, Counter, Expr, Guard, 
 from unfreeze.engine.compiler.values import Read, Shape, Value
 
 
+_FEW_ROWS = 512
+
+
 class Tiling(Protocol):
     def tile(self, dtype: DType, rows: Size, columns: Size) -> tuple[int, int]:
         """The rows and columns of the result that one register tile should hold."""
@@ -45,7 +48,8 @@ class Product:
     left: Callable[[Read, Index, Size, Size], list[Expr]]
     """`(read, batch index, tile, k)` -> element `k` of each row of that tile."""
     right: Callable[[Read, Index, Size, Size], Expr]
-    """`(read, batch index, panel, k)` -> the first element of row `k` of that panel."""
+    """`(read, batch index, k, place)` -> the start of row `k` of panel `place` if packed, else the element in that column."""
+    right_is_packed: bool
 
 
 def aligned_empty(nbytes: int) -> Array:
@@ -94,7 +98,7 @@ def _read_through(chain: Sequence[Value], read: Read, index: Index) -> Expr:
     return step(chain[0], index)
 
 
-def _steps_by_one(chain: Sequence[Value], index: Index, counter: Counter) -> bool:
+def _steps_evenly(chain: Sequence[Value], index: Index, counter: Counter, any_step: bool) -> bool:
     """Whether `counter` walks through adjacent elements, inside one run that is either all there or all zero."""
     probe = Buffer(chain[-1].dtype, chain[-1].shape)
     expr = _read_through(
@@ -105,17 +109,23 @@ def _steps_by_one(chain: Sequence[Value], index: Index, counter: Counter) -> boo
         if not (fixed and isinstance(expr.outside, Const) and expr.outside.value == 0):
             return False
         expr = expr.inside
-    return isinstance(expr, Load) and sizes.coefficient_of(expr.offset, counter) == 1
+        any_step = False
+    step = sizes.coefficient_of(expr.offset, counter) if isinstance(expr, Load) else None
+    return step == 1 or (any_step and step is not None)
 
 
-def _run_length(chain: Sequence[Value], shape: Shape) -> Size | None:
-    """The longest run of adjacent elements that every row of a matrix divides into."""
+def _run_length(chain: Sequence[Value], shape: Shape, any_step: bool) -> Size | None:
+    """The longest run of adjacent elements that every row of a matrix divides into.
+
+    With `any_step`, for the small matrices of a batch, evenly spaced elements will do.
+    """
     outer = tuple(Counter(f"i{axis}", extent).size() for axis, extent in enumerate(shape[:-1]))
-    for length in dict.fromkeys([shape[-1], *(value.shape[-1] for value in chain if value.shape)]):
+    tails = (sizes.product(value.shape[-count:]) for count in (2, 1) for value in chain if value.shape)
+    for length in dict.fromkeys([shape[-1], *tails]):
         taps = 1 if length == shape[-1] else sizes.floordiv(shape[-1], length)
         if length != 0 and (length != 1 or taps == 1) and taps * length == shape[-1]:
             tap, depth = Counter("tap", taps).size() if taps != 1 else 0, Counter("depth", length)
-            if _steps_by_one(chain, (*outer, tap * length + depth.size()), depth):
+            if _steps_evenly(chain, (*outer, tap * length + depth.size()), depth, any_step):
                 return length
     return None
 
@@ -133,13 +143,14 @@ def matmul(x: Value, y: Value, batch: Shape, tiling: Tiling) -> Value:
         return values.reshape(total, (*batch, rows, columns))
 
     height, width = tiling.tile(x.dtype, rows, columns)
-    right = _batched(panels(y, width), batch)
-    left = _views(values.broadcast(x, (*batch, rows, inner)))
-    depth = _run_length(left, (*batch, rows, inner))
+    # Panels that only one task will use are packed by that task, and never leave its cache.
+    right_is_packed = y.constant is not None or (len(y.shape) == 2 and not (isinstance(rows, int) and rows <= _FEW_ROWS))
+    right = _batched(panels(y, width), batch, 3) if right_is_packed else _batched(y, batch, 2)
+    left = _batched(x, batch, 2)
+    depth = _run_length(left, (*batch, rows, inner), any_step=len(x.shape) > 2)
     in_place = depth is not None
     if depth is None:
-        swapped = values.transpose(x, (*range(len(x.shape) - 2), len(x.shape) - 1, len(x.shape) - 2))
-        left, depth = _batched(panels(swapped, height), batch), inner
+        left, depth = _batched(panels(_swapped(x), height), batch, 3), inner
 
     def read_left(read: Read, at: Index, tile: Size, k: Size) -> list[Expr]:
         if not in_place:
@@ -147,25 +158,34 @@ def matmul(x: Value, y: Value, batch: Shape, tiling: Tiling) -> Value:
         # A tile that overhangs the matrix computes its last row again.
         last = rows - 1 if rows % height != 0 else None
         wanted = [tile * height + row for row in range(height)]
-        return [
-            _read_through(left, read, (*at, row if last is None else sizes.minimum(row, last), k)) for row in wanted
-        ]
+        return [_read_through(left, read, (*at, row if last is None else sizes.minimum(row, last), k)) for row in wanted]
 
-    def read_right(read: Read, at: Index, panel: Size, k: Size) -> Expr:
-        return _read_through(right, read, (*at, panel, k, 0))
+    def read_right(read: Read, at: Index, k: Size, place: Size) -> Expr:
+        return _read_through(right, read, (*at, place, k, 0) if right_is_packed else (*at, k, place))
 
-    plan = Product(
-        batch, rows, 1 if depth == inner else inner // depth, depth, columns, height, width, read_left, read_right
-    )
-    return Value(x.dtype, (*batch, rows, columns), (left[-1], right[-1]), plan=plan)
-
-
-def _batched(packed: Value, batch: Shape) -> list[Value]:
-    return _views(values.broadcast(packed, (*batch, *packed.shape[-3:])))
+    taps = 1 if depth == inner else inner // depth
+    plan = Product(batch, rows, taps, depth, columns, height, width, read_left, read_right, right_is_packed)
+    product = Value(x.dtype, (*batch, rows, columns), (left[-1], right[-1]), plan=plan)
+    if not in_place and len(y.shape) == 2:
+        # Both operands need packing either way, so the transpose of a weight's gradient costs nothing.
+        product.transposed = lambda: matmul(_swapped(y), _swapped(x), (), tiling)
+    return product
 
 
-def panel_element(value: Value, read: Read, index: Index) -> Expr:
-    (source,), (*batch, panel, k, lane) = value.inputs, index
-    column, columns = panel * value.shape[-1] + lane, source.shape[-1]
-    bounds = () if columns % value.shape[-1] == 0 else ((column, columns),)
-    return guarded(bounds, read(source, (*batch, k, column)), Const(value.dtype, 0))
+def _swapped(x: Value) -> Value:
+    rank = len(x.shape)
+    return values.transpose(x, (*range(rank - 2), rank - 1, rank - 2))
+
+
+def _batched(x: Value, batch: Shape, own_axes: int) -> list[Value]:
+    return _views(values.broadcast(x, (*batch, *x.shape[-own_axes:])))
+
+
+def padded_element(element: Callable[[Size], Expr], panel: Size, lane: Counter, columns: Size) -> Expr:
+    """A lane of a panel: `element(column)`, or zero past the last column. Only the last panel pays for the test."""
+    column = panel * lane.extent + lane.size()
+    whole = element(column)
+    if columns % lane.extent == 0:
+        return whole
+    partial = guarded(((column, columns),), whole, Const(whole.dtype, 0))
+    return guarded(((panel, columns // lane.extent),), whole, partial)

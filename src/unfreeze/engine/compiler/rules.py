@@ -329,6 +329,8 @@ def _windows(site: Site, x: Value, fill: float, **geometry: Any) -> Value:
 
     if all((axis.taps, axis.stride, axis.before, axis.after) == (1, 1, 0, 0) for axis in axes):
         return values.reshape(x, site.result.shape)
+    if x.source("transpose"):  # each element is read many times, so put the channels side by side once
+        x = x.derived.setdefault("copy", values.copy(x))
     return values.view(
         x, site.result.shape, ("windows", (axes, fill)), locate, repeats=True, fill=fill_value(fill, x.dtype)
     )

@@ -79,6 +79,8 @@ class Value:
     plan: Any = None
     view: tuple[str, Any] | None = None
     """What a view of one input does, for the rewrites that look through it."""
+    transposed: Callable[[], Value] | None = None
+    """Computes a matrix's transpose directly, where that is as cheap as the matrix."""
     derived: dict[Hashable, Value] = field(default_factory=dict)
     serial: int = field(default_factory=lambda: next(_serials))
     origin: Node | None = field(default_factory=lambda: current_node.get())
@@ -185,6 +187,10 @@ def transpose(x: Value, order: Sequence[int]) -> Value:
         return reshape(x, shape)
     if x.constant is not None:
         return constant(x.constant.transpose(order))
+    if x.transposed is not None:
+        x.derived["transposed"] = x.derived.get("transposed") or x.transposed()
+        x.derived["transposed"].transposed = lambda: x
+        return x.derived["transposed"]
     inverse = np.argsort(order).tolist()
     return view(x, shape, ("transpose", order), lambda index: (tuple(index[axis] for axis in inverse), ()))
 
@@ -217,6 +223,10 @@ def elementwise(function: str, operands: Sequence[Value], dtype: DType, shape: S
     ]
     views = {x.view for x in full}
     only = views.pop() if len(views) == 1 else None
+    if len(full) == 1 and all(x.size == 1 for x in operands if x is not full[0]) and (inner := full[0].source("reshape")):
+        if inner.source("transpose"):  # look through the reshape, to reach the layout under it
+            others = [inner if x is full[0] else reshape(x, ()) for x in operands]
+            return reshape(elementwise(function, others, dtype, inner.shape), shape)
     if only is not None and only[0] == "transpose":
         # Working in the operands' own layout keeps a convolutional network channels-last from end to end.
         inverse = np.argsort(only[1]).tolist()
@@ -240,6 +250,8 @@ def reduce(function: Literal["add", "maximum", "minimum"], x: Value, axes: Seque
         order = x.view[1]
         return transpose(reduce(function, source, [order[axis] for axis in axes]), order)
     kept = [axis for axis, extent in enumerate(x.shape) if extent != 1 and axis not in axes]
+    if not kept and (source := x.source("reshape")) and source.source("transpose"):
+        return reshape(reduce(function, source, range(len(source.shape))), (1,) * len(x.shape))
     if not kept and len(axes) > 1 and (function != "add" or x.dtype.kind != "f"):
         return reduce(function, reduce(function, x, axes[-1:]), axes[:-1])  # so that threads can share the rows
     counters = {axis: Counter(f"r{number}", x.shape[axis]) for number, axis in enumerate(axes)}

@@ -121,6 +121,9 @@ class Builder:
     def store(self, x: Register, address: Register) -> None:
         self.do(f"store {x}, {address}, align 1")
 
+    def prefetch(self, address: Register) -> None:
+        self.call("llvm.prefetch.p0", "void", 1, address, *(constant("i32", flag) for flag in (0, 2, 1)))
+
     def cell(self, type: str) -> Register:
         """Stack memory, which the optimiser turns into a register where it can."""
         name = f"%v{next(self._numbers)}"

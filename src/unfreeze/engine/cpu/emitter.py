@@ -30,6 +30,7 @@ from unfreeze.engine.compiler.loops import (
     LoadedIndex,
     Loop,
     Position,
+    Prefetch,
     Reduce,
     Require,
     Statement,
@@ -219,12 +220,15 @@ class Emitter:
         return tests[0]
 
     def _guard(self, guard: Guard) -> Register:
-        code, outside = self.code, self.expr(guard.outside)
+        code = self.code
         if all(self._stride(position) == 0 for position, _ in guard.bounds):
-            result = code.variable(outside)
-            with code.when(self.within(guard.bounds, self.index)), self.scope():
-                code.store(self.expr(guard.inside), result)
-            return code.load(outside.scalar, outside.lanes, result)
+            zero, holds = constant(scalar_type(guard.dtype), 0, self._vector.lanes), self.within(guard.bounds, self.index)
+            result = code.variable(zero)
+            for condition, branch in ((holds, guard.inside), (code.binary("xor", holds, constant("i1", 1)), guard.outside)):
+                with code.when(condition), self.scope():
+                    code.store(self.expr(branch), result)
+            return code.load(zero.scalar, zero.lanes, result)
+        outside = self.expr(guard.outside)
         inside = self.within(guard.bounds, self._indices)
         mask = inside if self._vector.mask is None else code.binary("and", inside, self._vector.mask)
         with self.scope(replace(self._vector, mask=mask, may_be_idle=True)):
@@ -327,6 +331,8 @@ class Emitter:
                     with self.code.when(failed), self.scope():
                         self.statements([Store(STATUS, 0, Const(dtypes.INT64, 1)), Store(STATUS, 1, statement.detail)])
                     self.code.leave_if(failed, "void")
+                case Prefetch():
+                    self.code.prefetch(self.address(statement.buffer, self.index(statement.offset)))
                 case Tile():
                     tiles.emit_tile(self, statement)
 

@@ -1,7 +1,8 @@
 """Blocks a matrix product for the caches.
 
-A task owns a block of the result. For each strip of a few rows, which stay in the first-level cache, it streams a block
-of packed panels from the second, and then runs the fused epilogue on the strip.
+A task owns a block of the result. With many rows, each strip of a few rows stays in the first-level cache while a
+block of packed panels streams past from the second. With few rows, the panels come from memory and are the
+bottleneck, so each one meets all strips in turn while the next is prefetched. The fused epilogue follows each strip.
 """
 
 from __future__ import annotations
@@ -10,26 +11,16 @@ from unfreeze.core import sizes
 from unfreeze.core.sizes import Atom, Size, ceildiv, maximum, minimum
 from unfreeze.engine.compiler import loops
 from unfreeze.engine.compiler.fusion import Group, Stage
-from unfreeze.engine.compiler.loops import (
-    THREADS,
-    Buffer,
-    Counter,
-    Kernel,
-    Load,
-    Loop,
-    Statement,
-    Tile,
-    flat_offset,
-    unflatten,
-)
-from unfreeze.engine.compiler.nests import Placement, grid, pointwise_body
-from unfreeze.engine.compiler.products import Product
+from unfreeze.engine.compiler.loops import (THREADS, Buffer, Counter, Kernel, Load, Loop, Prefetch, Statement, Store, Tile, flat_offset, unflatten)
+from unfreeze.engine.compiler.nests import Placement, grid, pointwise_body, reads_along
+from unfreeze.engine.compiler.products import Product, padded_element
 from unfreeze.engine.compiler.values import Read
 
 DEPTH_BLOCK = 512
 _PANEL_BLOCK_BYTES = 192 * 1024
-_ROW_BLOCK = 96
+_ROW_BLOCK = 144
 _TASKS_PER_THREAD = 4
+_CACHE_LINE = 64
 
 
 def _even_block(total: Size, limit: Size) -> Size:
@@ -41,73 +32,132 @@ def _span(block: Size, length: Size, total: Size) -> tuple[Size, Size]:
     return block * length, minimum((block + 1) * length, total)
 
 
+class _Nest:
+    def __init__(self, group: Group, result: Buffer, read: Read, lanes: int) -> None:
+        assert group.anchor is not None
+        self.group, self.result, self.read, self.lanes = group, result, read, lanes
+        plan: Product = group.anchor.plan
+        self.plan = plan
+        tiles, panels = ceildiv(plan.rows, plan.height), ceildiv(plan.columns, plan.width)
+        self.tile, self.panel = Counter("tile", tiles), Counter("panel", panels)
+        self.tap, self.depth = Counter("tap", plan.taps), Counter("depth", plan.depth)
+        self.k = self.depth.size() + (0 if plan.taps == 1 else self.tap.size() * plan.depth)
+
+        depth_limit = DEPTH_BLOCK if plan.right_is_packed else DEPTH_BLOCK // 2
+        depth_block = _even_block(plan.depth, depth_limit)
+        self.longest = depth_block if isinstance(depth_block, int) else depth_limit
+        tap_block = _even_block(plan.taps, max(depth_limit // self.longest, 1))
+        self.longest *= tap_block if isinstance(tap_block, int) else max(depth_limit // self.longest, 1)
+        steps = maximum(ceildiv(plan.taps, tap_block), 1), maximum(ceildiv(plan.depth, depth_block), 1)
+        self.step = Counter("step", steps[0] * steps[1])
+        self.step_number = 0 if self.step.extent == 1 else self.step.size()
+        tap_step, depth_step = unflatten(self.step_number, steps)
+        self.taps, self.depths = _span(tap_step, tap_block, plan.taps), _span(depth_step, depth_block, plan.depth)
+
+        # A task that packs its own panels takes more rows, to spread that cost.
+        most_tiles = max(_ROW_BLOCK * (1 if plan.right_is_packed else 3) // plan.height, 1)
+        self.tile_block = _even_block(tiles, most_tiles)
+        row_blocks = ceildiv(tiles, self.tile_block)
+        self.widest = max(_PANEL_BLOCK_BYTES // (max(self.longest, 256) * plan.width * result.dtype.itemsize), 1)
+        # With few rows, narrower blocks keep every thread busy.
+        wanted = ceildiv(_TASKS_PER_THREAD * THREADS.size(), maximum(row_blocks * sizes.product(plan.batch), 1))
+        self.panel_block = _even_block(panels, minimum(self.widest, maximum(panels // maximum(wanted, 1), 1)))
+        self.few_rows = minimum(maximum(most_tiles + 1 - tiles, 0), 1) if plan.right_is_packed else 0
+
+        # Rows vary fastest, so that a thread's next task finds the same panels in its cache.
+        self.task, (*at, column_block, row_block) = grid(*plan.batch, ceildiv(panels, self.panel_block), row_blocks)
+        self.at = tuple(at)
+        self.tiles, self.panels = _span(row_block, self.tile_block, tiles), _span(column_block, self.panel_block, panels)
+
+        # Partial sums of the whole block are kept only if the depth takes several steps.
+        self.stride = self.widest * plan.width
+        strip = plan.height * self.stride
+        self.sums, start = loops.scratch(result.dtype, strip * (1 if self.step.extent == 1 else self.tile_block))
+        above = 0 if self.step.extent == 1 else (self.tile.size() - self.tiles[0]) * strip
+        self.strip = start + above - self.panels[0] * plan.width
+
+    def offset(self, row: Size, column: Size) -> Size:
+        return flat_offset((*self.at, row, column), (*self.plan.batch, self.plan.rows, self.plan.columns))
+
+    def panel_source(self) -> tuple[list[Statement], Load]:
+        """What packs this step's panels, if the task has to, and where row `k` of a panel then begins."""
+        plan, panel = self.plan, self.panel.size()
+        if plan.right_is_packed:
+            start = plan.right(self.read, self.at, self.k, panel)
+            assert isinstance(start, Load)
+            return [], start
+        packed, first = loops.scratch(self.result.dtype, self.widest * self.longest * plan.width)
+        row = self.depth.size() - self.depths[0]
+        if plan.taps != 1:
+            row += (self.tap.size() - self.taps[0]) * (self.depths[1] - self.depths[0])
+        offset = first + ((panel - self.panels[0]) * self.longest + row) * plan.width
+        lane = Counter("j", plan.width)
+        element = padded_element(lambda column: plan.right(self.read, self.at, self.k, column), panel, lane, plan.columns)
+        body: list[Statement] = [Loop(lane, [Store(packed, offset + lane.size(), element)], lanes=self.lanes)]
+        nested = [(self.tap, self.taps), (self.depth, self.depths)]
+        nested.insert(0 if reads_along(element, self.depth) else 2, (self.panel, self.panels))
+        for counter, span in reversed(nested):
+            body = [Loop(counter, body, *span)]
+        return body, Load(packed.dtype, packed, offset)
+
+    def multiply(self, panel_start: Load) -> Tile:
+        plan = self.plan
+        tile = Tile(
+            rows=plan.left(self.read, self.at, self.tile.size(), self.k),
+            panel=panel_start,
+            width=plan.width,
+            tap=self.tap,
+            taps=self.taps,
+            depth=self.depth,
+            depths=self.depths,
+            target=Load(self.result.dtype, self.sums, self.strip + self.panel.size() * plan.width),
+            target_stride=self.stride,
+            accumulate=self.step_number,
+        )
+        if self.few_rows != 0:  # each strip fetches its share of the next panel
+            tile.prefetch_step = plan.width * 4 // self.tile_block
+            share = (self.tile.size() - self.tiles[0]) * ((self.depths[1] - self.depths[0]) * plan.width // self.tile_block)
+            tile.prefetch_start = self.few_rows * (plan.taps * plan.depth * plan.width + share)
+        return tile
+
+    def epilogue(self, placement: Placement, panels: tuple[Size, Size]) -> tuple[list[Statement], Loop]:
+        """What fetches the memory that one tile's epilogue will touch, and the epilogue of a strip."""
+        plan, tile = self.plan, self.tile.size()
+        row, column = Counter("row", plan.rows), Counter("j", plan.columns)
+        offset = self.offset(row.size(), column.size())
+        total = Load(self.result.dtype, self.sums, self.strip + (row.size() - tile * plan.height) * self.stride + column.size())
+
+        def bind(stage: Stage) -> dict[Atom, Size]:
+            return dict(zip(stage.counters, unflatten(offset, stage.shape), strict=True))
+
+        whole = Stage(self.result, (Counter("flat", sizes.product(self.result.shape)),), total)
+        body = pointwise_body([whole, *self.group.stages], bind, placement)
+        vector = 1 if plan.columns == 1 else min(2 * self.lanes, plan.width & -plan.width)
+        columns = Loop(column, body, panels[0] * plan.width, minimum(panels[1] * plan.width, plan.columns), vector)
+        first_row, end_row = _span(tile, plan.height, plan.rows)
+        on_last_step = 1 if self.step.extent == 1 else (self.step.size() + 1) // self.step.extent
+        end_row = first_row + (end_row - first_row) * on_last_step
+
+        accesses = [*(s for s in body if isinstance(s, Store)), *loops.walk(*(s.value for s in body if isinstance(s, loops.Let)))]
+        streamed = dict.fromkeys(a.buffer for a in accesses if isinstance(a, Store | Load) and a.offset == offset)
+        fetches: list[Statement] = [
+            Prefetch(buffer, self.offset(row.size(), self.panel.size() * plan.width + line))
+            for buffer in streamed
+            for line in range(0, plan.width, _CACHE_LINE // buffer.dtype.itemsize)
+        ]
+        return [Loop(row, fetches, first_row, end_row)], Loop(row, [columns], first_row, end_row)
+
+
 def product_kernel(group: Group, result: Buffer, read: Read, placement: Placement, lanes: int) -> Kernel:
-    assert group.anchor is not None
-    plan: Product = group.anchor.plan
-    tiles, panels = ceildiv(plan.rows, plan.height), ceildiv(plan.columns, plan.width)
+    nest = _Nest(group, result, read, lanes)
+    plan, (first, end) = nest.plan, nest.panels
+    per_pass = nest.panel_block - nest.few_rows * (nest.panel_block - 1)
+    passes = Counter("pass", 1 if nest.few_rows == 0 else ceildiv(end - first, per_pass))
+    start = first if nest.few_rows == 0 else first + passes.size() * per_pass
+    panels = start, end if nest.few_rows == 0 else minimum(start + per_pass, end)
 
-    depth_block = _even_block(plan.depth, DEPTH_BLOCK)
-    typical_depth = depth_block if isinstance(depth_block, int) else DEPTH_BLOCK
-    tap_block = _even_block(plan.taps, max(DEPTH_BLOCK // typical_depth, 1))
-    typical_depth *= tap_block if isinstance(tap_block, int) else 1
-    tile_block = _even_block(tiles, max(_ROW_BLOCK // plan.height, 1))
-    row_blocks = ceildiv(tiles, tile_block)
-    # With few rows, narrower blocks keep every thread busy.
-    wanted_blocks = ceildiv(_TASKS_PER_THREAD * THREADS.size(), maximum(row_blocks * sizes.product(plan.batch), 1))
-    widest = max(_PANEL_BLOCK_BYTES // (max(typical_depth, 128) * plan.width * result.dtype.itemsize), 1)
-    panel_block = _even_block(panels, minimum(widest, maximum(panels // maximum(wanted_blocks, 1), 1)))
-
-    # Rows vary fastest, so that a thread's next task finds the same panels in its cache.
-    task, (*at, column_block, row_block) = grid(*plan.batch, ceildiv(panels, panel_block), row_blocks)
-    tile, panel, row = Counter("tile", tiles), Counter("panel", panels), Counter("row", plan.rows)
-    tap, depth, column = Counter("tap", plan.taps), Counter("depth", plan.depth), Counter("j", plan.columns)
-    tap_blocks, depth_blocks = maximum(ceildiv(plan.taps, tap_block), 1), maximum(ceildiv(plan.depth, depth_block), 1)
-    step = Counter("step", tap_blocks * depth_blocks)
-    tap_step, depth_step = unflatten(0 if step.extent == 1 else step.size(), (tap_blocks, depth_blocks))
-    first_tile, first_panel = row_block * tile_block, column_block * panel_block
-
-    # Partial sums of the whole block are kept only if the depth takes several steps.
-    stride = widest * plan.width
-    kept_rows = plan.height * (1 if step.extent == 1 else tile_block)
-    sums, sums_start = loops.scratch(result.dtype, kept_rows * stride)
-    strip = (
-        sums_start
-        + (0 if step.extent == 1 else (tile.size() - first_tile) * plan.height * stride)
-        - first_panel * plan.width
-    )
-
-    k = depth.size() + (0 if plan.taps == 1 else tap.size() * plan.depth)
-    panel_start = plan.right(read, tuple(at), panel.size(), k)
-    assert isinstance(panel_start, Load)
-    multiply = Tile(
-        rows=plan.left(read, tuple(at), tile.size(), k),
-        panel=panel_start,
-        width=plan.width,
-        tap=tap,
-        taps=_span(tap_step, tap_block, plan.taps),
-        depth=depth,
-        depths=_span(depth_step, depth_block, plan.depth),
-        target=Load(result.dtype, sums, strip + panel.size() * plan.width),
-        target_stride=stride,
-        accumulate=0 if step.extent == 1 else step.size(),
-    )
-
-    offset = flat_offset((*at, row.size(), column.size()), (*plan.batch, plan.rows, plan.columns))
-    total = Load(result.dtype, sums, strip + (row.size() - tile.size() * plan.height) * stride + column.size())
-    flat = Counter("flat", group.anchor.size)
-
-    def bind(stage: Stage) -> dict[Atom, Size]:
-        return dict(zip(stage.counters, unflatten(offset, stage.shape), strict=True))
-
-    epilogue = pointwise_body([Stage(result, (flat,), total), *group.stages], bind, placement)
-    vector = 1 if plan.columns == 1 else min(lanes, plan.width)
-    columns = Loop(column, epilogue, *_span(column_block, panel_block * plan.width, plan.columns), lanes=vector)
-    first_row, end_row = _span(tile.size(), plan.height, plan.rows)
-    on_last_step = 1 if step.extent == 1 else (step.size() + 1) // step.extent
-    rows = Loop(row, [columns], first_row, first_row + (end_row - first_row) * on_last_step)
-
-    strip_body: list[Statement] = [Loop(panel, [multiply], *_span(column_block, panel_block, panels)), rows]
-    body: list[Statement] = [Loop(step, [Loop(tile, strip_body, *_span(row_block, tile_block, tiles))])]
-    return Kernel(
-        task, body, tile_block * panel_block * (plan.taps * plan.depth + 8) * (plan.height * plan.width // 4 + 1)
-    )
+    pack, panel_start = nest.panel_source()
+    fetch, epilogue = nest.epilogue(placement, panels)
+    strips = Loop(nest.tile, [Loop(nest.panel, [*fetch, nest.multiply(panel_start)], *panels), epilogue], *nest.tiles)
+    work = nest.tile_block * nest.panel_block * (plan.taps * plan.depth + 8) * (plan.height * plan.width // 4 + 1)
+    return Kernel(nest.task, [Loop(nest.step, [*pack, Loop(passes, [strips])])], work)

@@ -21,14 +21,14 @@ def zeros(code: Builder) -> Register:
     return Register("ptr", 1, "@zeros")
 
 
-def _start(emitter: Emitter, tile: Tile, load: Load) -> tuple[Register, int]:
+def _start(emitter: Emitter, tile: Tile, load: Load) -> tuple[Register, Register]:
     """Where `load` begins in this run, and how far it moves with each step of the depth."""
     step = sizes.coefficient_of(load.offset, tile.depth)
-    assert isinstance(step, int), "the operands of a tile must be evenly spaced"
-    return emitter.address(load.buffer, emitter.index(load.offset + step * (tile.depths[0] - tile.depth.size()))), step
+    assert step is not None, "the operands of a tile must be evenly spaced"
+    return emitter.address(load.buffer, emitter.index(load.offset + step * (tile.depths[0] - tile.depth.size()))), emitter.index(step)
 
 
-def _row_start(emitter: Emitter, tile: Tile, row: object) -> tuple[Register, int]:
+def _row_start(emitter: Emitter, tile: Tile, row: object) -> tuple[Register, Register]:
     load = row.inside if isinstance(row, Guard) else row
     assert isinstance(load, Load)
     address, step = _start(emitter, tile, load)
@@ -43,10 +43,9 @@ def emit_tile(emitter: Emitter, tile: Tile) -> None:
     columns = range(0, tile.width, lanes)
     sums = [[code.variable(constant(scalar, 0, lanes)) for _ in columns] for _ in tile.rows]
 
-    def at(start: Register, step: int, position: Register, extra: int) -> Register:
-        return code.address(
-            scalar, code.address(scalar, start, code.binary("mul nsw", position, integer(step))), integer(extra)
-        )
+    def at(start: Register, step: Register, position: Register, ahead: int = 0, extra: int = 0) -> Register:
+        moving = code.address(scalar, start, code.binary("mul nsw", position, step))
+        return code.address(scalar, moving, code.binary("add", code.binary("mul", step, integer(ahead)), integer(extra)))
 
     first_tap, end_tap = map(emitter.index, tile.taps)
     with code.loop(first_tap, end_tap) as tap, emitter.scope(counter=(tile.tap, tap)):
@@ -55,17 +54,24 @@ def emit_tile(emitter: Emitter, tile: Tile) -> None:
 
         def multiply(position: Register, ahead: int) -> None:
             vectors = [
-                code.load(scalar, lanes, at(panel, panel_step, position, ahead * panel_step + column))
+                code.load(scalar, lanes, at(panel, panel_step, position, ahead, column))
                 for column in columns
             ]
             for (start, step), cells in zip(rows, sums, strict=True):
-                factor = code.splat(code.load(scalar, 1, at(start, step, position, ahead * step)), lanes)
+                factor = code.splat(code.load(scalar, 1, at(start, step, position, ahead)), lanes)
                 for vector, cell in zip(vectors, cells, strict=True):
                     code.store(code.intrinsic("fmuladd", factor, vector, code.load(scalar, lanes, cell)), cell)
 
         length = emitter.index(tile.depths[1] - tile.depths[0])
         unrolled = code.binary("and", length, integer(-_UNROLL))
+        if tile.prefetch_start is not None:
+            upcoming, pace = code.address(scalar, panel, emitter.index(tile.prefetch_start)), emitter.index(tile.prefetch_step)
+            cursor = code.variable(upcoming)
         with code.loop(integer(0), unrolled, _UNROLL) as position:
+            if tile.prefetch_start is not None:
+                code.prefetch(upcoming := code.load("ptr", 1, cursor))
+                code.prefetch(code.address(scalar, upcoming, integer(tile.width)))
+                code.store(code.address(scalar, upcoming, pace), cursor)
             for ahead in range(_UNROLL):
                 multiply(position, ahead)
         with code.loop(unrolled, length) as position:
