@@ -1,5 +1,6 @@
 """Plans, fusion, generated kernels, the cache and the threads."""
 
+import json
 import os
 import subprocess
 import sys
@@ -122,6 +123,38 @@ def test_convolutions_deeper_than_one_block(channels, static):
     assert_matches(
         run(lambda x, w: ops.conv(x, w, padding=1), x, weight, static=static), ops.conv(x, weight, padding=1)
     )
+
+
+@pytest.mark.parametrize(("height", "padding"), [(7, 1), (6, 0), (1, "same"), (5, ((2, 0), (1, 2)))])
+@pytest.mark.parametrize("kind", ["constant", "parameter"])
+def test_winograd_convolutions_and_their_gradients(height, padding, kind):
+    graph, feeds = uf.Graph(), {"x": normal(2, 32, height, 9)}
+    feeds["x"][1, 3, 0, 4] = np.nan
+    x, weight = (
+        graph.placeholder("x", "float32", (None, 32, None, None)),
+        getattr(graph, kind)("w", normal(40, 32, 3, 3)),
+    )
+    y = ops.conv(x, weight, normal(40), padding=padding)
+    outputs = [y, uf.grad(y, x, [normal(*graph.run(feeds, y)[y.name].shape)])]
+    want = graph.run(feeds, outputs, "reference")
+    with uf.profile() as profile:
+        for name, got in graph.run(feeds, outputs, "compiled").items():
+            assert_matches(got, want[name])
+    assert max(event.operations for event in profile.events) <= 2 * 16 * 2 * 4 * 6 * 32 * 40
+
+
+def test_the_profile_names_what_was_fused_and_what_fell_back(tmp_path):
+    graph = uf.Graph()
+    dense = ops.relu((graph.placeholder("x", "float32", (None, 4)) @ normal(4, 4)).rename("dense")).rename("active")
+    ops.det(dense).rename("volume")
+    with uf.profile() as profile:
+        graph.run({"x": normal(4, 4)}, engine="compiled")
+    kinds = {event.kind: event for event in profile.events}
+    assert (kinds["product"].nodes, kinds["product"].operations) == (("matmul node 'dense'", "relu node 'active'"), 128)
+    assert kinds["numpy"].nodes == ("det node 'volume'",)
+    assert "relu node 'active'" in profile.table()
+    profile.save_trace(tmp_path / "trace.json")
+    assert len(json.loads((tmp_path / "trace.json").read_text())["traceEvents"]) == len(profile.events)
 
 
 def test_long_sums_keep_their_digits():

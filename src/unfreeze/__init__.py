@@ -34,6 +34,7 @@ from unfreeze.core.errors import (
 )
 from unfreeze.core.public_node import Node
 from unfreeze.core.variable import Variable
+from unfreeze.engine.profile import Profile, profile
 from unfreeze.engine.summary import PlanSummary
 from unfreeze.train import losses, optim, schedules
 from unfreeze.train.trainer import History, Trainer
@@ -69,6 +70,7 @@ __all__ = [
     "OpError",
     "PlanSummary",
     "StandInWarning",
+    "Profile",
     "Trainer",
     "TrainingError",
     "UnfreezeError",
@@ -90,4 +92,5 @@ __all__ = [
     "ops",
     "optim",
     "schedules",
+    "profile",
 ]

@@ -80,7 +80,7 @@ def _pull_back(
         if node.op in PULLBACKS:
             parts = PULLBACKS[node.op](node, [totals.get(output) for output in node.outputs], needed)
         else:
-            parts = _through_body(node, totals, needed) if node.op.gradient is None else _by_rule(node, totals)
+            parts = (node.op.gradient is not None and _by_rule(node, totals)) or _through_body(node, totals, needed)
     except UndecidedError:
         raise GradientError(
             f"the gradient of {node} depends on a rank that is not known yet; "
@@ -98,6 +98,8 @@ def _by_rule(node: Node, totals: Mapping[Variable, Variable]) -> list[Variable |
     cotangents = tuple(totals[output] if output in totals else zeros_for(output) for output in node.outputs)
     seen = (cotangents, node.outputs) if node.op.schema.returns_many else (cotangents[0], node.outputs[0])
     given = node.op.gradient(*seen, *node.operands, **node.attributes)
+    if given is NotImplemented:  # a composite's rule may leave some cases to the body
+        return []
     entries = iter(given if isinstance(given, tuple) else (given,))
     parts: list[Variable | None] = []
     for operand in node.operands:

@@ -12,13 +12,14 @@ from unfreeze.core import assumptions
 from unfreeze.core.errors import OpError
 from unfreeze.core.op import composite
 from unfreeze.core.schema import Float, Real, Sizes, Tensor
+from unfreeze.core.subscript import END
 from unfreeze.core.variable import rank
 from unfreeze.ops import _reductions as reductions
 from unfreeze.ops._arithmetic import maximum
 from unfreeze.ops._creation import cast, iota, shape, size
 from unfreeze.ops._indexing import slice, unslice
 from unfreeze.ops._logic import equal, where
-from unfreeze.ops._shapes import broadcast_to, expand_dims, moveaxis, reshape, transpose
+from unfreeze.ops._shapes import broadcast_to, expand_dims, flatten, moveaxis, reshape, transpose
 from unfreeze.ops._windows import Padding, PerAxis, overlap_add, per_axis, sweeps, windows
 
 __all__ = ["avg_pool", "col2im", "conv", "conv_transpose", "dilate", "im2col", "max_pool"]
@@ -58,7 +59,35 @@ def _add_bias(image: Tensor, bias: Tensor | None) -> Tensor:
     return image + bias
 
 
-@composite()
+def _conv_gradient(
+    g: Tensor, out: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None, groups: int, **geometry: Any
+) -> Any:
+    """The body's gradient, in the forms that make the fastest kernels."""
+    if groups != 1:
+        return NotImplemented
+    image, window = channels_last(x), [assumptions.fixed(extent) for extent in weight._type.shape[2:]]
+    patches = windows(image, window, **geometry)
+    rows, kernel = flatten(channels_last(g), -1), channels_last(weight)
+    by_weight = moveaxis(reshape(transpose(rows) @ flatten(patches, rank(x) - 1), shape(kernel)), -1, 1)
+    axes = sweeps(image._type.shape, window, ceil_mode=False, **geometry)
+    margins: Any = [(axis.reach - 1 - axis.before, axis.reach - 1 - axis.after) for axis in axes]
+    if all(axis.stride == 1 for axis in axes) and all(isinstance(m, int) and m >= 0 for pair in margins for m in pair):
+        spatial = range(2, rank(x))
+        mirrored = slice(weight, [-1] * len(spatial), [-END] * len(spatial), spatial, [-1] * len(spatial))
+        by_x = conv(
+            g,
+            moveaxis(weight if max(window) == 1 else mirrored, 0, 1),
+            padding=margins,
+            dilations=geometry["dilations"],
+        )
+    else:
+        by_x = moveaxis(
+            overlap_add(reshape(rows @ flatten(kernel, 1), shape(patches)), image, window, **geometry), -1, 1
+        )
+    return by_x, by_weight, None if bias is None else reductions.sum(rows, axis=0)
+
+
+@composite(_conv_gradient)
 def conv(
     x: Float,
     weight: Float,

@@ -22,6 +22,7 @@ from unfreeze.engine.compiler import (
     math_rules,  # noqa: F401  # registers its rules
     values,
 )
+from unfreeze.engine.compiler import winograd as winograd  # registers its rule
 from unfreeze.engine.compiler.loops import Buffer
 from unfreeze.engine.compiler.products import Tiling
 from unfreeze.engine.compiler.rules import RULES, Site, size_table
@@ -96,10 +97,25 @@ class _Lowering(Trace):
             return tuple(attributes["then" if taken[0] else "otherwise"].replay(self, operands[1]))
         key = (op, operands, repr(attributes))
         if key not in self._seen:
-            self._seen[key] = (
-                op.expand(operands, attributes) if isinstance(op, Composite) else self._lower(op, operands, attributes)
-            )
+            if isinstance(op, Composite):
+                shortcut = op.name in RULES and self._by_rule(op, operands, attributes)
+                self._seen[key] = shortcut or op.expand(operands, attributes)
+            else:
+                self._seen[key] = self._lower(op, operands, attributes)
         return self._seen[key]
+
+    def _by_rule(
+        self, op: Op, operands: Operands, attributes: Attributes, results: Sequence[TensorType] = ()
+    ) -> tuple[Variable] | None:
+        types = map_operands(type_of, operands)
+        results = results or op.infer(types, attributes)
+        dtypes_used = [item.dtype for item in (*flatten(types), *results)]
+        if op.name not in RULES or not all(map(values.has_arithmetic, dtypes_used)):
+            return None
+        value = RULES[op.name](
+            Site(results[0], types, self.node, self._tiling), *map_operands(self.value, operands), **attributes
+        )
+        return None if value is None else (self.bind(results[0], value),)
 
     def _lower(self, op: Op, operands: Operands, attributes: Attributes) -> tuple[Variable, ...]:
         types = map_operands(type_of, operands)
@@ -116,11 +132,9 @@ class _Lowering(Trace):
                 operands,
             )
             return tuple(map(self.literal, op.evaluate(arrays, attributes)))
+        if lowered := self._by_rule(op, operands, attributes, results):
+            return lowered
         inputs = map_operands(self.value, operands)
-        if op.name in RULES and all(values.has_arithmetic(item.dtype) for item in (*flatten(types), *results)):
-            value = RULES[op.name](Site(results[0], types, self.node, self._tiling), *inputs, **attributes)
-            if value is not None:
-                return (self.bind(results[0], value),)
         attributes = self._prepare_call(op, [operand._array for operand in flatten(operands)], attributes)
         buffers = [Buffer(result.dtype, result.shape) for result in results]
         call = Value(

@@ -110,7 +110,9 @@ def _one_loop(stages: Sequence[Stage], placement: Placement, lanes: int) -> Kern
     split = 0 if _is_flat(stages) else len(shape) - 1
     inner = Counter("j", sizes.product(shape[split:]))
     # A reduction down columns takes several vectors at once, to use whole cache lines and overlap its additions.
-    lanes, chunk = (4 * lanes, 4 * lanes) if stages[0].reduces else (lanes, _CHUNK)
+    terms = cost(stages[0].expr)
+    is_long = stages[0].reduces and not (isinstance(terms, int) and terms < _CHUNK // 8)
+    lanes, chunk = (4 * lanes, 4 * lanes) if is_long else (lanes, _CHUNK)
     task, (*rows, block) = grid(*shape[:split], sizes.ceildiv(inner.extent, chunk))
     binding: dict[Atom, Size] = dict(zip(counters, (*rows, *unflatten(inner.size(), shape[split:])), strict=True))
     start = block * chunk

@@ -15,7 +15,6 @@ from unfreeze.engine.compiler import values
 from unfreeze.engine.compiler.loops import Buffer, Const, Counter, Expr, Guard, Index, Load, flat_offset, guarded
 from unfreeze.engine.compiler.values import Read, Shape, Value
 
-
 _FEW_ROWS = 512
 
 
@@ -144,7 +143,9 @@ def matmul(x: Value, y: Value, batch: Shape, tiling: Tiling) -> Value:
 
     height, width = tiling.tile(x.dtype, rows, columns)
     # Panels that only one task will use are packed by that task, and never leave its cache.
-    right_is_packed = y.constant is not None or (len(y.shape) == 2 and not (isinstance(rows, int) and rows <= _FEW_ROWS))
+    right_is_packed = y.constant is not None or (
+        len(y.shape) == 2 and not (isinstance(rows, int) and rows <= _FEW_ROWS)
+    )
     right = _batched(panels(y, width), batch, 3) if right_is_packed else _batched(y, batch, 2)
     left = _batched(x, batch, 2)
     depth = _run_length(left, (*batch, rows, inner), any_step=len(x.shape) > 2)
@@ -158,7 +159,9 @@ def matmul(x: Value, y: Value, batch: Shape, tiling: Tiling) -> Value:
         # A tile that overhangs the matrix computes its last row again.
         last = rows - 1 if rows % height != 0 else None
         wanted = [tile * height + row for row in range(height)]
-        return [_read_through(left, read, (*at, row if last is None else sizes.minimum(row, last), k)) for row in wanted]
+        return [
+            _read_through(left, read, (*at, row if last is None else sizes.minimum(row, last), k)) for row in wanted
+        ]
 
     def read_right(read: Read, at: Index, k: Size, place: Size) -> Expr:
         return _read_through(right, read, (*at, place, k, 0) if right_is_packed else (*at, k, place))

@@ -1,4 +1,7 @@
-"""How each primitive becomes lowered values. A primitive with no rule here runs by its NumPy kernel."""
+"""How ops become lowered values.
+
+Without a rule, or where it gives None, a primitive runs by its NumPy kernel and a composite becomes its body.
+"""
 
 from __future__ import annotations
 
@@ -29,9 +32,10 @@ from unfreeze.engine.compiler.loops import (
 from unfreeze.engine.compiler.values import Cost, Read, Value
 from unfreeze.ops._indexing import out_of_range, spans
 from unfreeze.ops._shapes import permutation
-from unfreeze.ops._windows import fill_value, sweeps
+from unfreeze.ops._windows import Sweep, fill_value, sweeps
 
 _WIDEST_JOIN = 16
+_FEW_CHANNELS = 4
 
 
 @dataclass
@@ -311,6 +315,19 @@ def _scatter_add(site: Site, x: Value, indices: Value, updates: Value, axis: int
     return Value(x.dtype, x.shape, (x, checked, updates), access="moved", plan=ScatterAdd(axis))
 
 
+def _padded(x: Value, axes: Sequence[Sweep], fill: float) -> Value:
+    """With the padding in memory, a whole row of a window is one run, however few the channels."""
+
+    def locate(index: Index) -> tuple[Index, Bounds]:
+        spatial = [position - axis.before for position, axis in zip(index[1:-1], axes, strict=True)]
+        return (index[0], *spatial, index[-1]), tuple(zip(spatial, x.shape[1:-1], strict=True))
+
+    extents = [extent + axis.before + axis.after for extent, axis in zip(x.shape[1:-1], axes, strict=True)]
+    name = ("margins", (tuple(axes), fill))
+    framed = values.view(x, (x.shape[0], *extents, x.shape[-1]), name, locate, fill=fill_value(fill, x.dtype))
+    return framed.derived.setdefault("copy", values.copy(framed))
+
+
 @rule("windows")
 def _windows(site: Site, x: Value, fill: float, **geometry: Any) -> Value:
     axes = tuple(sweeps(x.shape, **geometry))
@@ -329,8 +346,14 @@ def _windows(site: Site, x: Value, fill: float, **geometry: Any) -> Value:
 
     if all((axis.taps, axis.stride, axis.before, axis.after) == (1, 1, 0, 0) for axis in axes):
         return values.reshape(x, site.result.shape)
-    if x.source("transpose"):  # each element is read many times, so put the channels side by side once
-        x = x.derived.setdefault("copy", values.copy(x))
+    x = values.adjacent(x)
+    if (
+        isinstance(x.shape[-1], int)
+        and x.shape[-1] <= _FEW_CHANNELS
+        and not geometry["ceil_mode"]
+        and any(axis.before != 0 or axis.after != 0 for axis in axes)
+    ):
+        return _windows(site, _padded(x, axes, fill), fill, **(geometry | {"padding": 0}))
     return values.view(
         x, site.result.shape, ("windows", (axes, fill)), locate, repeats=True, fill=fill_value(fill, x.dtype)
     )

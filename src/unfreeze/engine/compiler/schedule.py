@@ -117,7 +117,9 @@ def schedule(lowered: Lowered, backend: Backend) -> Schedule:
 
 def _describe(launch: Launch, group: Group, members: list[Value], homes: Mapping[Value, Buffer]) -> None:
     plan = group.anchor and group.anchor.plan
-    launch.kind = {Product: "product", Panels: "pack", IndexCheck: "index check", ScatterAdd: "scatter"}.get(type(plan), "loops")
+    launch.kind = {Product: "product", Panels: "pack", IndexCheck: "index check", ScatterAdd: "scatter"}.get(
+        type(plan), "loops"
+    )
     if isinstance(plan, Product):
         launch.operations = 2 * plan.taps * plan.depth * sizes.product((*plan.batch, plan.rows, plan.columns))
     seen = set(members)

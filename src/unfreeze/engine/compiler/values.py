@@ -211,6 +211,11 @@ def copy(x: Value) -> Value:
     return Value(x.dtype, x.shape, (x,), lambda read, index: read(x, index))
 
 
+def adjacent(x: Value) -> Value:
+    """`x` with its last axis side by side in memory, for a consumer that reads each element many times."""
+    return x.derived.setdefault("adjacent", copy(x)) if x.source("transpose") else x
+
+
 def _is_varying(x: Value) -> bool:
     while x.view:
         x = x.inputs[0]
@@ -223,7 +228,11 @@ def elementwise(function: str, operands: Sequence[Value], dtype: DType, shape: S
     ]
     views = {x.view for x in full}
     only = views.pop() if len(views) == 1 else None
-    if len(full) == 1 and all(x.size == 1 for x in operands if x is not full[0]) and (inner := full[0].source("reshape")):
+    if (
+        len(full) == 1
+        and all(x.size == 1 for x in operands if x is not full[0])
+        and (inner := full[0].source("reshape"))
+    ):
         if inner.source("transpose"):  # look through the reshape, to reach the layout under it
             others = [inner if x is full[0] else reshape(x, ()) for x in operands]
             return reshape(elementwise(function, others, dtype, inner.shape), shape)

@@ -6,6 +6,7 @@ Buffers and sizes are numbered in the order in which they appear, so equal kerne
 from __future__ import annotations
 
 import functools
+import itertools
 from collections import ChainMap
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
@@ -40,6 +41,8 @@ from unfreeze.engine.compiler.loops import (
 )
 from unfreeze.engine.cpu import arithmetic, tiles
 from unfreeze.engine.cpu.builder import Builder, Register, constant, integer, mangled, memory_type, scalar_type
+
+_SHORT_REDUCTION = 25
 
 
 @dataclass
@@ -222,9 +225,15 @@ class Emitter:
     def _guard(self, guard: Guard) -> Register:
         code = self.code
         if all(self._stride(position) == 0 for position, _ in guard.bounds):
-            zero, holds = constant(scalar_type(guard.dtype), 0, self._vector.lanes), self.within(guard.bounds, self.index)
+            zero, holds = (
+                constant(scalar_type(guard.dtype), 0, self._vector.lanes),
+                self.within(guard.bounds, self.index),
+            )
             result = code.variable(zero)
-            for condition, branch in ((holds, guard.inside), (code.binary("xor", holds, constant("i1", 1)), guard.outside)):
+            for condition, branch in (
+                (holds, guard.inside),
+                (code.binary("xor", holds, constant("i1", 1)), guard.outside),
+            ):
                 with code.when(condition), self.scope():
                     code.store(self.expr(branch), result)
             return code.load(zero.scalar, zero.lanes, result)
@@ -236,7 +245,10 @@ class Emitter:
 
     def _reduce(self, reduction: Reduce) -> Register:
         code, function, (*outer, last) = self.code, reduction.function, reduction.counters
-        dtype = dtypes.FLOAT64 if function == "add" and dtypes.is_float(reduction.dtype) else reduction.dtype
+        terms = sizes.product(counter.extent for counter in reduction.counters)
+        is_short = isinstance(terms, int) and terms <= _SHORT_REDUCTION
+        widens = function == "add" and dtypes.is_float(reduction.dtype) and not is_short
+        dtype = dtypes.FLOAT64 if widens else reduction.dtype
         scalar = scalar_type(dtype)
         neutral = 0 if function == "add" else (dtypes.lowest if function == "maximum" else dtypes.highest)(dtype)
         along_row = self._vector.lanes == 1 and not (isinstance(last.extent, int) and last.extent < self.native_lanes)
@@ -261,7 +273,13 @@ class Emitter:
             else:
                 self._loop(last, 0, last.extent, lanes if along_row else 1, accumulate, narrow_tail=False)
 
-        nest(outer)
+        if is_short and not along_row:  # unrolled, so that the window's index arithmetic folds away
+            for point in itertools.product(*(range(counter.extent) for counter in reduction.counters)):  # type: ignore[arg-type]
+                with self.scope():
+                    self._known.update(zip(reduction.counters, map(integer, point), strict=True))
+                    accumulate()
+        else:
+            nest(outer)
         result = code.load(scalar, lanes, total)
         while along_row and result.lanes > 1:
             result = combine(*(self._lanes_of(result, start, result.lanes // 2) for start in (0, result.lanes // 2)))

@@ -11,7 +11,20 @@ from unfreeze.core import sizes
 from unfreeze.core.sizes import Atom, Size, ceildiv, maximum, minimum
 from unfreeze.engine.compiler import loops
 from unfreeze.engine.compiler.fusion import Group, Stage
-from unfreeze.engine.compiler.loops import (THREADS, Buffer, Counter, Kernel, Load, Loop, Prefetch, Statement, Store, Tile, flat_offset, unflatten)
+from unfreeze.engine.compiler.loops import (
+    THREADS,
+    Buffer,
+    Counter,
+    Kernel,
+    Load,
+    Loop,
+    Prefetch,
+    Statement,
+    Store,
+    Tile,
+    flat_offset,
+    unflatten,
+)
 from unfreeze.engine.compiler.nests import Placement, grid, pointwise_body, reads_along
 from unfreeze.engine.compiler.products import Product, padded_element
 from unfreeze.engine.compiler.values import Read
@@ -67,7 +80,10 @@ class _Nest:
         # Rows vary fastest, so that a thread's next task finds the same panels in its cache.
         self.task, (*at, column_block, row_block) = grid(*plan.batch, ceildiv(panels, self.panel_block), row_blocks)
         self.at = tuple(at)
-        self.tiles, self.panels = _span(row_block, self.tile_block, tiles), _span(column_block, self.panel_block, panels)
+        self.tiles, self.panels = (
+            _span(row_block, self.tile_block, tiles),
+            _span(column_block, self.panel_block, panels),
+        )
 
         # Partial sums of the whole block are kept only if the depth takes several steps.
         self.stride = self.widest * plan.width
@@ -92,7 +108,9 @@ class _Nest:
             row += (self.tap.size() - self.taps[0]) * (self.depths[1] - self.depths[0])
         offset = first + ((panel - self.panels[0]) * self.longest + row) * plan.width
         lane = Counter("j", plan.width)
-        element = padded_element(lambda column: plan.right(self.read, self.at, self.k, column), panel, lane, plan.columns)
+        element = padded_element(
+            lambda column: plan.right(self.read, self.at, self.k, column), panel, lane, plan.columns
+        )
         body: list[Statement] = [Loop(lane, [Store(packed, offset + lane.size(), element)], lanes=self.lanes)]
         nested = [(self.tap, self.taps), (self.depth, self.depths)]
         nested.insert(0 if reads_along(element, self.depth) else 2, (self.panel, self.panels))
@@ -116,7 +134,9 @@ class _Nest:
         )
         if self.few_rows != 0:  # each strip fetches its share of the next panel
             tile.prefetch_step = plan.width * 4 // self.tile_block
-            share = (self.tile.size() - self.tiles[0]) * ((self.depths[1] - self.depths[0]) * plan.width // self.tile_block)
+            share = (self.tile.size() - self.tiles[0]) * (
+                (self.depths[1] - self.depths[0]) * plan.width // self.tile_block
+            )
             tile.prefetch_start = self.few_rows * (plan.taps * plan.depth * plan.width + share)
         return tile
 
@@ -125,7 +145,9 @@ class _Nest:
         plan, tile = self.plan, self.tile.size()
         row, column = Counter("row", plan.rows), Counter("j", plan.columns)
         offset = self.offset(row.size(), column.size())
-        total = Load(self.result.dtype, self.sums, self.strip + (row.size() - tile * plan.height) * self.stride + column.size())
+        total = Load(
+            self.result.dtype, self.sums, self.strip + (row.size() - tile * plan.height) * self.stride + column.size()
+        )
 
         def bind(stage: Stage) -> dict[Atom, Size]:
             return dict(zip(stage.counters, unflatten(offset, stage.shape), strict=True))
@@ -138,7 +160,10 @@ class _Nest:
         on_last_step = 1 if self.step.extent == 1 else (self.step.size() + 1) // self.step.extent
         end_row = first_row + (end_row - first_row) * on_last_step
 
-        accesses = [*(s for s in body if isinstance(s, Store)), *loops.walk(*(s.value for s in body if isinstance(s, loops.Let)))]
+        accesses = [
+            *(s for s in body if isinstance(s, Store)),
+            *loops.walk(*(s.value for s in body if isinstance(s, loops.Let))),
+        ]
         streamed = dict.fromkeys(a.buffer for a in accesses if isinstance(a, Store | Load) and a.offset == offset)
         fetches: list[Statement] = [
             Prefetch(buffer, self.offset(row.size(), self.panel.size() * plan.width + line))

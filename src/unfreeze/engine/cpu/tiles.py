@@ -25,7 +25,9 @@ def _start(emitter: Emitter, tile: Tile, load: Load) -> tuple[Register, Register
     """Where `load` begins in this run, and how far it moves with each step of the depth."""
     step = sizes.coefficient_of(load.offset, tile.depth)
     assert step is not None, "the operands of a tile must be evenly spaced"
-    return emitter.address(load.buffer, emitter.index(load.offset + step * (tile.depths[0] - tile.depth.size()))), emitter.index(step)
+    return emitter.address(
+        load.buffer, emitter.index(load.offset + step * (tile.depths[0] - tile.depth.size()))
+    ), emitter.index(step)
 
 
 def _row_start(emitter: Emitter, tile: Tile, row: object) -> tuple[Register, Register]:
@@ -45,7 +47,9 @@ def emit_tile(emitter: Emitter, tile: Tile) -> None:
 
     def at(start: Register, step: Register, position: Register, ahead: int = 0, extra: int = 0) -> Register:
         moving = code.address(scalar, start, code.binary("mul nsw", position, step))
-        return code.address(scalar, moving, code.binary("add", code.binary("mul", step, integer(ahead)), integer(extra)))
+        return code.address(
+            scalar, moving, code.binary("add", code.binary("mul", step, integer(ahead)), integer(extra))
+        )
 
     first_tap, end_tap = map(emitter.index, tile.taps)
     with code.loop(first_tap, end_tap) as tap, emitter.scope(counter=(tile.tap, tap)):
@@ -53,10 +57,7 @@ def emit_tile(emitter: Emitter, tile: Tile) -> None:
         panel, panel_step = _start(emitter, tile, tile.panel)
 
         def multiply(position: Register, ahead: int) -> None:
-            vectors = [
-                code.load(scalar, lanes, at(panel, panel_step, position, ahead, column))
-                for column in columns
-            ]
+            vectors = [code.load(scalar, lanes, at(panel, panel_step, position, ahead, column)) for column in columns]
             for (start, step), cells in zip(rows, sums, strict=True):
                 factor = code.splat(code.load(scalar, 1, at(start, step, position, ahead)), lanes)
                 for vector, cell in zip(vectors, cells, strict=True):
@@ -65,7 +66,10 @@ def emit_tile(emitter: Emitter, tile: Tile) -> None:
         length = emitter.index(tile.depths[1] - tile.depths[0])
         unrolled = code.binary("and", length, integer(-_UNROLL))
         if tile.prefetch_start is not None:
-            upcoming, pace = code.address(scalar, panel, emitter.index(tile.prefetch_start)), emitter.index(tile.prefetch_step)
+            upcoming, pace = (
+                code.address(scalar, panel, emitter.index(tile.prefetch_start)),
+                emitter.index(tile.prefetch_step),
+            )
             cursor = code.variable(upcoming)
         with code.loop(integer(0), unrolled, _UNROLL) as position:
             if tile.prefetch_start is not None:
