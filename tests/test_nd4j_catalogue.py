@@ -6,9 +6,16 @@ from helpers import assert_matches
 from nd4j_cases import CASES
 
 import unfreeze as uf
+from unfreeze.formats.samediff import catalogue
 from unfreeze.nd4j import DynamicCustomOp
 
 every_case = pytest.mark.parametrize("case", CASES, ids=[case.name for case in CASES])
+
+
+def test_every_name_has_a_case():
+    called = {catalogue.find(case.name).name for case in CASES}
+    assert {entry.name for entry in catalogue.entries()} - called == {"get_seed", "set_seed"}  # no global generator
+    assert len({entry.name for entry in catalogue.entries() if entry.tier == 1}) == 396
 
 
 def assert_expected(results, case):

@@ -1,5 +1,7 @@
 """What holds for every op, tried on every sample."""
 
+import dataclasses
+
 import numpy as np
 import pytest
 from helpers import ENGINES, assert_matches
@@ -16,10 +18,14 @@ def over(samples):
     return pytest.mark.parametrize("sample", samples, ids=ids)
 
 
+def arrays_of(sample):
+    arrays = []
+    map_arrays(arrays.append, [*sample.args, *sample.kwargs.values()])
+    return arrays
+
+
 def is_differentiable(sample):
-    inputs = []
-    map_arrays(inputs.append, [*sample.args, *sample.kwargs.values()])
-    return sample.smooth and any(map(is_float, inputs)) and any(map(is_float, sample.expected))
+    return sample.smooth and any(map(is_float, arrays_of(sample))) and any(map(is_float, sample.expected))
 
 
 every_sample, smooth_samples = over(SAMPLES), over(list(filter(is_differentiable, SAMPLES)))
@@ -68,6 +74,30 @@ def test_inferred_types(sample):
 def test_compiled(sample):
     graph, feeds, outputs = build(sample, "symbolic")
     assert_expected(list(graph.run(feeds, outputs, engine="compiled").values()), sample)
+
+
+def degenerate(sample, reshape):
+    """The sample with other tensors for its float or string data, and no expected result."""
+
+    def change(array):
+        return reshape(array) if array.ndim and array.dtype.kind not in "biu" else array
+
+    return dataclasses.replace(sample, args=map_arrays(change, sample.args))
+
+
+@over(list({sample.name: sample for sample in reversed(SAMPLES)}.values()))
+def test_empty_and_rank_0_inputs_are_computed_or_refused(sample):
+    for reshape in (lambda array: array[:0], lambda array: array[..., :0], lambda array: np.resize(array, ())):
+        graph, feeds, outputs = build(sample, "unknown rank")
+        feeds = dict(zip(feeds, arrays_of(degenerate(sample, reshape)), strict=True))
+        try:
+            results = graph.run(feeds, outputs, engine="reference").values()
+            typed = build(degenerate(sample, reshape), "static")[2]
+        except uf.OpError:
+            continue
+        for result, output in zip(results, typed, strict=True):
+            assert result.dtype == output.dtype
+            assert output.shape is None or all(n in (None, m) for n, m in zip(output.shape, result.shape, strict=True))
 
 
 def check_derivative(graph, feeds, outputs, random):

@@ -47,7 +47,8 @@ def coerce(schema: Schema, operands: Operands, trace: Trace) -> Operands:
 
     def variable(role: Role, item: Any) -> Variable:
         if isinstance(item, Variable):
-            return trace.lift(item)
+            narrow = role.use == "sizes" and item.dtype != dtypes.INT64 and item.dtype.kind in "iu"
+            return trace.lift(OPS["cast"](item, dtypes.INT64) if narrow else item)
         try:
             if (
                 role.form == "list"

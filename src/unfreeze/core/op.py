@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -118,19 +119,17 @@ class Op(ABC):
             return (TensorType(shared[0], None),)
 
     def _probe(self, types: Operands, attributes: Attributes) -> tuple[TensorType, ...]:
-        """Infers with stand-ins of one rank after another, until one fits."""
+        """Infers with stand-ins of one rank after another, until one fits. Some rules need sizes that are numbers."""
 
-        def with_rank(rank: int) -> Operands:
-            return map_operands(
-                lambda x: (
-                    x.with_shape([sizes.symbol() for _ in range(rank)]) if x.sizes is None and not x.containers else x
-                ),
-                types,
-            )
+        def stand_in(x: TensorType, rank: int, size: int | None) -> TensorType:
+            shape = [None] * rank if x.sizes is None else x.sizes
+            if x.containers or x.contents is not None:
+                return x
+            return x.with_shape([n if isinstance(n, int) else size or n or sizes.symbol() for n in shape])
 
-        for rank in _PROBED_RANKS:
+        for size, rank in itertools.product((None, 2, 1), _PROBED_RANKS):
             with suppress(UndecidedError, OpError):
-                return self._infer(with_rank(rank), attributes)
+                return self._infer(map_operands(functools.partial(stand_in, rank=rank, size=size), types), attributes)
         raise UndecidedError
 
     @abstractmethod

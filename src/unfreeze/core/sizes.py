@@ -6,6 +6,7 @@ equality, but it can miss a true one.
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -14,6 +15,8 @@ from typing import TypeAlias, Union
 Size: TypeAlias = Union[int, "Polynomial"]
 Monomial: TypeAlias = tuple["Atom", ...]
 
+_remembered = functools.lru_cache(maxsize=2**14)
+"""A model repeats its layers, and so the compiler its questions."""
 _PROOF_DEPTH = 6
 _anonymous = itertools.count()
 
@@ -25,13 +28,16 @@ class Atom(str):
     nonnegative = True
     upper_bounds: tuple[Size, ...] = ()
     lower_bounds: tuple[Size, ...] = ()
+    _size: Polynomial | None = None
 
     def rebuild(self, args: Sequence[Size]) -> Size:
         """The same function of other arguments."""
         raise NotImplementedError
 
     def size(self) -> Polynomial:
-        return Polynomial({(self,): 1})
+        if self._size is None:
+            self._size = Polynomial({(self,): 1})
+        return self._size
 
 
 class Symbol(Atom):
@@ -83,15 +89,13 @@ class Polynomial:
         return self._hash
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Polynomial) and self.terms == other.terms
+        return self is other or (isinstance(other, Polynomial) and self.terms == other.terms)
 
     def __add__(self, other: Size) -> Size:
-        return _collect((*self.terms, *terms(other)))
+        return _add(self, other) if other != 0 else self
 
     def __mul__(self, other: Size) -> Size:
-        if other == 1:
-            return self
-        return _collect((tuple(sorted(m + n)), a * b) for m, a in self.terms for n, b in terms(other))
+        return _multiply(self, other) if other != 1 else self
 
     __radd__, __rmul__ = __add__, __mul__
 
@@ -143,6 +147,16 @@ def _collect(pairs: Iterable[tuple[Monomial, int]]) -> Size:
     return Polynomial(summed) if any(summed) else summed.get((), 0)
 
 
+@_remembered
+def _add(a: Size, b: Size) -> Size:
+    return _collect((*terms(a), *terms(b)))
+
+
+@_remembered
+def _multiply(a: Size, b: Size) -> Size:
+    return _collect((tuple(sorted(m + n)), c * d) for m, c in terms(a) for n, d in terms(b))
+
+
 def as_atom(size: Size) -> Atom | None:
     """The atom that `size` consists of, if it is nothing more than one."""
     match terms(size):
@@ -183,6 +197,7 @@ def substitute(size: Size, values: Mapping[Atom, Size]) -> Size:
     )
 
 
+@_remembered
 def coefficient_of(size: Size, atom: Atom) -> Size | None:
     """`c` such that `size` is `c * atom + rest`, with neither depending on `atom`; None if there is no such form."""
     slope = _collect((_without(m, (atom,)), c) for m, c in terms(size) if atom in m)
@@ -196,6 +211,7 @@ def _without(monomial: Monomial, factors: Monomial) -> Monomial:
     return tuple(remaining)
 
 
+@_remembered
 def is_nonnegative(size: Size, depth: int = _PROOF_DEPTH) -> bool:
     """True only if that can be proved."""
     if not isinstance(size, Polynomial):
@@ -237,6 +253,7 @@ def _long_division(dividend: Size, divisor: Size) -> tuple[Size, Size]:
     return quotient, dividend
 
 
+@_remembered
 def floordiv(dividend: Size, divisor: Size) -> Size:
     """Floor division by a positive size. A divisor of 0 counts as 1: it arises only where nothing is indexed."""
     if divisor in (0, 1):
@@ -281,10 +298,12 @@ def _extremum(function: str, keeps_first: Callable[[Size], bool], a: Size, b: Si
     return Call(function, *sorted((a, b), key=str)).size()
 
 
+@_remembered
 def minimum(a: Size, b: Size) -> Size:
     return _extremum("min", lambda difference: is_nonnegative(-difference), a, b)
 
 
+@_remembered
 def maximum(a: Size, b: Size) -> Size:
     return _extremum("max", is_nonnegative, a, b)
 

@@ -84,7 +84,7 @@ def slice(
 
 
 def _unslice_type(x: TensorType, like: TensorType, starts: TensorType, stops: TensorType, **where: Any) -> TensorType:
-    _require_shape(x, _slice_type(like, starts, stops, **where).shape, "x and the slice")
+    require_shape(x, _slice_type(like, starts, stops, **where).shape, "x and the slice")
     return x.with_shape(like.shape)
 
 
@@ -103,7 +103,7 @@ def unslice(
     return result
 
 
-def _require_shape(x: TensorType, shape: Sequence[Size], what: str) -> None:
+def require_shape(x: TensorType, shape: Sequence[Size], what: str) -> None:
     assumptions.require_equal(x.ndim, len(shape), f"the ranks of {what}")
     for axis, (actual, wanted) in enumerate(zip(x.shape, shape, strict=True)):
         assumptions.require_equal(actual, wanted, f"the sizes of axis {axis} of {what}")
@@ -113,7 +113,7 @@ def out_of_range(index: int, extent: int, from_end: bool) -> IndexRangeError:
     return IndexRangeError(f"index {index} is out of range: expected {-extent if from_end else 0} <= index < {extent}")
 
 
-def _require_in_range(indices: Tensor, extent: int, from_end: bool) -> None:
+def require_in_range(indices: Tensor, extent: int, from_end: bool) -> None:
     outside = (indices >= extent) | (indices < (-extent if from_end else 0))
     if outside.any():
         raise out_of_range(indices[outside].flat[0], extent, from_end)
@@ -127,7 +127,7 @@ def _check_indices_type(indices: TensorType, like: TensorType, axis: int) -> Ten
 @primitive(_check_indices_type)
 def check_indices(indices: Indices, like: Like, axis: int = 0) -> Tensor:
     """`indices` as they are, or an error unless each is a position along `axis` of `like`, counted from the front."""
-    _require_in_range(indices, like.shape[axis], from_end=False)
+    require_in_range(indices, like.shape[axis], from_end=False)
     return indices
 
 
@@ -139,19 +139,19 @@ def _take_type(x: TensorType, indices: TensorType, axis: int) -> TensorType:
 @primitive(_take_type, lambda g, out, x, indices, axis: scatter_add(zeros_like(x), indices, g, axis), on_sizes=True)
 def take(x: Tensor, indices: Indices, axis: int = 0) -> Tensor:
     """The slices of `x` at `indices` along `axis`. Negative ones count from the end; one out of range is an error."""
-    _require_in_range(indices, x.shape[axis], from_end=True)
+    require_in_range(indices, x.shape[axis], from_end=True)
     return x[(*[builtins.slice(None)] * (axis % x.ndim), indices.astype(np.intp), ...)]
 
 
 def _scatter_add_type(x: TensorType, indices: TensorType, updates: TensorType, axis: int) -> TensorType:
-    _require_shape(updates, _take_type(x, indices, axis).shape, "updates and the indexed slices")
+    require_shape(updates, _take_type(x, indices, axis).shape, "updates and the indexed slices")
     return x.with_shape(x.shape)
 
 
 @primitive(_scatter_add_type, lambda g, out, x, indices, updates, axis: (g, None, take(g, indices, axis)))
 def scatter_add(x: Number, indices: Indices, updates: Number, axis: int = 0) -> Tensor:
     """`x` with `updates` added to the slices that `take` would pick. Repeated indices add up."""
-    _require_in_range(indices, x.shape[axis], from_end=True)
+    require_in_range(indices, x.shape[axis], from_end=True)
     result = x.copy()
     places: Any = (*[builtins.slice(None)] * (axis % x.ndim), indices.astype(np.intp))
     np.add.at(result, places, updates)

@@ -319,7 +319,7 @@ def list_concatenate(items: TensorList, axis: int = 0) -> Tensor:
 )
 def list_split(x: Tensor, lengths: Sizes, axis: int = 0) -> Tensor:
     """A list of consecutive pieces of `x`, with these lengths along `axis`."""
-    if lengths.sum() != x.shape[axis] or (lengths < 0).any():
+    if lengths.sum() != x.shape[normalize_axis(axis, x.ndim)] or (lengths < 0).any():
         raise OpError(f"expected lengths that add up to {x.shape[axis]}, got {lengths.tolist()}")
     return _new_list(x, np.split(x, np.cumsum(lengths)[:-1], axis)[: lengths.size])
 

@@ -11,7 +11,7 @@ from unfreeze.core import assumptions, dtypes
 from unfreeze.core.errors import OpError
 from unfreeze.core.op import composite, primitive
 from unfreeze.core.schema import Indices, Number, Tensor
-from unfreeze.core.types import normalize_axis
+from unfreeze.core.types import TensorType, normalize_axis
 from unfreeze.core.variable import rank
 from unfreeze.ops._arithmetic import maximum, truncate_divide
 from unfreeze.ops._coordinates import (
@@ -27,11 +27,10 @@ from unfreeze.ops._coordinates import (
 )
 from unfreeze.ops._creation import cast, iota, shape, size, zeros_like
 from unfreeze.ops._gathering import merge_leading, tuple_positions
-from unfreeze.ops._indexing import check_indices, concatenate, scatter_add, take
+from unfreeze.ops._indexing import check_indices, concatenate, require_in_range, require_shape, scatter_add, take
 from unfreeze.ops._logic import equal, isnan, where
 from unfreeze.ops._ranges import full, ones, zeros
 from unfreeze.ops._reductions import max
-from unfreeze.ops._rules import same
 from unfreeze.ops._shapes import broadcast_to, moveaxis, reshape
 from unfreeze.ops._transcendental import sqrt
 
@@ -64,9 +63,16 @@ def _combine_gradient(g: Tensor, out: Tensor, x: Tensor, rows: Tensor, updates: 
     return where(kept, g, 0), None, where(wins, take(g, rows), 0)
 
 
-@primitive(same, _combine_gradient)
+def _combine_rows_type(x: TensorType, rows: TensorType, updates: TensorType, mode: str) -> TensorType:
+    assumptions.require_at_least(x.ndim, 1, "the rank of x")
+    require_shape(updates, (*rows.shape, *x.shape[1:]), "updates and the indexed rows")
+    return x.with_shape(x.shape)
+
+
+@primitive(_combine_rows_type, _combine_gradient)
 def combine_rows(x: Tensor, rows: Indices, updates: Tensor, mode: Literal["set", "multiply", "max", "min"]) -> Tensor:
     """`x` with each of `updates` merged into its row. `rows` is a vector that `positions` has checked."""
+    require_in_range(rows, len(x), from_end=False)
     result = x.copy()
     if mode == "set":  # NumPy does not promise which of several writes stays
         last = np.full(len(x), -1)

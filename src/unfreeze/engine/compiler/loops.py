@@ -151,8 +151,6 @@ class Let:
 
 @dataclass
 class Store:
-    """In a vector loop, `offset` must advance by one with the counter."""
-
     buffer: Buffer
     offset: Size
     value: Expr
@@ -281,7 +279,9 @@ def rewrite(root: Expr, values: Mapping[Atom, Size], redirect: Callable[[Load], 
                     done[expr] = replace(call, args=tuple(map(visit, call.args)))
                 case Guard() as guard:
                     bounds = tuple((index(position), index(extent)) for position, extent in guard.bounds)
-                    done[expr] = Guard(guard.dtype, bounds, visit(guard.inside), visit(guard.outside))
+                    fails = any(isinstance(at, int) and isinstance(n, int) and not 0 <= at < n for at, n in bounds)
+                    outside = visit(guard.outside)
+                    done[expr] = outside if fails else guarded(bounds, visit(guard.inside), outside)
                 case Reduce() as reduction:
                     done[expr] = replace(reduction, term=visit(reduction.term))
                 case other:

@@ -95,7 +95,7 @@ def group_kernel(group: Group, placement: Placement, lanes: int) -> Kernel:
     return _one_loop(group.stages, placement, lanes)
 
 
-def _is_flat(stages: Sequence[Stage]) -> bool:
+def is_flat(stages: Sequence[Stage]) -> bool:
     """Whether no index cares where one row ends and the next begins."""
     counters = set(stages[0].counters)
     used = [size for expr in loops.walk(*(stage.expr for stage in stages)) for size in loops.indices(expr)]
@@ -107,7 +107,7 @@ def _is_flat(stages: Sequence[Stage]) -> bool:
 
 def _one_loop(stages: Sequence[Stage], placement: Placement, lanes: int) -> Kernel:
     counters, shape = stages[0].counters, stages[0].shape
-    split = 0 if _is_flat(stages) else len(shape) - 1
+    split = 0 if is_flat(stages) else len(shape) - 1
     inner = Counter("j", sizes.product(shape[split:]))
     # A reduction down columns takes several vectors at once, to use whole cache lines and overlap its additions.
     terms = cost(stages[0].expr)

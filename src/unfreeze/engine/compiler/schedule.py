@@ -17,6 +17,7 @@ from unfreeze.engine.compiler.lowering import KernelCall, Lowered
 from unfreeze.engine.compiler.nests import Placement
 from unfreeze.engine.compiler.products import Panels, Product, Tiling
 from unfreeze.engine.compiler.rules import IndexCheck, ScatterAdd
+from unfreeze.engine.compiler.short_rows import short_rows_kernel
 from unfreeze.engine.compiler.storage import choose_stored, reachable
 from unfreeze.engine.compiler.values import Read, Value
 
@@ -156,7 +157,8 @@ def _in_place(groups: list[Group], commit: int, new_values: Mapping[Buffer, Buff
 def _steps(group: Group, homes: Mapping[Value, Buffer], placement: Placement, backend: Backend) -> list[Step]:
     value, read = group.anchor, reader(homes)
     if value is None:
-        return [Launch(nests.group_kernel(group, placement, backend.lanes))]
+        kernel = short_rows_kernel(group, placement, backend.lanes)
+        return [Launch(kernel or nests.group_kernel(group, placement, backend.lanes))]
     target = homes[value]
     match value.plan:
         case Product():

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 
 from unfreeze.core import sizes
@@ -43,6 +44,8 @@ _C_LIBRARY = {"power": "pow"} | {
 def apply(code: Builder, function: str, args: Sequence[Register], source: DType, result: DType) -> Register:
     """`source` is the dtype of the first argument."""
     x = args[0]
+    if function == "remainder" and x.scalar == "float":
+        return _float_remainder(code, x, args[1])
     if function in _BINARY:
         return code.binary(_BINARY[function][{"f": 0, "i": 1}.get(source.kind, 2)], x, args[1])
     if function in _C_LIBRARY:
@@ -65,6 +68,21 @@ def apply(code: Builder, function: str, args: Sequence[Register], source: DType,
         case "abs" if source.kind != "f":
             return x if source.kind == "u" else code.intrinsic("abs", x, constant("i1", 0))
     return code.intrinsic(_INTRINSICS[function], *args)
+
+
+def _float_remainder(code: Builder, x: Register, y: Register) -> Register:
+    """Exact in float64 while the quotient is below 2**24. Only other cases pay for the C library."""
+    wide_x, wide_y = (code.convert("fpext", item, "double") for item in (x, y))
+    quotient = code.intrinsic("trunc", code.binary("fdiv", wide_x, wide_y))
+    rest = code.convert("fptrunc", code.binary("fsub", wide_x, code.binary("fmul", quotient, wide_y)), "float")
+    result = code.variable(code.intrinsic("copysign", rest, x))
+    too_large = code.binary("fcmp ogt", code.intrinsic("fabs", quotient), constant("double", 2**24, x.lanes))
+    # A NaN is right too, unless it came of an infinite divisor.
+    hard = code.binary("or", too_large, code.binary("fcmp oeq", code.intrinsic("fabs", y), constant("float", math.inf, x.lanes)))
+    hard = code.binary("and", hard, code.binary("fcmp one", y, constant("float", 0, x.lanes)))
+    with code.when(hard if x.lanes == 1 else code.call(f"llvm.vector.reduce.or.{mangled(hard)}", "i1", 1, hard)):
+        code.store(code.binary("frem", x, y), result)
+    return code.load("float", x.lanes, result)
 
 
 def cast(code: Builder, x: Register, source: DType, result: DType) -> Register:

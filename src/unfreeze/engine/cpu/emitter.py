@@ -9,7 +9,7 @@ import functools
 import itertools
 from collections import ChainMap
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
 
 from unfreeze.core import dtypes, sizes
@@ -112,6 +112,8 @@ class Emitter:
         vector = self._vector
         if atom == vector.counter or (isinstance(atom, LoadedIndex) and vector.may_be_idle):
             return True
+        if not vector.may_be_idle and vector.counter not in sizes.atoms(atom.size()):
+            return False
         if isinstance(atom, Call) and atom.function == "floordiv" and vector.counter is not None:
             rest, divisor = atom.args[0] - vector.counter.size(), atom.args[1]
             aligned = all(c % vector.alignment == 0 for size in (rest, divisor) for _, c in sizes.terms(size))
@@ -121,8 +123,11 @@ class Emitter:
 
     def _stride(self, size: Size) -> Size | None:
         """How much `size` grows from lane to lane, or None if not evenly."""
+        vector = self._vector
+        if vector.lanes == 1 or not (vector.may_be_idle or vector.counter in sizes.atoms(size)):
+            return 0
         stride: Size = 0
-        for monomial, coefficient in sizes.terms(size) if self._vector.lanes > 1 else ():
+        for monomial, coefficient in sizes.terms(size):
             varying = [atom for atom in monomial if self._varies(atom)]
             if varying == [self._vector.counter]:
                 stride += coefficient * sizes.product(atom.size() for atom in monomial if atom not in varying)
@@ -175,10 +180,15 @@ class Emitter:
 
     def _store(self, statement: Store) -> None:
         value, mask = self.expr(statement.value), self._vector.mask
-        assert value.lanes == 1 or self._stride(statement.offset) == 1, "a vector store must be contiguous"
         value = self.code.convert("zext", value, "i8") if value.scalar == "i1" else value
         address = self.address(statement.buffer, self.index(statement.offset))
-        if mask is None:
+        if value.lanes > 1 and (stride := self._stride(statement.offset)) != 1:
+            assert stride is not None, "the lanes of a store must be evenly spaced"
+            for lane in range(value.lanes):
+                place = self.code.address(value.scalar, address, self.index(stride * lane))
+                with nullcontext() if mask is None else self.code.when(self.code.lane(mask, lane)):
+                    self.code.store(self.code.lane(value, lane), place)
+        elif mask is None:
             self.code.store(value, address)
         else:
             self.code.call(
@@ -246,7 +256,7 @@ class Emitter:
     def _reduce(self, reduction: Reduce) -> Register:
         code, function, (*outer, last) = self.code, reduction.function, reduction.counters
         terms = sizes.product(counter.extent for counter in reduction.counters)
-        is_short = isinstance(terms, int) and terms <= _SHORT_REDUCTION
+        is_short = isinstance(terms, int) and 0 < terms <= _SHORT_REDUCTION
         widens = function == "add" and dtypes.is_float(reduction.dtype) and not is_short
         dtype = dtypes.FLOAT64 if widens else reduction.dtype
         scalar = scalar_type(dtype)
