@@ -160,7 +160,9 @@ def test_the_profile_names_what_was_fused_and_what_fell_back(tmp_path):
 def test_float_remainders_are_exact():
     x, y = (normal(4099, seed=seed) * np.float32(2) ** np.round(12 * normal(4099, seed=seed + 2)) for seed in (0, 1))
     np.testing.assert_array_equal(run(ops.fmod, x, y), np.fmod(x, y))
-    np.testing.assert_array_equal(run(ops.fmod, x[:, None], np.float32([3, 0.1])), np.fmod(x[:, None], np.float32([3, 0.1])))
+    np.testing.assert_array_equal(
+        run(ops.fmod, x[:, None], np.float32([3, 0.1])), np.fmod(x[:, None], np.float32([3, 0.1]))
+    )
 
 
 def test_long_sums_keep_their_digits():

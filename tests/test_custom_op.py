@@ -61,6 +61,11 @@ def test_validation_names_the_fault(arguments, message):
 
 def test_descriptions():
     cross, zeros = describe("cross"), describe("ZEROS_LIKE")
-    assert (cross.op_hash, cross.op_num, cross.num_inputs, cross.num_outputs) == (2562031115711713790, -1149332994, 2, 1)
+    assert (cross.op_hash, cross.op_num, cross.num_inputs, cross.num_outputs) == (
+        2562031115711713790,
+        -1149332994,
+        2,
+        1,
+    )
     assert (zeros.name, zeros.op_hash, zeros.d_args) == ("zeros_as", -8627353167003538695, ("dtype",))
     assert (describe("abs").op_type, describe("abs").op_num) == (1, 0)

@@ -69,8 +69,8 @@ __all__ = [
     "Node",
     "OpError",
     "PlanSummary",
-    "StandInWarning",
     "Profile",
+    "StandInWarning",
     "Trainer",
     "TrainingError",
     "UnfreezeError",
@@ -91,6 +91,6 @@ __all__ = [
     "op",
     "ops",
     "optim",
-    "schedules",
     "profile",
+    "schedules",
 ]

@@ -18,7 +18,7 @@ from unfreeze.core.variable import Node
 @dataclass(frozen=True)
 class Event:
     kind: str
-    """`product`, `pack`, `loops`, `scatter` or `index check` for generated code; `numpy` or `control flow` for Python."""
+    """`product`, `pack`, `loops`, `scatter` or `index check` if generated; `numpy` or `control flow` if not."""
     nodes: tuple[str, ...]
     start: float
     seconds: float

@@ -47,7 +47,7 @@ class Product:
     left: Callable[[Read, Index, Size, Size], list[Expr]]
     """`(read, batch index, tile, k)` -> element `k` of each row of that tile."""
     right: Callable[[Read, Index, Size, Size], Expr]
-    """`(read, batch index, k, place)` -> the start of row `k` of panel `place` if packed, else the element in that column."""
+    """`(read, batch index, k, place)` -> where row `k` of panel `place` starts, or if unpacked, that element."""
     right_is_packed: bool
 
 

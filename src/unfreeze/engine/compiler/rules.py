@@ -353,7 +353,8 @@ def _windows(site: Site, x: Value, fill: float, **geometry: Any) -> Value:
         and not geometry["ceil_mode"]
         and any(axis.before != 0 or axis.after != 0 for axis in axes)
     ):
-        return _windows(site, _padded(x, axes, fill), fill, **(geometry | {"padding": 0}))
+        x = _padded(x, axes, fill)
+        axes = tuple(axis._replace(before=0, after=0) for axis in axes)
     return values.view(
         x, site.result.shape, ("windows", (axes, fill)), locate, repeats=True, fill=fill_value(fill, x.dtype)
     )

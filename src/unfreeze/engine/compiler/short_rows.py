@@ -9,7 +9,20 @@ from unfreeze.core import sizes
 from unfreeze.core.sizes import Atom, Size
 from unfreeze.engine.compiler import loops
 from unfreeze.engine.compiler.fusion import Group
-from unfreeze.engine.compiler.loops import Apply, Buffer, Counter, Expr, Kernel, Let, Load, Loop, Reduce, Statement, Store, Temp
+from unfreeze.engine.compiler.loops import (
+    Apply,
+    Buffer,
+    Counter,
+    Expr,
+    Kernel,
+    Let,
+    Load,
+    Loop,
+    Reduce,
+    Statement,
+    Store,
+    Temp,
+)
 from unfreeze.engine.compiler.nests import Placement, cost, grid, is_flat
 
 _LONGEST_ROW = 6

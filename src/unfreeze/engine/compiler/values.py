@@ -228,14 +228,10 @@ def elementwise(function: str, operands: Sequence[Value], dtype: DType, shape: S
     ]
     views = {x.view for x in full}
     only = views.pop() if len(views) == 1 else None
-    if (
-        len(full) == 1
-        and all(x.size == 1 for x in operands if x is not full[0])
-        and (inner := full[0].source("reshape"))
-    ):
-        if inner.source("transpose"):  # look through the reshape, to reach the layout under it
-            others = [inner if x is full[0] else reshape(x, ()) for x in operands]
-            return reshape(elementwise(function, others, dtype, inner.shape), shape)
+    inner = full[0].source("reshape") if len(full) == 1 else None
+    if inner and inner.source("transpose") and all(x.size == 1 for x in operands if x is not full[0]):
+        others = [inner if x is full[0] else reshape(x, ()) for x in operands]  # to reach the layout under the reshape
+        return reshape(elementwise(function, others, dtype, inner.shape), shape)
     if only is not None and only[0] == "transpose":
         # Working in the operands' own layout keeps a convolutional network channels-last from end to end.
         inverse = np.argsort(only[1]).tolist()

@@ -78,7 +78,9 @@ def _float_remainder(code: Builder, x: Register, y: Register) -> Register:
     result = code.variable(code.intrinsic("copysign", rest, x))
     too_large = code.binary("fcmp ogt", code.intrinsic("fabs", quotient), constant("double", 2**24, x.lanes))
     # A NaN is right too, unless it came of an infinite divisor.
-    hard = code.binary("or", too_large, code.binary("fcmp oeq", code.intrinsic("fabs", y), constant("float", math.inf, x.lanes)))
+    hard = code.binary(
+        "or", too_large, code.binary("fcmp oeq", code.intrinsic("fabs", y), constant("float", math.inf, x.lanes))
+    )
     hard = code.binary("and", hard, code.binary("fcmp one", y, constant("float", 0, x.lanes)))
     with code.when(hard if x.lanes == 1 else code.call(f"llvm.vector.reduce.or.{mangled(hard)}", "i1", 1, hard)):
         code.store(code.binary("frem", x, y), result)
