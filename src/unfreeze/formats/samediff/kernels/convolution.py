@@ -15,6 +15,7 @@ from unfreeze import ops
 from unfreeze.core import dtypes
 from unfreeze.core.errors import OpError
 from unfreeze.core.variable import Variable
+from unfreeze.formats import borrowed
 from unfreeze.formats.constants import constant_list
 from unfreeze.formats.samediff.table import D, I, Is, T, backward, kernel, pull_back
 
@@ -186,9 +187,7 @@ def col2im(x: Variable, *, sh: I, sw: I, ph: I, pw: I, height: I, width: I, dh: 
 @kernel("extract_image_patches")
 def extract_image_patches(x: Variable, *, kh: I, kw: I, sh: I, sw: I, dh: I, dw: I, same: I) -> Any:
     padding: Any = "same" if same else 0
-    patches = ops.im2col(ops.moveaxis(x, -1, 1), (kh, kw), strides=(sh, sw), padding=padding, dilations=(dh, dw))
-    patches = ops.transpose(patches, (0, 4, 5, 2, 3, 1))
-    return ops.reshape(patches, (ops.shape(patches)[:3], ops.size(patches, (3, 4, 5))))
+    return borrowed.patches(x, (kh, kw), strides=(sh, sw), padding=padding, dilations=(dh, dw))
 
 
 @kernel("dilation2d")

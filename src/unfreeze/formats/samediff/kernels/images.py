@@ -11,6 +11,7 @@ from unfreeze import ops
 from unfreeze.core import dtypes
 from unfreeze.core.errors import OpError
 from unfreeze.core.variable import Variable
+from unfreeze.formats import borrowed
 from unfreeze.formats.constants import constant_scalar
 from unfreeze.formats.samediff.table import B, I, Is, MaybeI, MaybeT, T, kernel
 
@@ -19,9 +20,6 @@ Choice = TypeVar("Choice")
 _METHODS = ("linear", "nearest", "cubic", "area", "gaussian", "lanczos3", "lanczos5", "mitchell")
 _COORDINATES = ("asymmetric", "half_pixel", "tf_half_pixel_for_nn")
 _ROUNDINGS = ("floor", "round_prefer_floor", "round_prefer_ceil", "ceil")
-_CUBIC_TABLE = 1024
-_PALETTE = [(1, 1, 0), (0, 0, 1), (1, 0, 0), (0, 1, 0), (0.5, 0, 0.5), (0.5, 0.5, 0), (0.5, 0, 0), (0, 0, 0.5)]
-_PALETTE += [(0, 1, 1), (1, 0, 1)]
 
 
 def _numbered(choices: Sequence[Choice], number: int, what: str) -> Choice:
@@ -48,30 +46,13 @@ def _size(x: Variable, size: Variable | None, arguments: Sequence[int], keep_rat
     return pair[0], (pair[0] * ops.size(x, -2) + ops.size(x, -3) - 1) // ops.size(x, -3)
 
 
-def _classic(x: Variable, size: Any, method: str, align_corners: bool, half_pixel: bool) -> Any:
-    """The resizing of TensorFlow 1."""
-    if align_corners and half_pixel:
-        raise OpError("expected at most one of aligned corners and half-pixel centres")
-    centred = "tf_half_pixel_for_nn" if method == "nearest" else "half_pixel"
-    options: dict[str, Any] = {
-        "method": method,
-        "coordinates": "align_corners" if align_corners else centred if half_pixel else "asymmetric",
-        "rounding": "round_prefer_ceil" if align_corners else "floor",
-    }
-    if method == "cubic":
-        options.update(
-            subpixels=_CUBIC_TABLE, exclude_outside=half_pixel, cubic_coefficient=-0.5 if half_pixel else -0.75
-        )
-    return ops.resize(x, size, axes=(-3, -2), **options)
-
-
 def _classic_kernel(name: str, method: str) -> None:
     @kernel(name)
     def resize(
         x: Variable, size: Variable | None = None, *, sizes: Is, align_corners: B = False, half_pixel: B = False
     ) -> Any:
         image = x if method == "nearest" else _floating(x) if method == "linear" else ops.cast(x, "float32")
-        return _classic(image, _size(x, size, sizes), method, align_corners, half_pixel)
+        return borrowed.classic_resize(image, _size(x, size, sizes), method, align_corners, half_pixel)
 
 
 _classic_kernel("resize_bilinear", "linear")
@@ -92,7 +73,9 @@ def resize_images(
 ) -> Any:
     number = (*arguments[2 if size is None else 0 :], 0)[0] if method is None else constant_scalar(method)
     name = _numbered(_METHODS[:4], number, "method")
-    return _classic(ops.cast(x, "float32"), _size(x, size, arguments, keep_ratio), name, align_corners, False)
+    return borrowed.classic_resize(
+        ops.cast(x, "float32"), _size(x, size, arguments, keep_ratio), name, align_corners, False
+    )
 
 
 @kernel("image_resize")
@@ -115,7 +98,7 @@ def image_resize(
         "method": name,
         "coordinates": _numbered(_COORDINATES, coordinates, "coordinate mode"),
         "rounding": _numbered(_ROUNDINGS, rounding, "nearest mode"),
-        "subpixels": _CUBIC_TABLE if name == "cubic" and not antialias else 0,
+        "subpixels": borrowed.CUBIC_TABLE if name == "cubic" and not antialias else 0,
     }
     return ops.resize(
         x if name == "nearest" else ops.cast(x, "float32"),
@@ -181,13 +164,7 @@ def adjust_saturation(x: Variable, factor: Variable | None = None, *, axis: I = 
 
 @kernel("draw_bounding_boxes")
 def draw_bounding_boxes(x: Variable, boxes: Variable, colors: Variable | None = None) -> Any:
-    if colors is None or 0 in (colors.shape or ()):
-        palette = np.pad(np.array(_PALETTE), [(0, 0), (0, 1)], constant_values=1).astype(x.dtype)
-        table = ops.where(ops.equal(ops.size(x, -1), 1), np.ones_like(palette), palette)  # white on grey images
-    else:  # channels that a colour leaves out are 1
-        opaque = ops.broadcast_to(np.ones((), x.dtype), (ops.size(colors, 0), 4))
-        table = ops.concatenate([ops.cast(colors, x.dtype), opaque], 1)
-    return ops.draw_bounding_boxes(x, _floating(boxes), table)
+    return borrowed.outlined(x, _floating(boxes), colors)
 
 
 def _suppression(box_format: Any, *names: str) -> None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 
@@ -14,6 +14,7 @@ from unfreeze.core.errors import OpError
 from unfreeze.core.subscript import END
 from unfreeze.core.types import normalize_axes
 from unfreeze.core.variable import Variable, rank
+from unfreeze.formats import borrowed
 from unfreeze.formats.samediff.settings import (
     as_dtype,
     as_indices,
@@ -59,20 +60,10 @@ def embedding_lookup(first: Variable, second: Variable, *others: Variable) -> An
     return ops.take(ops.stack(inputs[:-1]) if others else first, as_indices(inputs[-1]))
 
 
-def _divided(x: Any, y: Any) -> Any:
-    return x / y if dtypes.carries_gradient(x.dtype) else ops.truncate_divide(x, y)
-
-
 def _register_scatter(name: str, scatter: Callable[..., Any], mode: str) -> None:
     @kernel(name)
     def update(x: Variable, indices: Variable, updates: Variable) -> Any:
-        return _updated(scatter, x, as_indices(indices), as_dtype(updates, x.dtype), mode)
-
-
-def _updated(scatter: Callable[..., Any], x: Any, indices: Any, updates: Any, mode: str) -> Any:
-    if mode == "divide":
-        return _divided(x, scatter(ops.ones_like(x), indices, updates, mode="multiply"))
-    return scatter(x, indices, -updates, mode="add") if mode == "subtract" else scatter(x, indices, updates, mode=mode)
+        return borrowed.updated(scatter, x, as_indices(indices), as_dtype(updates, x.dtype), mode)
 
 
 for _name, _mode in {
@@ -108,23 +99,19 @@ def scatter_update(x: Variable, updates: Variable, *, operation: I, count: I, re
     if operation in (4, 5):  # the update comes first, so repeats have to go one by one
         for number, index in enumerate(indices):
             old, new = rows[index], news[number]
-            rows = ops.scatter(rows, index, new - old if operation == 4 else _divided(new, old))
+            rows = ops.scatter(rows, index, new - old if operation == 4 else borrowed.divided(new, old))
     else:
-        rows = _updated(ops.scatter, rows, indices, news, modes[operation])
+        rows = borrowed.updated(ops.scatter, rows, indices, news, modes[operation])
     return ops.transpose(ops.reshape(rows, ops.shape(moved)), np.argsort(order).tolist())
 
 
-def _register_segments(mode: Literal["sum", "mean", "sqrt_n", "prod", "max", "min"]) -> None:
+def _register_segments(mode: borrowed.SegmentMode) -> None:
     def ordered(x: Variable, ids: Variable) -> Any:
         return ops.segment_reduce(x, as_indices(ids), None, int(mode == "prod"), mode)
 
     @kernel(f"unsorted_segment_{mode}")
     def unordered(x: Variable, ids: Variable, given: Variable | None = None, *, count: MaybeI = None) -> Any:
-        empty = None
-        if mode in ("max", "min") and dtypes.is_float(x.dtype):  # the largest finite number, not infinity
-            largest = np.nextafter(np.array(np.inf, x.dtype), np.array(0, x.dtype))
-            empty = -largest if mode == "max" else largest
-        return ops.segment_reduce(x, as_indices(ids), count_from(given, count, "the number of segments"), empty, mode)
+        return borrowed.unsorted_segments(x, as_indices(ids), count_from(given, count, "the number of segments"), mode)
 
     @kernel(f"unsorted_segment_{mode}_bp")
     def unordered_bp(x: Variable, ids: Variable, gradient: Variable, given: Variable | None = None) -> Any:

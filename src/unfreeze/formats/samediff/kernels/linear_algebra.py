@@ -8,6 +8,7 @@ from unfreeze import ops
 from unfreeze.core import dtypes
 from unfreeze.core.errors import OpError
 from unfreeze.core.variable import Variable, rank
+from unfreeze.formats import borrowed
 from unfreeze.formats.samediff.table import B, I, Is, T, backward, dtype_of, kernel
 
 
@@ -122,9 +123,7 @@ def lstsq(a: Variable, b: Variable, *, ridge: T = 0.0, fast: B = True) -> Any:
 
 @kernel("lu")
 def lu(a: Variable, *, index_dtype: I = 9) -> Any:
-    """Both triangles in one matrix, and the row of `a` that each of its rows stands for."""
-    permutation, lower, upper = ops.lu(a)
-    return ops.tril(lower, -1) + upper, ops.cast(ops.argmax(permutation, -2), dtype_of(index_dtype))
+    return borrowed.packed_lu(a, dtype_of(index_dtype))
 
 
 @kernel("qr")

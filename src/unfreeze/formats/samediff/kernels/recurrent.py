@@ -9,9 +9,10 @@ from typing import Any
 from unfreeze import ops
 from unfreeze.core.errors import OpError
 from unfreeze.core.variable import Variable, rank
+from unfreeze.formats import borrowed
 from unfreeze.formats.samediff.kernels.activations import floats
 from unfreeze.formats.samediff.table import B, I, T, Ts, backward, kernel, pull_back
-from unfreeze.ops._recurrent import Direction, LstmUnit, gru_unit, pieces, sru_gates, sru_memory
+from unfreeze.ops._recurrent import Direction, LstmUnit, pieces, sru_gates, sru_memory
 
 _ACTIVATIONS: Sequence[tuple[tuple[Any, ...], int]] = (
     (("tanh",), 0),
@@ -143,39 +144,16 @@ def lstm_layer_cell(
 backward("lstmLayerCellBp", lstm_layer_cell)
 
 
-def _with_forget_bias(bias: Variable, forget_bias: float) -> Any:
-    admit, forget, candidate, emit = pieces(bias, 4)
-    return ops.concatenate([admit, forget + forget_bias, candidate, emit])
-
-
-def _every_step(step: Callable[..., Any], projected: Variable, hidden: Variable, cell: Variable) -> Any:
-    """All that each step works out, where `ops.lstm` keeps the outputs alone."""
-
-    def advance(states: Any, now: Variable) -> Any:
-        result = step(now, *states)
-        return (result.hidden, result.cell), tuple(result)
-
-    return ops.scan(advance, (hidden, cell), projected)[1]
-
-
 def _block(
     inputs: Sequence[Variable], peephole: int, forget_bias: float, clip: float, axes: Sequence[int] | None
 ) -> Any:
     """TensorFlow's block LSTM: one matrix for the input and the state, with the candidate before the forget gate."""
     x, cell, hidden, weights, *peepholes, bias = floats(*_spread(inputs, [True] * 8))
-    weights, bias = (ops.concatenate([pieces(item, 4)[part] for part in (0, 2, 1, 3)], -1) for item in (weights, bias))
     x = x if axes is None else ops.transpose(x, axes)
-    features = ops.size(x, -1)
-    unit = LstmUnit(
-        weights[features:], ops.concatenate(peepholes) if peephole else None, cell_clip=clip if clip > 0 else None
+    results = borrowed.block_lstm(
+        x, cell, hidden, weights, peepholes if peephole else [], bias, forget_bias=forget_bias, clip=clip
     )
-    projected = ops.linear(x, weights[:features], _with_forget_bias(bias, forget_bias))
-    if axes is None:
-        results = list(unit(projected, hidden, cell))
-    else:
-        results = [_from_time_major(item, axes) for item in _every_step(unit, projected, hidden, cell)]
-    admit, forget, candidate, emit, cell, squashed, hidden = results
-    return admit, cell, forget, emit, candidate, squashed, hidden
+    return results if axes is None else [_from_time_major(item, axes) for item in results]
 
 
 @kernel("lstmBlockCell")
@@ -199,7 +177,9 @@ def projected_lstm(*inputs: Variable, peephole: I, projects: I, clip: T, project
         cell_clip=abs(clip) or None,
         projection_clip=abs(projection_clip) or None,
     )
-    *_, cells, _, outputs = _every_step(unit, ops.linear(x, w, _with_forget_bias(bias, forget_bias)), hidden, cell)
+    *_, cells, _, outputs = borrowed.every_step(
+        unit, ops.linear(x, w, borrowed.with_forget_bias(bias, forget_bias)), hidden, cell
+    )
     return outputs, cells
 
 
@@ -208,7 +188,7 @@ def projected_lstm_cell(
     *inputs: Variable, peephole: I, projects: I, clip: T, projection_clip: T, forget_bias: T
 ) -> Any:
     x, hidden, cell, w, r, peepholes, projection, bias = floats(*_spread(inputs, [True] * 8))
-    operands = x, w, r, _with_forget_bias(bias, forget_bias), hidden, cell
+    operands = x, w, r, borrowed.with_forget_bias(bias, forget_bias), hidden, cell
     extras = peepholes if peephole else None, projection if projects else None
     return ops.lstm_cell(*operands, *extras, cell_clip=abs(clip) or None, projection_clip=abs(projection_clip) or None)
 
@@ -231,9 +211,7 @@ def gru_cell(
     gate_bias: Variable,
     candidate_bias: Variable,
 ) -> Any:
-    x, hidden, *learned = floats(x, hidden, for_gates, for_candidate, gate_bias, candidate_bias)
-    weights, bias, features = ops.concatenate(learned[:2], 1), ops.concatenate(learned[2:]), ops.size(x, 1)
-    return gru_unit(weights[features:], reset_after=False)(ops.linear(x, weights[:features], bias), hidden)
+    return borrowed.block_gru(*floats(x, hidden, for_gates, for_candidate, gate_bias, candidate_bias))
 
 
 @kernel("gruCell_bp")

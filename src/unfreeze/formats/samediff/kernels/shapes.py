@@ -12,6 +12,7 @@ from unfreeze.core import dtypes
 from unfreeze.core.errors import OpError
 from unfreeze.core.types import normalize_axes
 from unfreeze.core.variable import Variable, rank
+from unfreeze.formats import borrowed
 from unfreeze.formats.samediff.settings import (
     as_dtype,
     as_indices,
@@ -44,7 +45,7 @@ def broadcast_to(x: Variable, shape: Variable) -> Any:
 
 @kernel("broadcast_dynamic_shape")
 def broadcast_dynamic_shape(x: Variable, y: Variable) -> Any:
-    return as_dtype(ops.shape(ops.zeros(as_sizes(x), "bool") | ops.zeros(as_sizes(y), "bool")), x.dtype)
+    return as_dtype(borrowed.broadcast_shape(as_sizes(x), as_sizes(y)), x.dtype)
 
 
 @kernel("expand_dims")
@@ -214,8 +215,7 @@ def slice_by_size(
         starts, counts = np.array(bounds, np.int64).reshape(2, -1)
     else:
         starts, counts = (as_dtype(as_sizes(item), dtypes.INT64) for item in (begin, lengths))
-    counts = ops.where(ops.equal(counts, -1), ops.shape(x) - starts, counts)
-    return ops.reshape(ops.slice(x, starts, starts + counts), counts)  # which refuses a slice past the end
+    return borrowed.slice_by_size(x, starts, counts)
 
 
 backward("slice_bp", slice_by_size, outputs=1)
@@ -286,29 +286,21 @@ def depth_to_space(x: Variable, *, block: I, channels_last: I = 0) -> Any:
     return ops.depth_to_space(x, block, channels_last=bool(channels_last))
 
 
-def _to_batch(x: Variable, blocks: list[int], widths: Variable) -> Any:
-    return ops.space_to_batch(ops.pad(x, as_indices(widths), axes=range(1, len(blocks) + 1)), blocks)
-
-
-def _to_space(x: Variable, blocks: list[int], crops: Variable) -> Any:
-    return ops.pad(ops.batch_to_space(x, blocks), -as_dtype(crops, dtypes.INT64), axes=range(1, len(blocks) + 1))
-
-
 @kernel("space_to_batch")
 def space_to_batch(x: Variable, widths: Variable, *, block: I) -> Any:
-    return _to_batch(x, [block, block], widths)
+    return borrowed.padded_to_batch(x, [block, block], as_indices(widths))
 
 
 @kernel("space_to_batch_nd")
 def space_to_batch_nd(x: Variable, blocks: Variable, widths: Variable) -> Any:
-    return _to_batch(x, axes_from(blocks, ()), widths)
+    return borrowed.padded_to_batch(x, axes_from(blocks, ()), as_indices(widths))
 
 
 @kernel("batch_to_space")
 def batch_to_space(x: Variable, crops: Variable, *, block: I) -> Any:
-    return _to_space(x, [block, block], crops)
+    return borrowed.cropped_to_space(x, [block, block], as_dtype(crops, dtypes.INT64))
 
 
 @kernel("batch_to_space_nd")
 def batch_to_space_nd(x: Variable, blocks: Variable, crops: Variable) -> Any:
-    return _to_space(x, axes_from(blocks, ()), crops)
+    return borrowed.cropped_to_space(x, axes_from(blocks, ()), as_dtype(crops, dtypes.INT64))
