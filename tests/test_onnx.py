@@ -62,7 +62,7 @@ def test_a_saved_file_keeps_names_axes_and_opset(write, inputs, tmp_path):
 
 def test_an_op_that_the_old_opset_lacks_raises_it(tmp_path):
     graph, feeds = uf.load(transformer(tmp_path / "a.onnx")), tokens(2, 5)
-    flag = ops.greater_equal(graph["hidden"], 0.1)
+    flag = ops.cast(graph["hidden"] > 0.1, "int32") & 1
     graph.save(tmp_path / "b.onnx", flag)
     assert onnx.load(tmp_path / "b.onnx").opset_import[0].version == 21
     assert_matches(*run_in_onnxruntime(tmp_path / "b.onnx", feeds), graph.run(feeds, flag)[flag.name])

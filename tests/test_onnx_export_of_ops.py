@@ -1,37 +1,73 @@
-"""Every op, and its gradient, means the same in a saved file."""
+"""Every op, and its gradient, means the same in a saved file: to ONNX Runtime, and to us when we read it again."""
 
 import numpy as np
 import onnx
+import pytest
 from helpers import assert_matches, run_in_onnxruntime
-from sample_graphs import build, is_float
+from sample_graphs import build, is_float, map_arrays
 from samples import SAMPLES
 from test_ops import differentiable_graph, is_differentiable, over
 
 import unfreeze as uf
+from unfreeze import ops
 
-# Runtimes differ on NaN, overflow and division by zero, and lack kernels for most other dtypes.
-ORDINARY = [
-    sample
-    for sample in SAMPLES
-    if is_differentiable(sample) and all(array.dtype == np.float32 and array.size for array in sample.expected)
-]
+REFUSED = set()
+"""Ops of which ONNX can express no sample, or not all. docs/onnx-export.md lists them too."""
+REFUSED_GRADIENTS = set()
+
+
+def arrays_of(sample):
+    inputs = []
+    map_arrays(inputs.append, [*sample.args, *sample.kwargs.values()])
+    return [*inputs, *sample.expected]
+
+
+def is_ordinary(sample):
+    """Runtimes differ on NaN and overflow, and cannot be given complex numbers or dtypes that NumPy lacks."""
+    return all(
+        array.dtype.kind in "biuOU" or (array.dtype.kind == "f" and array.dtype.isbuiltin == 1 and is_tame(array))
+        for array in arrays_of(sample)
+    )
+
+
+def is_tame(array):
+    return bool((np.abs(array.astype(np.float64)) < 1e29).all())
+
+
+ORDINARY = list(filter(is_ordinary, SAMPLES))
+
+
+def saved(graph, outputs, path, may_refuse):
+    try:
+        graph.save(path, outputs)
+    except uf.UnsupportedOpError:
+        if may_refuse:
+            return False
+        raise
+    if all(output.shape is not None for output in outputs):
+        onnx.checker.check_model(path, full_check=True)
+    return True
+
+
+def assert_file_gives(path, feeds, outputs, expected, tolerance):
+    names = [output.name for output in outputs]
+    for got, want in zip(run_in_onnxruntime(path, feeds, names), expected, strict=True):
+        assert_matches(got, want, tolerance)
 
 
 @over(ORDINARY)
 def test_values(sample, tmp_path):
     graph, feeds, outputs = build(sample, "static")
-    graph.save(path := tmp_path / "op.onnx", outputs)
-    for got, want in zip(run_in_onnxruntime(path, feeds), sample.expected, strict=True):
-        assert_matches(got, want, sample.tolerance)
+    if saved(graph, outputs, path := tmp_path / "op.onnx", sample.name in REFUSED):
+        assert_file_gives(path, feeds, outputs, sample.expected, sample.tolerance)
 
 
-@over(ORDINARY)
+@over(list(filter(is_differentiable, ORDINARY)))
 def test_gradients(sample, tmp_path):
     graph, feeds, outputs = differentiable_graph(sample, widen=False)
     random = np.random.default_rng(0)
-    cotangents = [random.standard_normal(array.shape) for array in sample.expected]
-    gradients = uf.grad(outputs, [name for name, array in feeds.items() if is_float(array)], cotangents)
-    graph.save(path := tmp_path / "gradient.onnx", gradients)
-    onnx.checker.check_model(path, full_check=True)
-    for got, want in zip(run_in_onnxruntime(path, feeds), graph.run(feeds, gradients).values(), strict=True):
-        assert_matches(got, want, sample.tolerance)
+    cotangents = [random.standard_normal(array.shape) for array in sample.expected if is_float(array)]
+    outputs += uf.grad(outputs, [name for name, array in feeds.items() if is_float(array)], cotangents)
+    if saved(graph, outputs, path := tmp_path / "op.onnx", sample.name in REFUSED | REFUSED_GRADIENTS):
+        expected = graph.run(feeds, outputs, "reference")
+        assert_file_gives(path, feeds, outputs, [expected[output.name] for output in outputs], sample.tolerance)

@@ -260,9 +260,21 @@ class Graph:
         results = prepared.runner([*prepared.inputs(arrays), *(seed for seed in seeds if seed is not None)], engine)
         return _as_spelled(keys, results)
 
-    def save(self, path: str | os.PathLike[str], outputs: Keys | None = None) -> None:
-        """Writes what `outputs` depend on, in the extension's format. A failed save leaves an old file whole."""
-        formats.save(self._data, None if outputs is None else self._find_all(outputs), path)
+    def save(
+        self,
+        path: str | os.PathLike[str],
+        outputs: Keys | None = None,
+        *,
+        opset: int | None = None,
+        external_data: bool | None = None,
+    ) -> None:
+        """Writes what `outputs` depend on, in the extension's format. A failed save leaves an old file whole.
+
+        For ONNX, `opset` is by default that of the file that was loaded, or else the first from 21 that will do.
+        `external_data` puts the weights in a second file, which by default happens above 2 GB.
+        """
+        wanted = None if outputs is None else self._find_all(outputs)
+        formats.save(self._data, wanted, path, opset=opset, external_data=external_data)
 
 
 def load(path: str | os.PathLike[str], *, signature: str | None = None) -> Graph:

@@ -1,9 +1,9 @@
-"""Writes part of a graph as an ONNX model that keeps its names and dynamic axes."""
+"""Writes part of a graph as an ONNX model. What came from a file, and was not edited, goes back as it was."""
 
 from __future__ import annotations
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -11,200 +11,330 @@ from typing import Any
 import numpy as np
 import onnx
 
+from unfreeze import ops
 from unfreeze._version import __version__
-from unfreeze.core.assumptions import UndecidedError
-from unfreeze.core.dtypes import DType
-from unfreeze.core.errors import ModelFileError, UnsupportedOpError
+from unfreeze.core import dtypes
+from unfreeze.core.assumptions import DataDependentSizeError, UndecidedError
+from unfreeze.core.boxes import Box
+from unfreeze.core.errors import ModelFileError, OpError, UnsupportedOpError
 from unfreeze.core.graph import GraphData
-from unfreeze.core.op import Composite, Op, type_of
-from unfreeze.core.sizes import Size
 from unfreeze.core.types import TensorType
-from unfreeze.core.variable import Attributes, Node, Operands, Trace, Variable, map_operands
-from unfreeze.core.walk import leaves, nodes_between
-from unfreeze.formats.onnx.export_rules import RULES
-from unfreeze.formats.saving import replacing
+from unfreeze.core.variable import Node, Variable, map_operands
+from unfreeze.formats.onnx import protos, tensors
+from unfreeze.formats.onnx.export.target import (
+    OLDEST_OPSET,
+    InexpressibleError,
+    OpsetError,
+    Target,
+    is_complex,
+    stored_array,
+)
+from unfreeze.formats.onnx.provenance import ImportedNode
+from unfreeze.formats.onnx.verbatim import Dialect, is_unedited, sources_of
 
-DEFAULT_OPSET, DEFAULT_IR_VERSION = 21, 10
-_OLDEST_WRITTEN_OPSET = 11
-_LARGEST_FILE = 2**31 - 2**24
-_INLINE_ELEMENTS = 1024
-"""Larger initializers are left out while types are checked."""
-
-
-class _OpsetTooOldError(Exception):
-    pass
-
-
-class Target(Trace):
-    """A trace in which each op becomes ONNX nodes. The name of a variable here is its name in the file."""
-
-    def __init__(self, opset: int, taken: set[str]) -> None:
-        super().__init__()
-        self.opset = opset
-        self.nodes: list[onnx.NodeProto] = []
-        self.unsupported: dict[str, Node] = {}
-        self._taken, self._node_names = taken, {""}
-        self._numbers = itertools.count(1)
-        self._result: TensorType
-        self._node: Node
-
-    def require(self, opset: int) -> None:
-        if self.opset < opset:
-            raise _OpsetTooOldError
-
-    def named(self, name: str, type: TensorType) -> Variable:
-        variable = Variable(self, "result", type)
-        variable._name = name
-        return variable
-
-    def _unique(self, stem: str, taken: set[str]) -> str:
-        name = stem
-        while name in taken:
-            name = f"{stem}_{next(self._numbers)}"
-        taken.add(name)
-        return name
-
-    def _name_of(self, item: Any) -> str:
-        if not isinstance(item, Variable):
-            item = self.literal(np.asarray(item))
-        if not item.name:
-            item._name = self._unique(f"{self._node.outputs[0].name}/constant", self._taken)
-            self.add_constant(item)
-        return str(item.name)
-
-    def add_constant(self, variable: Variable) -> None:
-        assert variable._array is not None
-        self.nodes.append(
-            onnx.helper.make_node("Constant", [], [variable.name], value=onnx.numpy_helper.from_array(variable._array))
-        )
-
-    def emit(
-        self,
-        op_type: str,
-        *inputs: Any,
-        shape: tuple[Size, ...] | None = None,
-        dtype: DType | None = None,
-        **attributes: Any,
-    ) -> Variable:
-        """Adds a node. Its output has the type of the op being written, unless another is given."""
-        attributes = {name: value for name, value in attributes.items() if value is not None}
-        if (
-            not onnx.defs.has(op_type, self.opset)
-            or attributes.keys() - onnx.defs.get_schema(op_type, self.opset).attributes.keys()
-        ):
-            raise _OpsetTooOldError
-        names = list(map(self._name_of, inputs))
-        output = self._unique(f"{self._node.outputs[0].name}/{op_type}", self._taken)
-        node_name = self._unique(self._node.name or self._node.outputs[0].name, self._node_names)
-        self.nodes.append(onnx.helper.make_node(op_type, names, [output], node_name, **attributes))
-        return self.named(output, self._result if dtype is None else TensorType(dtype, shape))
-
-    def apply(self, op: Op, operands: Operands, attributes: Attributes) -> tuple[Variable, ...]:
-        types = op.infer(map_operands(type_of, operands), attributes)
-        outer = getattr(self, "_result", types[0])
-        self._result = types[0]
-        try:
-            result = RULES[op.name](self, *operands, **attributes) if op.name in RULES else None
-        finally:
-            self._result = outer
-        if result is not None:
-            return (self.named(self._name_of(result), types[0]),)
-        if isinstance(op, Composite):
-            return op.expand(operands, attributes)
-        self.unsupported.setdefault(op.name, self._node)
-        return tuple(self.named("?", type) for type in types)
-
-    def write(self, node: Node) -> None:
-        self._node, first = node, len(self.nodes)
-        results = self.apply(
-            node.op, map_operands(lambda item: self.named(item.name, item._type), node.operands), node.attributes
-        )
-        for variable, result in zip(node.outputs, results, strict=True):
-            if len(self.nodes) == first or self.nodes[-1].output[0] != self._name_of(result):
-                self._result = variable._type
-                self.emit("Identity", result)
-            self.nodes[-1].output[0] = variable.name
+DEFAULT_OPSET = 21
+_OPTIONAL_INPUTS_IR, _FUNCTIONS_IR = 4, 8
 
 
-def _value_info(variable: Variable) -> onnx.ValueInfoProto:
-    return onnx.helper.make_tensor_value_info(
-        variable.name, onnx.helper.np_dtype_to_tensor_dtype(variable.dtype), variable.shape
+def write(
+    graph: GraphData,
+    outputs: Sequence[Variable],
+    path: Path,
+    opset: int | None = None,
+    external_data: bool | None = None,
+) -> None:
+    refusal, original = f"cannot save {str(path)!r}", _Original(graph)
+    newest = onnx.defs.onnx_opset_version()
+    if opset is None:
+        first = original.opset or DEFAULT_OPSET
+        opsets = [first, *range(max(first + 1, DEFAULT_OPSET), newest + 1)]
+    elif type(opset) is int and (OLDEST_OPSET <= opset <= newest or opset == original.opset):
+        opsets = [opset]
+    else:
+        raise ModelFileError(f"{refusal}: expected an opset from {OLDEST_OPSET} to {newest}, got {opset!r}")
+
+    attempts = []
+    for version in opsets:
+        writer = _Writer(graph, list(dict.fromkeys(outputs)), original, version)
+        if not writer.problems:
+            return writer.target.storage.save(writer.model(), path, external_data)
+        attempts.append(writer.problems)
+        if not writer.depends_on_opset:
+            break
+    problems = min(attempts, key=len)
+    listed = "".join(
+        f"\n  {nodes[0]}{f' and {len(nodes) - 1} more' if nodes[1:] else ''}: {reason}"
+        for (_, reason), nodes in sorted(problems.items())
+    )
+    raise UnsupportedOpError(
+        f"{refusal}: expected ops that ONNX can express, but these are not:{listed}",
+        tuple(sorted({name for name, _ in problems})),
     )
 
 
-def _build(graph: GraphData, outputs: Sequence[Variable], opset: int, ir_version: int, refusal: str) -> onnx.ModelProto:
-    nodes = nodes_between((), outputs)
-    needed = set(leaves(nodes, outputs))
-    sources = [variable for variable in graph.variables.values() if variable in needed]
-    target = Target(opset, set(graph.variables))
-    for variable in sources:
-        if variable in graph.literals:  # as a Constant node, it is not taken for a weight when the file is read again
-            target.add_constant(variable)
-    for node in nodes:
+class _Original:
+    """What is known of the file that a graph came from; nothing, if it came from none."""
+
+    def __init__(self, graph: GraphData) -> None:
+        origin = graph.origin.get("onnx", {})
+        self.shell = onnx.ModelProto.FromString(origin.get("shell", b""))
+        self.opset: int | None = origin.get("opset")
+        self.dialect = Dialect(self.shell)
+        self.constant_nodes: dict[Variable, str] = origin.get("constant_nodes", {})
+        self.unedited: dict[Variable, ImportedNode] = {}
+        self.names: dict[Variable, str] = {}
+        self.read: set[Variable] = set()
+        for imported in origin.get("nodes", ()):
+            self.names |= {item: name for name, item in _values(imported, onnx.NodeProto.FromString(imported.proto))}
+            self.read.update(sources_of(imported))
+            if is_unedited(imported, graph):
+                self.unedited |= {item: imported for item in imported.outputs if item is not None}
+        source = self.shell.graph
+        self.inputs, self.outputs, self.inner = (
+            {info.name: info for info in infos} for infos in (source.input, source.output, source.value_info)
+        )
+
+    def info(self, infos: dict[str, onnx.ValueInfoProto], variable: Variable) -> onnx.ValueInfoProto | None:
+        """A copy, under the variable's present name."""
+        if (info := infos.get(self.names.get(variable, variable.name))) is None:
+            return None
+        info = onnx.ValueInfoProto.FromString(info.SerializeToString())
+        info.name = variable.name
+        return info
+
+
+def _values(imported: ImportedNode, node: onnx.NodeProto) -> Iterator[tuple[str, Variable]]:
+    """What an imported node reads and makes, under the names that it knows."""
+    pairs = zip((*node.input, *node.output), (*imported.inputs, *imported.outputs), strict=True)
+    return ((name, item) for name, item in (*pairs, *imported.captured.items()) if item is not None)
+
+
+class _Writer:
+    """One attempt, at one opset."""
+
+    def __init__(self, graph: GraphData, outputs: list[Variable], original: _Original, opset: int) -> None:
+        self._graph, self._outputs, self._original = graph, outputs, original
+        self.target = Target(opset, graph.variables)
+        self.problems: dict[tuple[str, str], list[str]] = {}
+        self.depends_on_opset = False
+        self._protos: dict[ImportedNode, onnx.NodeProto | None] = {}
+        self._makers: dict[Variable, ImportedNode | Node | None] = {}
+        self._names: dict[Variable, str] = {}
+        self._as_imported: set[Variable] = set()
+        """Values whose shapes are still what the file declared."""
+        self._inputs: dict[Variable, onnx.ValueInfoProto] = {}
+        self._initializers: list[onnx.TensorProto] = []
+
+        steps = self._plan()
+        sources = [item for item, maker in self._makers.items() if maker is None]
+        order = {item: place for place, item in enumerate(graph.variables.values())}
+        for source in sorted(sources, key=lambda item: order.get(item, len(order))):
+            self._attempt(source, self._add_source)
+        for step in steps:
+            self._attempt(step, self._add_imported if isinstance(step, ImportedNode) else self._add_node)
+        for item in (*self._inputs, *outputs):
+            if is_complex(item) and item not in self._as_imported:
+                reason = "runtimes take and give no complex numbers; use the real and imaginary parts"
+                self.problems.setdefault(("complex", reason), []).append(repr(item.name))
+
+    def _maker(self, variable: Variable) -> ImportedNode | Node | None:
+        if (imported := self._original.unedited.get(variable)) is None:
+            return variable._node
+        if imported not in self._protos:
+            node = onnx.NodeProto.FromString(imported.proto)
+            # Nodes that we write keep complex numbers in another form.
+            fits = self._original.dialect.fits(node, self.target.opset) and not any(
+                is_complex(item) for _, item in _values(imported, node)
+            )
+            self._protos[imported] = node if fits else None
+        return variable._node if self._protos[imported] is None else imported
+
+    def _plan(self) -> list[ImportedNode | Node]:
+        """What the outputs need, in an order in which it can run, and as far as possible in the graph's."""
+
+        def needs(step: ImportedNode | Node) -> list[Variable]:
+            return sources_of(step) if isinstance(step, ImportedNode) else step.inputs
+
+        def serial(step: ImportedNode | Node) -> int:
+            return (step.nodes[0].node if isinstance(step, ImportedNode) else step).serial
+
+        found: dict[ImportedNode | Node, None] = {}
+        pending = list(self._outputs)
+        while pending:
+            if (variable := pending.pop()) not in self._makers:
+                self._makers[variable] = maker = self._maker(variable)
+                if maker is not None and maker not in found:
+                    found[maker] = None
+                    pending += needs(maker)
+        done: dict[ImportedNode | Node, None] = {}
+        stack = [(step, False) for step in sorted(found, key=serial, reverse=True)]
+        while stack:
+            step, is_ready = stack.pop()
+            if is_ready:
+                done[step] = None
+            elif step not in done:
+                stack.append((step, True))
+                stack += [(maker, False) for item in needs(step) if (maker := self._makers[item]) is not None]
+        return list(done)
+
+    def _attempt(self, step: Any, add: Callable[[Any], None]) -> None:
         try:
-            target.write(node)
+            return add(step)
+        except InexpressibleError as error:
+            reason = str(error)
+            self.depends_on_opset |= isinstance(error, OpsetError)
         except UndecidedError:
-            raise ModelFileError(f"{refusal}: {node} needs inputs of known rank; declare them with set_shape") from None
-    if target.unsupported:
-        listed = "".join(f"\n  {name} in {node}" for name, node in sorted(target.unsupported.items()))
-        raise UnsupportedOpError(
-            f"{refusal}: expected ops that ONNX can express, but these are not:{listed}",
-            tuple(sorted(target.unsupported)),
-        )
+            reason = "needs inputs of known rank; declare them with set_shape"
+        except DataDependentSizeError:
+            reason = "needs as a constant what is known only when it runs"
+        except OpError as error:
+            reason = str(error)
+        name = step.op.name if isinstance(step, Node) else "constant"
+        self.problems.setdefault((name, reason), []).append(repr(step))
 
-    stored = {
-        variable: variable._array
-        for variable in sources
-        if variable._array is not None and variable not in graph.literals
-    }
-    if sum(array.nbytes for array in stored.values()) > _LARGEST_FILE:
-        raise ModelFileError(f"{refusal}: expected less than 2 GB of weights, which is all that one ONNX file holds")
-    origin = graph.origin.get("onnx", {})
-    inputs = [_value_info(variable) for variable in sources if variable.kind == "placeholder"]
-    body = onnx.helper.make_graph(
-        target.nodes, origin.get("name") or "graph", inputs, list(map(_value_info, dict.fromkeys(outputs)))
-    )
-    model = onnx.helper.make_model(
-        body,
-        opset_imports=[onnx.helper.make_opsetid("", opset)],
-        ir_version=ir_version,
-        producer_name="unfreeze",
-        producer_version=__version__,
-    )
-    onnx.helper.set_model_props(model, origin.get("metadata", {}))
-    _check_types(model, stored)
-    model.graph.initializer.extend(
-        onnx.numpy_helper.from_array(array, variable.name) for variable, array in stored.items()
-    )
-    return model
+    def _name(self, variable: Variable) -> str:
+        if variable._trace is self._graph:
+            return variable.name
+        if variable not in self._names:  # it was pruned, and its name may be another's by now
+            self._names[variable] = self.target.fresh_name(variable.name)
+        return self._names[variable]
 
-
-def _check_types(model: onnx.ModelProto, stored: dict[Variable, Any]) -> None:
-    """Lets ONNX say whether each op takes these dtypes in this opset, without copying the weights."""
-    skeleton = onnx.ModelProto()
-    skeleton.CopyFrom(model)
-    for variable, array in stored.items():
-        if array.size <= _INLINE_ELEMENTS:
-            skeleton.graph.initializer.append(onnx.numpy_helper.from_array(array, variable.name))
+    def _add_source(self, variable: Variable) -> None:
+        target, original, array, name = self.target, self._original, variable._array, self._name(variable)
+        if variable is self._graph.run_counter:
+            target.write("", [name], lambda: [_random_counter(target)])
+        elif array is None:
+            self._inputs[variable] = self._declare_input(variable)
+        elif isinstance(array, Box):
+            target.write("", [name], lambda: [target.literal(array)])
         else:
-            skeleton.graph.input.append(_value_info(variable))
-    onnx.shape_inference.infer_shapes(skeleton, check_type=True, strict_mode=True)
+            self._as_imported.add(variable)
+            takes_any_dtype = target.opset >= 9 or variable in original.constant_nodes
+            if variable in self._graph.literals and takes_any_dtype:
+                # As a Constant node, it is not taken for a weight when the file is read again.
+                node_name = original.constant_nodes.get(variable, "")
+                target.add_constant(name, array, node_name and target.fresh_name(node_name, target.node_names))
+                return
+            self._initializers.append(target.storage.tensor(stored_array(array), name))
+            # Before, every initializer had to be an input too. Now that would keep runtimes from folding it.
+            if original.shell.ir_version >= _OPTIONAL_INPUTS_IR and (info := original.info(original.inputs, variable)):
+                self._inputs[variable] = info if _describes(info, variable._type) else _value_info(variable)
+
+    def _declare_input(self, variable: Variable) -> onnx.ValueInfoProto:
+        info = self._original.info(self._original.inputs, variable)
+        if info is not None and tensors.type_proto(tensors.type_of(info.type)) == tensors.type_proto(variable._type):
+            self._as_imported.add(variable)
+            return info
+        return _value_info(variable, info)
+
+    def _add_imported(self, imported: ImportedNode) -> None:
+        node = self._protos[imported]
+        assert node is not None
+        if keeps_shapes := self._as_imported.issuperset(sources_of(imported)):
+            self._as_imported.update(item for item in imported.outputs if item is not None)
+        names = {name: self._name(item) for name, item in _values(imported, node)}
+        self._original.dialect.write(self.target, node, names, keeps_shapes)
+
+    def _add_node(self, node: Node) -> None:
+        target = self.target
+        operands = map_operands(
+            lambda item: target.named(self._name(item), item._type, item._array if item.kind == "constant" else None),
+            node.operands,
+        )
+        names = [self._name(item) if self._makers.get(item) is node else None for item in node.outputs]
+        target.write(node.name, names, lambda: target.apply(node.op, operands, node.attributes))
+
+    def _declare_output(self, variable: Variable) -> onnx.ValueInfoProto:
+        info = self._original.info(self._original.outputs, variable)
+        if info is not None and variable in self._as_imported and _describes(info, variable._type):
+            return info
+        ours = _value_info(variable, info)
+        dims, theirs = (item.type.tensor_type.shape.dim for item in (ours, info or ours))
+        if len(dims) == len(theirs):
+            taken = {dim.dim_param for item in self._inputs.values() for dim in item.type.tensor_type.shape.dim}
+            for dim, named in zip(dims, theirs, strict=True):  # a name that no input has promises nothing
+                if not dim.HasField("dim_value") and dim.dim_param not in taken - {""} and named.dim_param not in taken:
+                    dim.dim_param = named.dim_param or dim.dim_param
+        return ours
+
+    def _declared_inputs(self) -> Iterable[onnx.ValueInfoProto]:
+        """Callers of the original file feed even the inputs that it never read."""
+        original, inputs = self._original, dict(self._inputs)
+        if original.outputs.keys() <= {original.names.get(item, item.name) for item in self._outputs}:
+            for item in self._graph.of_kind("placeholder"):
+                if item not in original.read and item not in inputs and item.name in original.inputs:
+                    inputs[item] = self._declare_input(item)
+        places = {name: place for place, name in enumerate(original.inputs)}
+        order = sorted(inputs, key=lambda item: places.get(original.names.get(item, item.name), len(places)))
+        return [inputs[item] for item in order]
+
+    def model(self) -> onnx.ModelProto:
+        target, original = self.target, self._original
+        model = onnx.ModelProto.FromString(original.shell.SerializeToString())
+        for field in ("opset_import", "functions"):
+            model.ClearField(field)
+        for field in ("input", "output", "value_info", "quantization_annotation"):
+            model.graph.ClearField(field)
+        model.producer_name, model.producer_version = "unfreeze", __version__
+        model.opset_import.extend(itertools.starmap(onnx.helper.make_opsetid, self._opsets().items()))
+        for function in target.functions.values():
+            model.functions.append(function)
+            for entry in model.functions[-1].opset_import:
+                if target.opset != original.opset and not protos.domain_of(entry):
+                    entry.version = target.opset
+        model.ir_version = self._ir_version()
+
+        body = model.graph
+        body.name = body.name or "graph"
+        body.node.extend(target.nodes)
+        body.initializer.extend(self._initializers)
+        body.input.extend(self._declared_inputs())
+        body.output.extend(map(self._declare_output, self._outputs))
+        for item, maker in self._makers.items():
+            if maker is not None and item in self._as_imported and item not in self._outputs:
+                info = original.info(original.inner, item)
+                body.value_info.extend([info] if info is not None and _describes(info, item._type) else [])
+        return model
+
+    def _opsets(self) -> dict[str, int]:
+        return {"": 0, **self.target.domains} | {"": self.target.opset}
+
+    def _ir_version(self) -> int:
+        if self.target.opset == self._original.opset:
+            return max(int(self._original.shell.ir_version), _OPTIONAL_INPUTS_IR)
+        least = onnx.IR_VERSION
+        with suppress(ValueError):
+            least = onnx.helper.find_min_ir_version_for([onnx.helper.make_opsetid("", self.target.opset)])
+        return max(least, self._original.shell.ir_version, _FUNCTIONS_IR) if self.target.functions else int(least)
 
 
-def serialize(graph: GraphData, outputs: Sequence[Variable], path: Path) -> bytes:
-    refusal, origin = f"cannot save {str(path)!r}", graph.origin.get("onnx", {})
-    opset, ir_version = origin.get("opset", DEFAULT_OPSET), origin.get("ir_version", DEFAULT_IR_VERSION)
-    if _OLDEST_WRITTEN_OPSET <= opset < DEFAULT_OPSET:
-        with suppress(_OpsetTooOldError, onnx.shape_inference.InferenceError):
-            return bytes(_build(graph, outputs, opset, max(ir_version, 4), refusal).SerializeToString())
+def _random_counter(target: Target) -> Variable:
+    """A file has no count of its runs to seed its random ops with, so it draws one."""
+    double = onnx.TensorProto.DOUBLE
+    draw = target.emit("RandomUniform", type=TensorType(dtypes.FLOAT64, (1,)), shape=[1], dtype=double, high=2.0**53)
+    counter: Variable = ops.take(ops.cast(draw, dtypes.INT64), np.int64(0))
+    return counter
+
+
+def _value_info(variable: Variable, former: onnx.ValueInfoProto | None = None) -> onnx.ValueInfoProto:
+    info = onnx.ValueInfoProto(name=variable.name)
+    if former is not None:
+        info.CopyFrom(former)
+    info.type.CopyFrom(tensors.type_proto(variable._type))
+    return info
+
+
+def _describes(info: onnx.ValueInfoProto, type: TensorType) -> bool:
+    """Whether nothing that we know contradicts a declaration."""
     try:
-        model = _build(graph, outputs, max(opset, DEFAULT_OPSET), max(ir_version, DEFAULT_IR_VERSION), refusal)
-    except onnx.shape_inference.InferenceError as error:
-        raise ModelFileError(f"{refusal}: ONNX does not accept the graph: {error}") from None
-    return bytes(model.SerializeToString())
-
-
-def write(graph: GraphData, outputs: Sequence[Variable], path: Path) -> None:
-    content = serialize(graph, outputs, path)
-    with replacing(path) as file:
-        file.write(content)
+        declared = tensors.type_of(info.type)
+    except ValueError:
+        return False
+    if (declared.dtype, declared.containers) != (type.dtype, type.containers):
+        return False
+    if declared.sizes is None or type.sizes is None:
+        return True
+    return declared.ndim == type.ndim and all(
+        a == b or not (isinstance(a, int) and isinstance(b, int))
+        for a, b in zip(declared.sizes, type.sizes, strict=True)
+    )

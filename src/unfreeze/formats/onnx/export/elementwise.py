@@ -1,0 +1,235 @@
+"""Arithmetic, comparisons, bits, casts and strings."""
+
+from __future__ import annotations
+
+import functools
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import onnx
+
+from unfreeze import ops
+from unfreeze.core import dtypes
+from unfreeze.core.dtypes import DType
+from unfreeze.core.types import TensorType
+from unfreeze.core.variable import Variable
+from unfreeze.formats.onnx import tensors
+from unfreeze.formats.onnx.export.runtime_dtypes import element_code
+from unfreeze.formats.onnx.export.target import (
+    RULES,
+    InexpressibleError,
+    Target,
+    as_dtype,
+    int64,
+    known,
+    rule,
+)
+
+_RENAMES = {
+    "abs": "Abs",
+    "add": "Add",
+    "bitwise_and": "BitwiseAnd",
+    "bitwise_or": "BitwiseOr",
+    "bitwise_xor": "BitwiseXor",
+    "cos": "Cos",
+    "divide": "Div",
+    "equal": "Equal",
+    "exp": "Exp",
+    "greater": "Greater",
+    "isinf": "IsInf",
+    "isnan": "IsNaN",
+    "less": "Less",
+    "less_equal": "LessOrEqual",
+    "log": "Log",
+    "logical_and": "And",
+    "logical_not": "Not",
+    "logical_or": "Or",
+    "logical_xor": "Xor",
+    "maximum": "Max",
+    "minimum": "Min",
+    "multiply": "Mul",
+    "negative": "Neg",
+    "reciprocal": "Reciprocal",
+    "sigmoid": "Sigmoid",
+    "sign": "Sign",
+    "sin": "Sin",
+    "sqrt": "Sqrt",
+    "string_concat": "StringConcat",
+    "subtract": "Sub",
+    "tanh": "Tanh",
+}
+
+
+def _renamed(op_type: str, target: Target, *operands: Variable) -> Any:
+    if op_type.startswith("Bitwise") and operands[0].dtype == dtypes.BOOL:
+        op_type = op_type.removeprefix("Bitwise")
+    return target.emit(op_type, *operands)
+
+
+def _rounding(op_type: str, target: Target, x: Variable) -> Any:
+    return target.emit(op_type, x) if dtypes.is_float(x.dtype) else x
+
+
+RULES.update({ours: functools.partial(_renamed, theirs) for ours, theirs in _RENAMES.items()})
+RULES.update({name: functools.partial(_rounding, name.title()) for name in ("ceil", "floor", "round")})
+
+
+@rule("identity", "stop_gradient")
+def _unchanged(target: Target, x: Variable) -> Any:
+    return x
+
+
+@rule("check", "check_parameter")
+def _check(target: Target, x: Variable, condition: Variable, **message: str) -> Any:
+    return target.guarded(x, condition)
+
+
+@rule("cast")
+def _cast(target: Target, x: Variable, dtype: DType) -> Any:
+    if x.dtype == dtype:
+        return x
+    saturate = 0 if dtype.name.startswith("float8") and "e8m0" not in dtype.name else None
+    return target.emit("Cast", x, to=element_code(dtype), saturate=saturate)
+
+
+@rule("greater_equal")
+def _greater_equal(target: Target, x: Variable, y: Variable) -> Any:
+    return target.emit("GreaterOrEqual", x, y) if target.opset >= 12 else (x > y) | ops.equal(x, y)
+
+
+@rule("where")
+def _where(target: Target, condition: Variable, x: Variable, y: Variable) -> Any:
+    if x.dtype == dtypes.BOOL:
+        return (condition & x) | (~condition & y)
+    return target.emit("Where", condition, x, y)
+
+
+@rule("power")
+def _power(target: Target, x: Variable, y: Variable) -> Any:
+    if dtypes.is_float(x.dtype):
+        return target.emit("Pow", x, as_dtype(y, x.dtype))
+    if (exponent := known(y)) is not None and exponent.shape == () and 1 <= exponent <= 4:
+        return functools.reduce(ops.multiply, [x] * int(exponent))
+
+    # Runtimes go through floats, which lose the low bits of large results.
+    def square(_: Any, total: Any, base: Any, rest: Any) -> Any:
+        return ops.where(ops.equal(rest % 2, 1), total * base, total), base * base, rest // 2
+
+    base, exponent = int64(x), int64(y)
+    total = target.repeat(np.int64(63), square, ops.ones_like(base * exponent), base, ops.abs(exponent))[0]
+    return as_dtype(ops.where((exponent < 0) & ops.not_equal(ops.abs(base), 1), 0, total), x.dtype)
+
+
+def _divided(target: Target, op_type: str, x: Variable, y: Variable, **attributes: Any) -> Any:
+    """For integers. A divisor of 0 gives 0, where a runtime would stop."""
+    type = replace(target.results[0], contents=None)
+    if (divisor := known(y)) is not None and divisor.all():
+        return target.emit(op_type, x, y, type=type, **attributes)
+    is_zero = ops.equal(y, 0)
+    return ops.where(is_zero, 0, target.emit(op_type, x, ops.where(is_zero, 1, y), type=type, **attributes))
+
+
+@rule("truncate_divide")
+def _truncate_divide(target: Target, x: Variable, y: Variable) -> Any:
+    return _divided(target, "Div", x, y)
+
+
+@rule("fmod")
+def _fmod(target: Target, x: Variable, y: Variable) -> Any:
+    if dtypes.is_float(x.dtype):
+        return target.emit("Mod", x, y, fmod=1)
+    return ops.where(ops.equal(y, 0), 0, x - ops.truncate_divide(x, y) * y)
+
+
+@rule("mod")
+def _mod(target: Target, x: Variable, y: Variable) -> Any:
+    if not dtypes.is_float(x.dtype):
+        return _divided(target, "Mod", x, y)
+    remainder = ops.fmod(x, y)
+    return ops.where(((remainder < 0) & (y > 0)) | ((remainder > 0) & (y < 0)), remainder + y, remainder)
+
+
+@rule("floor_divide")
+def _floor_divide(target: Target, x: Variable, y: Variable) -> Any:
+    if dtypes.kind(x.dtype) == "u":
+        return ops.truncate_divide(x, y)
+    remainder = ops.fmod(x, y)
+    overshoots = ops.cast(((remainder < 0) & (y > 0)) | ((remainder > 0) & (y < 0)), x.dtype)
+    if not dtypes.is_float(x.dtype):
+        return ops.truncate_divide(x, y) - overshoots
+    return ops.where(ops.equal(y, 0), x / y, ops.round((x - remainder) / y) - overshoots)
+
+
+def _width(x: Variable) -> int:
+    return tensors.bits_of(x.dtype)
+
+
+def _shifted(target: Target, x: Any, count: Variable, direction: str) -> Any:
+    """ONNX shifts only unsigned numbers, and leaves counts that are out of range undefined."""
+    steps = int64(count)
+    inside = (steps >= 0) & (steps < _width(x))
+    wide, steps = as_dtype(x, "uint64"), ops.cast(ops.where(inside, steps, 0), "uint64")
+    type = TensorType(wide.dtype, target.results[0].sizes)
+    return ops.where(inside, as_dtype(target.emit("BitShift", wide, steps, type=type, direction=direction), x.dtype), 0)
+
+
+@rule("left_shift")
+def _left_shift(target: Target, x: Variable, count: Variable) -> Any:
+    return _shifted(target, x, count, "LEFT")
+
+
+@rule("right_shift")
+def _right_shift(target: Target, x: Variable, count: Variable) -> Any:
+    if dtypes.kind(x.dtype) == "u":
+        return _shifted(target, x, count, "RIGHT")
+    moved = _shifted(target, ops.where(x < 0, -1 - x, x), count, "RIGHT")
+    return ops.where(x < 0, -1 - moved, moved)
+
+
+@rule("bitwise_count")
+def _bitwise_count(target: Target, x: Variable) -> Any:
+    bits = ops.expand_dims(as_dtype(x, "uint64"), -1) // (np.uint64(1) << np.arange(_width(x), dtype=np.uint64)) % 2
+    return as_dtype(ops.sum(int64(bits), -1), x.dtype)
+
+
+@rule("bitcast")
+def _bitcast(target: Target, x: Variable, dtype: DType) -> Any:
+    def same_width(item: Any, to: DType) -> Any:
+        if item.dtype == to or (item.dtype.kind in "iu" and to.kind in "iu"):
+            return as_dtype(item, to)
+        return target.emit("BitCast", item, type=TensorType(to, item._type.sizes), to=element_code(to))
+
+    before, after = (np.dtype(f"u{item.itemsize}") for item in (x.dtype, dtype))
+    if before == after:
+        return same_width(x, dtype)
+    narrow, wide = sorted((before.itemsize, after.itemsize))
+    weights = np.uint64(1) << np.arange(0, 8 * wide, 8 * narrow, dtype=np.uint64)
+    bits = as_dtype(same_width(x, before), "uint64")
+    if before.itemsize > after.itemsize:
+        return same_width(ops.cast(ops.expand_dims(bits, -1) // weights, after), dtype)
+    total = functools.reduce(ops.add, (bits[..., place] * weight for place, weight in enumerate(weights)))
+    return same_width(as_dtype(total, after), dtype)
+
+
+@rule("string_split")
+def _string_split(target: Target, x: Variable, separator: str | None, max_splits: int) -> Any:
+    limit = max_splits if max_splits >= 0 else None
+    return target.emit_many("StringSplit", [x], target.results, delimiter=separator, maxsplit=limit)
+
+
+@rule("regex_full_match")
+def _regex_full_match(target: Target, x: Variable, pattern: str) -> Any:
+    return target.emit("RegexFullMatch", x, pattern=pattern)
+
+
+@rule("string_to_number")
+def _string_to_number(target: Target, x: Variable, dtype: DType) -> Any:
+    return target.emit("Cast", x, to=element_code(dtype))
+
+
+@rule("number_to_string")
+def _number_to_string(target: Target, x: Variable, spec: str) -> Any:
+    if x.dtype.kind not in "iu" or spec not in ("", "d"):
+        raise InexpressibleError("ONNX leaves open how numbers other than plain integers are written")
+    return target.emit("Cast", x, to=onnx.TensorProto.STRING)

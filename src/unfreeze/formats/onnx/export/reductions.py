@@ -1,0 +1,164 @@
+"""Reductions, running totals, sorting and searching."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from unfreeze import ops
+from unfreeze.core import dtypes
+from unfreeze.core.types import TensorType, normalize_axes, normalize_axis
+from unfreeze.core.variable import Variable, rank
+from unfreeze.formats.onnx.export.target import (
+    LOOP_HEAD,
+    RULES,
+    Target,
+    fresh_sizes,
+    int64,
+    rule,
+    vector,
+)
+
+
+def with_axes(target: Target, op_type: str, x: Variable, axis: Any, **attributes: Any) -> Any:
+    axes = None if axis is None else [axis] if isinstance(axis, int) else list(axis)
+    if axes == []:
+        return x
+    if axes and op_type.startswith("Reduce") and x.shape is not None:
+        axes = list(normalize_axes(axes, rank(x)))  # ONNX Runtime mistakes negative axes of empty tensors
+    if axes and target.opset >= (13 if op_type in ("ReduceSum", "Squeeze", "Unsqueeze") else 18):
+        return target.emit(op_type, x, np.array(axes, np.int64), **attributes)
+    return target.emit(op_type, x, axes=axes, **attributes)
+
+
+def _signed_order(x: Variable) -> Any:
+    """Runtimes order no uint64. This int64 is ordered alike."""
+    return ops.cast(x + 2**63, dtypes.INT64) if x.dtype == np.uint64 else x
+
+
+def _reduce(op_type: str, target: Target, x: Variable, axis: Any, keepdims: bool) -> Any:
+    if x.shape == ():
+        return x
+    if op_type == "ReduceMean" and 0 in (x.shape or ()):
+        return None
+    if op_type in ("ReduceMax", "ReduceMin") and not dtypes.is_float(x.dtype):
+        extreme = ops.max if op_type == "ReduceMax" else ops.min
+        if x.dtype == np.uint64:
+            return ops.cast(extreme(_signed_order(x), axis, keepdims), x.dtype) + 2**63
+        if x.dtype.itemsize < 4 or x.dtype == np.uint32:  # with no elements, the wider dtype's limit is too far out
+            found = extreme(int64(x) if x.dtype == np.uint32 else ops.cast(x, dtypes.INT32), axis, keepdims)
+            return ops.cast(ops.clip(found, int(dtypes.lowest(x.dtype)), int(dtypes.highest(x.dtype))), x.dtype)
+    return with_axes(target, op_type, x, axis, keepdims=int(keepdims))
+
+
+RULES.update(
+    {name: functools.partial(_reduce, f"Reduce{name.title()}") for name in ("sum", "mean", "max", "min", "prod")}
+)
+
+
+def _position(op_type: str, target: Target, x: Variable, axis: int | None, keepdims: bool) -> Any:
+    if axis is not None:
+        axis = axis if x.shape is None else normalize_axis(axis, rank(x))
+        return target.emit(op_type, _signed_order(x), axis=axis, keepdims=int(keepdims))
+    flat = target.emit(op_type, _signed_order(ops.reshape(x, (-1,))), type=LOOP_HEAD[0], axis=0, keepdims=0)
+    return ops.expand_dims(flat, range(rank(x))) if keepdims else flat
+
+
+RULES.update(argmax=functools.partial(_position, "ArgMax"), argmin=functools.partial(_position, "ArgMin"))
+
+
+@rule("sum_like")
+def _sum_like(target: Target, x: Variable, like: Variable) -> Any:
+    x = ops.sum(x, range(rank(x) - rank(like)))
+    differing = [axis for axis, size in enumerate(like._type.shape) if size != x._type.shape[axis]]
+    if all(isinstance(like._type.shape[axis], int) for axis in differing):
+        return ops.sum(x, [axis for axis in differing if like._type.shape[axis] == 1], keepdims=True)
+    target.require(13)
+    axes = ops.argwhere(ops.equal(ops.shape(like), 1))[:, 0]
+    return target.emit("ReduceSum", x, axes, keepdims=1, noop_with_empty_axes=1)
+
+
+@rule("cumsum")
+def _cumsum(target: Target, x: Variable, axis: int, exclusive: bool, reverse: bool) -> Any:
+    return target.emit("CumSum", x, np.int64(axis), exclusive=int(exclusive), reverse=int(reverse))
+
+
+def _running(step: Callable[..., Any], start: int, rows: Sequence[Any], axis: int, reverse: bool) -> Any:
+    """The state before each row."""
+    rows = tuple(ops.moveaxis(item, axis, 0) for item in rows)
+    state = ops.broadcast_to(np.array(start, rows[0].dtype), ops.shape(rows[0])[1:])
+    _, states = ops.scan(lambda state, row: (step(state, *row), state), state, rows, reverse=reverse)
+    return ops.moveaxis(ops.reshape(states, ops.shape(rows[0])), 0, axis)
+
+
+@rule("cumprod")
+def _cumprod(target: Target, x: Variable, axis: int, exclusive: bool, reverse: bool) -> Any:
+    before = _running(ops.multiply, 1, [x], axis, reverse)
+    return before if exclusive else before * x
+
+
+@rule("linear_recurrence")
+def _linear_recurrence(target: Target, factors: Variable, terms: Variable, axis: int, reverse: bool) -> Any:
+    shape = ops.shape(factors + terms)
+    rows = [ops.broadcast_to(item, shape) for item in (factors, terms)]
+    return _running(lambda state, factor, term: factor * state + term, 0, rows, axis, reverse)
+
+
+def _best_places(target: Target, x: Variable, count: Any, axis: int, largest: bool, type: TensorType) -> Variable:
+    # NaN has no place in a runtime's order, and would scramble the rest.
+    keys = ops.where(ops.isnan(x), np.inf, x) if dtypes.is_float(x.dtype) else _signed_order(x)
+    types = [TensorType(keys.dtype, type.sizes), type]
+    return target.emit_many("TopK", [keys, vector(count)], types, axis=axis, largest=int(largest))[1]
+
+
+@rule("argsort")
+def _argsort(target: Target, x: Variable, axis: int, descending: bool) -> Any:
+    return _best_places(target, x, ops.size(x, axis), axis, descending, target.results[0])
+
+
+@rule("top_k")
+def _top_k(target: Target, x: Variable, k: Variable, axis: int, largest: bool) -> Any:
+    places = _best_places(target, x, k, axis, largest, target.results[1])
+    return target.emit("GatherElements", x, places, axis=axis), places
+
+
+@rule("searchsorted")
+def _searchsorted(target: Target, ordered: Variable, values: Variable, side: str) -> Any:
+    length = ops.size(ordered, -1)
+
+    def halve(_: Any, low: Any, high: Any) -> Any:
+        middle = ops.truncate_divide(low + high, 2)
+        place = ops.minimum(middle, length - 1)
+        met = ops.take(ordered, place) if rank(ordered) == 1 else ops.take_along_axis(ordered, place)
+        before = met < values if side == "left" else met <= values
+        if dtypes.is_float(values.dtype):
+            before = before | (ops.isnan(values) & (~ops.isnan(met) | (side == "right")))
+        return ops.where(before & (low < high), middle + 1, low), ops.where(before, high, middle)
+
+    halvings = ops.sum(int64(length >= 2 ** np.arange(62)))
+    low = ops.zeros_like(values, dtypes.INT64)
+    return target.repeat(halvings, halve, low, low + length)[0]
+
+
+@rule("repeated_positions")
+def _repeated_positions(target: Target, counts: Variable) -> Any:
+    counts = int64(target.guarded(ops.reshape(counts, [ops.size(counts)]), counts >= 0))
+    return ops.searchsorted(ops.cumsum(counts), ops.iota(ops.sum(counts)), "right")
+
+
+@rule("true_places")
+def _true_places(target: Target, mask: Variable) -> Any:
+    if mask.shape == ():
+        return ops.argwhere(ops.expand_dims(mask, 0))[:, :0]
+    shape = target.results[0].sizes
+    return ops.transpose(target.emit("NonZero", mask, type=TensorType(dtypes.INT64, shape and shape[::-1])))
+
+
+@rule("equal_rows")
+def _equal_rows(target: Target, x: Variable, sorted: bool) -> Any:
+    keys = _signed_order(x)
+    types = [fresh_sizes(keys.dtype, rank(x)), *target.results]
+    return target.emit_many("Unique", [keys], types, axis=0 if rank(x) > 1 else None, sorted=int(sorted))[1:]

@@ -1,0 +1,116 @@
+"""Where the tensors of a model that is being saved go: into its file, or into a data file beside it."""
+
+from __future__ import annotations
+
+import hashlib
+import re
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from pathlib import Path
+
+import numpy as np
+import onnx
+
+from unfreeze.core import dtypes
+from unfreeze.core.dtypes import Array
+from unfreeze.core.errors import ModelFileError
+from unfreeze.formats.onnx import protos, tensors
+from unfreeze.formats.saving import replacing
+
+LARGEST_FILE = 2**31 - 2**20
+"""Protocol buffers end at 2 GB."""
+_SMALL = 1024
+"""Bytes. Smaller tensors always stay in the model, where shape inference can read them."""
+_PAGE, _CACHE_LINE = 2**16, 64
+
+
+def tensors_in(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.TensorProto]:
+    for node in protos.all_nodes(nodes):
+        for attribute in node.attribute:
+            yield from [attribute.t] if attribute.HasField("t") else attribute.tensors
+        for graph in protos.subgraphs(node):
+            yield from graph.initializer
+
+
+def _content(array: Array) -> memoryview:
+    if tensors.bits_of(array.dtype) < 8 or not np.little_endian:
+        return memoryview(onnx.numpy_helper.from_array(array).raw_data)
+    return np.ascontiguousarray(array).reshape(-1).view(np.uint8).data
+
+
+class Storage:
+    """Hands out large tensors without their data, so that building a model copies no weights."""
+
+    def __init__(self) -> None:
+        self._arrays: list[Array] = []
+
+    def tensor(self, array: Array, name: str) -> onnx.TensorProto:
+        if array.nbytes < _SMALL or array.dtype == dtypes.STRING:
+            return onnx.numpy_helper.from_array(array, name)
+        tensor = onnx.TensorProto(name=name, dims=array.shape)
+        tensor.data_type = onnx.helper.np_dtype_to_tensor_dtype(array.dtype)
+        tensor.external_data.add(key="pending", value=str(len(self._arrays)))
+        self._arrays.append(array)
+        return tensor
+
+    def save(self, model: onnx.ModelProto, path: Path, external: bool | None) -> None:
+        pending = []
+        for tensor in (*model.graph.initializer, *tensors_in(model.graph.node)):
+            if tensor.external_data:
+                pending.append((tensor, _content(self._arrays[int(tensor.external_data.pop().value)])))
+        structure = model.ByteSize() + 256 * len(pending)
+        fits = structure + sum(len(content) for _, content in pending) <= LARGEST_FILE
+        if structure > LARGEST_FILE or (external is False and not fits):
+            raise ModelFileError(
+                f"cannot save {str(path)!r}: expected less than 2 GB, which is all that one ONNX file holds"
+            )
+        former = _data_files(path)
+        if pending and (external or not fits):
+            data = _save_with_data(model, pending, path)
+        else:
+            data = None
+            for tensor, content in pending:
+                tensor.raw_data = bytes(content)
+            with replacing(path) as file:
+                file.write(model.SerializeToString())
+        for stale in former - {data}:
+            with suppress(OSError):  # Windows keeps a file that is mapped
+                stale.unlink()
+
+
+def _save_with_data(model: onnx.ModelProto, pending: list[tuple[onnx.TensorProto, memoryview]], path: Path) -> Path:
+    """Two files cannot be replaced at once. So the data gets a name of its own, and replacing the model switches."""
+    digest, offsets, end = hashlib.sha256(), [], 0
+    for _, content in pending:
+        offsets.append(end + -end % (_PAGE if len(content) >= 16 * _PAGE else _CACHE_LINE))
+        end = offsets[-1] + len(content)
+        digest.update(end.to_bytes(8))
+        digest.update(content)
+    data = path.with_name(f"{path.name}.{digest.hexdigest()[:16]}.data")
+    existed = data.exists()
+    with replacing(data) as file:
+        for (tensor, content), offset in zip(pending, offsets, strict=True):
+            file.write(bytes(offset - file.tell()))
+            file.write(content)
+            tensor.data_location = onnx.TensorProto.EXTERNAL
+            for key, value in {"location": data.name, "offset": offset, "length": len(content)}.items():
+                tensor.external_data.add(key=key, value=str(value))
+    try:
+        with replacing(path) as file:
+            file.write(model.SerializeToString())
+    except Exception:
+        if not existed:
+            data.unlink()
+        raise
+    return data
+
+
+def _data_files(path: Path) -> set[Path]:
+    """Those that an earlier save to this path wrote, and that the model now there uses."""
+    pattern = re.compile(rf"{re.escape(path.name)}\.[0-9a-f]{{16}}\.data")
+    try:
+        found = [item for item in path.parent.iterdir() if pattern.fullmatch(item.name)]
+        content = path.read_bytes() if found else b""
+    except OSError:
+        return set()
+    return {item for item in found if item.name.encode() in content}

@@ -1,0 +1,91 @@
+"""Gives back the nodes of an imported file that nobody edited, as they were."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+
+import onnx
+
+from unfreeze.core.graph import GraphData
+from unfreeze.core.variable import Variable
+from unfreeze.formats.onnx import functions, protos
+from unfreeze.formats.onnx.export.target import Target, rename_values
+from unfreeze.formats.onnx.provenance import ImportedNode
+from unfreeze.formats.onnx.storage import tensors_in
+
+
+def sources_of(imported: ImportedNode) -> list[Variable]:
+    return [item for item in (*imported.inputs, *imported.captured.values()) if item is not None]
+
+
+def is_unedited(imported: ImportedNode, graph: GraphData) -> bool:
+    """The values of its inputs may differ: they are read by name, wherever they come from now."""
+    return (
+        all(
+            node.op is op and node.operands == operands and node.attributes is attributes
+            for node, op, operands, attributes in imported.nodes
+        )
+        and all(item._array is array for item, array in imported.literals.items())
+        # A constant that became an attribute has no readers, and so may have been pruned.
+        and all(item._trace is graph or item._array is not None for item in sources_of(imported))
+    )
+
+
+class Dialect:
+    """The opsets and local functions that give a model's nodes their meaning."""
+
+    def __init__(self, model: onnx.ModelProto) -> None:
+        self._opsets = protos.opsets_of(model.opset_import)
+        self._functions = {(protos.domain_of(item), item.name, item.overload): item for item in model.functions}
+
+    def _reached(self, node: onnx.NodeProto) -> Iterator[tuple[onnx.NodeProto, onnx.FunctionProto | None]]:
+        pending: list[Iterable[onnx.NodeProto]] = [[node]]
+        seen = set()
+        while pending:
+            for inner in protos.all_nodes(pending.pop()):
+                function = self._functions.get(key := (protos.domain_of(inner), inner.op_type, inner.overload))
+                if function is not None and key not in seen:
+                    seen.add(key)
+                    pending.append(function.node)
+                yield inner, function
+
+    def fits(self, node: onnx.NodeProto, opset: int) -> bool:
+        """Whether the node means the same in a model of this opset, and needs no other file."""
+        own = self._opsets.get("", opset)
+        for inner, function in self._reached(node):
+            if any(tensor.data_location == onnx.TensorProto.EXTERNAL for tensor in tensors_in([inner])):
+                return False
+            if own != opset and function is None and not protos.domain_of(inner):
+                before, after = (functions.schema_of("", inner.op_type, version) for version in (own, opset))
+                if (before and before.since_version) != (after and after.since_version):
+                    return False
+        return True
+
+    def write(self, target: Target, node: onnx.NodeProto, names: Mapping[str, str], keeps_shapes: bool) -> None:
+        """Takes `node` over. `names` has the present name of each value that it reads or makes."""
+        for inner, function in self._reached(node):
+            if (domain := protos.domain_of(inner)) in self._opsets:
+                target.domains[domain] = self._opsets[domain]
+            if function is not None:
+                target.functions[domain, inner.op_type, inner.overload] = function
+                target.domains = protos.opsets_of(function.opset_import) | self._opsets | target.domains
+        _rename(target, node, names, keeps_shapes)
+        if node.name:
+            node.name = target.fresh_name(node.name, target.node_names)
+        target.nodes.append(node)
+
+
+def _rename(target: Target, node: onnx.NodeProto, names: Mapping[str, str], keeps_shapes: bool) -> None:
+    rename_values(node, names)
+    for graph in protos.subgraphs(node):
+        own = sorted(protos.defined_names(graph) - {""})
+        inner = {**names, **{name: target.fresh_name(name) if name in target.taken else name for name in own}}
+        target.inner_names.update(own)
+        infos: Sequence[onnx.ValueInfoProto] = (*graph.input, *graph.output, *graph.value_info)
+        for item in (*infos, *graph.initializer, *(sparse.values for sparse in graph.sparse_initializer)):
+            item.name = inner.get(item.name, item.name)
+        for info in () if keeps_shapes else infos:
+            if info.type.tensor_type.shape.dim:
+                info.type.tensor_type.ClearField("shape")
+        for child in graph.node:
+            _rename(target, child, inner, keeps_shapes)
