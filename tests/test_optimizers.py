@@ -241,6 +241,9 @@ def test_resuming_needs_a_config_that_fits():
     graph.unfreeze("b")
     with pytest.raises(uf.TrainingError, match="state of 'b'"):
         uf.Trainer.from_config(graph)
+    graph.freeze("w")
+    with pytest.raises(uf.TrainingError, match="no parameter left"):
+        uf.Trainer.from_config(graph)
 
 
 @pytest.mark.parametrize(

@@ -40,9 +40,11 @@ class TrainingConfig:
     """The names of the placeholders that take "features", "labels", "feature_masks" and "label_masks"."""
 
     def within(self, variables: Container[Variable]) -> TrainingConfig | None:
-        """What applies to a part of the graph, which is nothing if a loss is missing from it. Arrays are shared."""
+        """What applies to a part of the graph, which is nothing without the losses or any trained parameter."""
         if not all(loss in variables for loss in self.losses):
             return None
         groups = [([item for item in members if item in variables], settings) for members, settings in self.groups]
         state = {item: slots for item, slots in self.state.items() if item in variables and item.kind == "parameter"}
+        if self.state and not state:  # it would pass for a fresh start, with the counters of a late one
+            return None
         return replace(self, groups=[group for group in groups if group[0]], state=state)

@@ -91,7 +91,7 @@ class Trainer:
             raise TrainingError("the graph has no training config; make a Trainer(loss, optimizer) instead")
         config = graph._data.training.within(set(graph.variables))
         if config is None or not config.losses or not all(dtypes.is_float(loss.dtype) for loss in config.losses):
-            raise TrainingError("the training config has no float loss in the graph; make a Trainer(loss, optimizer)")
+            raise TrainingError("the training config has no float loss or no parameter left; make a new trainer")
         trainer = cls.__new__(cls)
         trainer._start(graph._data, config, engine, scalar_only=False)
         return trainer
