@@ -153,10 +153,11 @@ def mish(x: Float) -> Tensor:
 def gelu(x: Float, approximate: bool = False) -> Tensor:
     """`x` times the standard normal distribution function of `x`, or with `approximate` the usual tanh formula."""
     if not approximate:
-        return x * ((erf(x * math.sqrt(0.5)) + 1) * 0.5)
+        wide = widened(x)
+        return restored(wide * ((erf(wide * math.sqrt(0.5)) + 1) * 0.5), x)
     # (1 + tanh(u)) / 2 is sigmoid(2 * u), which does not cancel. It is flat long before the cube would overflow.
-    near = _clamped(x, -30, 30)
-    return x * sigmoid(near * (1 + near * near * 0.044715) * math.sqrt(8 / math.pi))
+    near = _clamped(widened(x), -30, 30)
+    return x * restored(sigmoid(near * (1 + near * near * 0.044715) * math.sqrt(8 / math.pi)), x)
 
 
 @composite()
@@ -207,5 +208,5 @@ def softmax(x: Float, axis: Axes = -1) -> Tensor:
 @composite(lambda g, out, x, axis: g - exp(out) * reductions.sum(g, axis, keepdims=True))
 def log_softmax(x: Float, axis: Axes = -1) -> Tensor:
     """`log(softmax(x))`, without overflow or underflow."""
-    shifted = _shifted(x, axis)
-    return shifted - log(reductions.sum(exp(shifted), axis, keepdims=True))
+    shifted = _shifted(widened(x), axis)
+    return restored(shifted - log(reductions.sum(exp(shifted), axis, keepdims=True)), x)

@@ -238,6 +238,32 @@ def cross_entropy(
     is `ignore_index`. `label_smoothing` spreads that share of each label evenly over all classes.
     """
     _require_share(label_smoothing)
+    return _class_loss(logits, labels, weights, class_weights, ignore_index, label_smoothing, reduction)
+
+
+@composite()
+def nll_loss(
+    log_probabilities: Float,
+    labels: Indices,
+    class_weights: Given | None = None,
+    *,
+    ignore_index: int | None = None,
+    reduction: Reduction = "mean",
+) -> Tensor:
+    """`cross_entropy` of scores that are taken as they are."""
+    return _class_loss(log_probabilities, labels, None, class_weights, ignore_index, 0, reduction, normalized=True)
+
+
+def _class_loss(
+    logits: Tensor,
+    labels: Tensor,
+    weights: Tensor | None,
+    class_weights: Tensor | None,
+    ignore_index: int | None,
+    label_smoothing: float,
+    reduction: Reduction,
+    normalized: bool = False,
+) -> Tensor:
     assumptions.require_equal(rank(labels) + 1, rank(logits), "the rank of labels plus 1 and that of logits")
     for axis, (ours, theirs) in enumerate(zip(labels._type.shape, logits._type.shape, strict=False)):
         assumptions.require_equal(ours, theirs, f"the sizes of axis {axis} of labels and logits")
@@ -246,7 +272,7 @@ def cross_entropy(
         kept = not_equal(cast(labels, "int64"), ignore_index)
         labels, logits = where(kept, labels, 0), where(expand_dims(kept, -1), logits, 0)
     labels = cast(check_indices(labels, logits, -1), "int64")
-    scores = log_softmax(logits)
+    scores = logits if normalized else log_softmax(logits)
     if class_weights is not None:
         assumptions.require_equal(rank(class_weights), 1, "the rank of class_weights and 1")
         assumptions.require_equal(class_weights._type.shape[0], logits._type.shape[-1], "the numbers of classes")

@@ -141,3 +141,9 @@ def local_response_norm(
     squares, channels = pad(wide * wide, ((size - 1) // 2, size // 2), axes=(axis,)), _creation.size(x, axis)
     first, *others = (slice(squares, [start], [channels + start], axes=(axis,)) for start in range(size))
     return restored(wide * (sum(others, first) * (alpha / size) + bias) ** -beta, x)
+
+
+@composite()
+def moving_average(old: Statistic, new: Float, momentum: float) -> Tensor:
+    """The next value of a running statistic, which is not a weight."""
+    return old * momentum + new * (1 - momentum)

@@ -60,6 +60,13 @@ def _terms(x: Tensor, images: Tensor, axes: Sequence[_Taps], zero_outside: bool 
     return pixels * expand_dims(cast(weights, x.dtype), -1)
 
 
+def interpolated(x: Tensor, places: Sequence[Tensor]) -> Tensor:
+    """`x` at float64 `(batch, *samples)` places along each axis, as `(batch, *samples, channels)`. Outside is 0."""
+    images = expand_dims(iota(size(x, 0)), range(1, rank(places[0])))
+    terms = _terms(x, images, [_taps(along, "linear") for along in places], zero_outside=True)
+    return reductions.sum(terms, range(-len(places) - 1, -1))
+
+
 def _reflected(places: Tensor, extent: Tensor, align_corners: bool) -> Tensor:
     """Mirrors whole-numbered places at the outer pixels' centres, or else at their edges."""
     period = maximum(2 * extent - 2, 1) if align_corners else 2 * extent

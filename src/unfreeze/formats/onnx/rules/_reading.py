@@ -1,0 +1,64 @@
+"""Ways to read a node that the rules of several network layers share."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any, TypeVar
+
+from unfreeze.core import dtypes
+from unfreeze.core.dtypes import DType
+from unfreeze.core.variable import Variable
+from unfreeze.formats.constants import NotConstantError, constant_list
+from unfreeze.formats.onnx.import_rules import Source, as_dtype
+
+T = TypeVar("T")
+
+
+def one_of(node: Source, name: str, meanings: Mapping[Any, T]) -> T:
+    """What the value of an attribute stands for. The first entry is the default."""
+    value = node.get(name, next(iter(meanings)))
+    if value not in meanings:
+        raise ValueError(f"expected {name} to be one of {list(meanings)}, got {value!r}")
+    return meanings[value]
+
+
+def known_list(operand: Variable) -> Any:
+    """The operand as a flat list if it is a constant, or else None."""
+    try:
+        return constant_list(operand)
+    except NotConstantError:
+        return None
+
+
+def widest(*operands: Variable | None) -> DType:
+    """The float dtype to compute in, for operands that may differ."""
+    found = {operand.dtype for operand in operands if operand is not None}
+    return found.pop() if len(found) == 1 else dtypes.FLOAT64 if dtypes.FLOAT64 in found else dtypes.FLOAT32
+
+
+def all_as(dtype: Any, *operands: Variable | None) -> list[Any]:
+    return [None if operand is None else as_dtype(operand, dtype) for operand in operands]
+
+
+def paired_pads(pads: Sequence[int] | None) -> Any:
+    """ONNX lists all the beginnings, and then all the ends."""
+    return list(zip(pads[: len(pads) // 2], pads[len(pads) // 2 :], strict=True)) if pads else 0
+
+
+def sliding(node: Source) -> dict[str, Any]:
+    """The strides, dilations and padding of a convolution or pooling."""
+    explicit = paired_pads(node.get("pads"))
+    modes = {"NOTSET": explicit, "": explicit, "VALID": 0, "SAME_UPPER": "same", "SAME_LOWER": "same_lower"}
+    return {
+        "strides": node.get("strides") or 1,
+        "dilations": node.get("dilations") or 1,
+        "padding": one_of(node, "auto_pad", modes),
+    }
+
+
+def convolving(node: Source, weight: Variable) -> dict[str, Any]:
+    """The attributes of a convolution with `weight`."""
+    window = node.get("kernel_shape")
+    if window and (static := weight._type.static_shape) and tuple(window) != static[2:]:
+        raise ValueError(f"expected kernel_shape to match the weight's shape {static}, got {window}")
+    return {"groups": node.get("group", 1), **sliding(node)}

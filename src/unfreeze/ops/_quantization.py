@@ -1,0 +1,156 @@
+"""Linear quantisation, for the readers of quantised models.
+
+Integers carry no gradient. So an op that makes them also has a *twin*: the same numbers as floats, before they were
+rounded. Whatever turns the integers back into floats takes its values from them, and its gradient through the twin.
+"""
+
+from __future__ import annotations
+
+from typing import Annotated, Any, TypeAlias
+
+from unfreeze.core import assumptions, dtypes
+from unfreeze.core.dtypes import DType
+from unfreeze.core.op import composite
+from unfreeze.core.schema import DTypeLike, Float, Role, Tensor
+from unfreeze.core.variable import Variable, map_operands, rank
+from unfreeze.ops import _reductions as reductions
+from unfreeze.ops._activations import widened
+from unfreeze.ops._arithmetic import maximum, minimum
+from unfreeze.ops._coordinates import along
+from unfreeze.ops._creation import cast, iota, size, stop_gradient
+from unfreeze.ops._indexing import take
+from unfreeze.ops._logic import equal, where
+from unfreeze.ops._narrowing import narrow_cast
+from unfreeze.ops._rounding import clip, round
+from unfreeze.ops._rules import require_broadcasts_to
+from unfreeze.ops._shapes import reshape
+
+__all__: list[str] = []
+
+Encoded: TypeAlias = Annotated[Any, Role("iuf", shared=False, learned=False)]
+"""Levels, scales and zero points, which stand for weights only together."""
+
+REARRANGING = frozenset(
+    {"identity", "reshape", "flatten", "squeeze", "expand_dims", "transpose", "moveaxis", "swapaxes", "broadcast_to"}
+    | {"tile", "slice", "split", "take", "gather", "take_along_axis", "gather_nd", "max_pool"}
+    | {"depth_to_space", "space_to_depth"}
+)
+"""Ops that only choose among the elements of their first operand, and so commute with one scale for all."""
+
+
+def _as(x: Tensor, dtype: DType) -> Tensor:
+    if x.dtype.itemsize == 1 and x.dtype.isbuiltin != 1:  # NumPy cannot convert between all of the narrow types
+        x = cast(x, "float32")
+    return x if x.dtype == dtype else cast(x, dtype)
+
+
+def _spread(setting: Tensor, x: Tensor, dtype: DType, axis: int | None, block_size: int) -> Tensor:
+    """A scale or zero point as `dtype`, ready to broadcast to `x`."""
+    setting = _as(setting, dtype)
+    if rank(setting) <= 1 and all(assumptions.are_equal(extent, 1) for extent in setting._type.shape):
+        return reshape(setting, ()) if rank(setting) else setting
+    if axis is not None and block_size:
+        assumptions.require_equal(rank(setting), rank(x), "the ranks of x and of its blocked scales and zero points")
+        blocks = (x._type.shape[axis] + block_size - 1) // block_size
+        assumptions.require_equal(setting._type.shape[axis], blocks, "the number of scales and that of blocks")
+        setting = take(setting, iota(size(x, axis)) // block_size, axis)
+    elif axis is not None and rank(setting) == 1 and rank(x) > 1:
+        assumptions.require_at_least(rank(x), max(axis + 1, -axis), f"the rank of x, for axis {axis},")
+        setting = along(setting, axis, rank(x))
+    require_broadcasts_to(setting._type.shape, x._type.shape)
+    return setting
+
+
+@composite()
+def quantize(
+    x: Float,
+    scale: Encoded,
+    zero: Encoded | None = None,
+    *,
+    dtype: DTypeLike,
+    axis: int | None = 1,
+    block_size: int = 0,
+    saturate: bool = True,
+) -> tuple[Tensor, Tensor]:
+    """`x / scale + zero` rounded to `dtype`, and its twin.
+
+    A vector of scales lies along `axis`, or with `block_size` each scale serves so many elements along it. Without
+    an axis, the scales broadcast.
+    """
+    ratio = widened(x / _spread(scale, x, x.dtype, axis, block_size))
+    shift = None if zero is None else _spread(zero, x, ratio.dtype, axis, block_size)
+    twin = ratio if shift is None else ratio + shift
+    if dtypes.is_float(dtype):
+        import ml_dtypes
+
+        high = float(ml_dtypes.finfo(dtype).max)
+        return narrow_cast(twin, dtype, saturate or "float8" not in dtype.name), clip(twin, -high, high)
+    low, high = dtypes.integer_limits(dtype)
+    whole = clip(round(ratio) if shift is None else round(ratio) + shift, low, high)
+    return cast(whole if dtype.isbuiltin == 1 else cast(whole, "int32"), dtype), clip(twin, low, high)
+
+
+@composite()
+def dynamic_quantize(x: Float) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """`x` as uint8 over its own range and 0, the scale, the zero point, and the twin. The range has no gradient."""
+    fixed = stop_gradient(x)
+    low, high = minimum(reductions.min(fixed), 0), maximum(reductions.max(fixed), 0)
+    scale = where(equal(low, high), 1, (high - low) / 255)
+    zero = round(clip(-low / scale, 0, 255))
+    return cast(clip(round(x / scale) + zero, 0, 255), "uint8"), scale, cast(zero, "uint8"), x / scale + zero
+
+
+@composite()
+def dequantize(
+    levels: Encoded,
+    scale: Encoded | None,
+    zero: Encoded | None = None,
+    *,
+    dtype: DTypeLike,
+    axis: int | None = 1,
+    block_size: int = 0,
+) -> Tensor:
+    """`(levels - zero) * scale` as `dtype`; see `quantize`."""
+    wide = dtypes.FLOAT32 if dtypes.is_narrow_float(dtype) else dtype
+    x = _as(levels, wide)
+    x = x if zero is None else x - _spread(zero, x, wide, axis, block_size)
+    return _as(x if scale is None else x * _spread(scale, x, wide, axis, block_size), dtype)
+
+
+@composite()
+def accumulator(x: Float) -> Tensor:
+    """A sum of products of levels as int32, which wraps around. Its twin is `x`."""
+    return cast(cast(x, "int64"), "int32")
+
+
+@composite(lambda g, out, levels, twin: (None, g))
+def straight_through(levels: Encoded, twin: Float) -> Tensor:
+    """The values of `levels`, with the dtype and the gradient of `twin`."""
+    return _as(levels, twin.dtype)
+
+
+def _twin(x: Variable) -> Variable | None:
+    if (node := x._node) is None:
+        return None
+    if node.op.name in ("quantize", "dynamic_quantize"):
+        return node.outputs[-1] if x is node.outputs[0] else None
+    if node.op.name == "accumulator":
+        return node.inputs[0]
+    if node.op.name == "concatenate":
+        twins = {item: _twin(item) for item in node.inputs}
+        if (found := next((twin for twin in twins.values() if twin is not None), None)) is None:
+            return None
+        parts = map_operands(lambda item: _as(item if twins[item] is None else twins[item], found.dtype), node.operands)
+        return node.op(*parts, **node.attributes)  # type: ignore[no-any-return]
+    if node.op.name not in REARRANGING or (source := _twin(node.inputs[0])) is None:
+        return None
+    results = node.op(source, *node.operands[1:], **node.attributes)
+    place = next(place for place, output in enumerate(node.outputs) if output is x)
+    return results[place] if node.op.schema.returns_many else results  # type: ignore[no-any-return]
+
+
+def differentiable(levels: Variable) -> Any:
+    """`levels` as floats with a gradient if they were quantised within the graph, or else as they are."""
+    is_encoded = dtypes.kind(levels.dtype) in "iu" or levels.dtype.itemsize == 1
+    twin = _twin(levels) if is_encoded else None
+    return levels if twin is None else straight_through(levels, twin)
