@@ -102,6 +102,8 @@ def _pad(node: Source, x: Variable, pads: Any = None, value: Any = None, axes: V
 
 @rule("Tile")
 def _tile(node: Source, x: Variable, repeats: Variable) -> Any:
+    if x.shape is not None and repeats._type.static_shape not in (None, (len(x.shape),)):
+        raise ValueError(f"expected one count for each of {len(x.shape)} axes, got shape {repeats.shape}")
     return ops.tile(x, repeats)
 
 
