@@ -37,7 +37,8 @@ def hoist(root: onnx.GraphProto, files: tensors.DataFiles) -> Iterator[Hoisted]:
             name = item.name if uses[item.name] == 1 else next(name for name in numbered if name not in uses)
             uses[name], renames[item.name] = 1, name
             yield item._replace(name=name)
-        _rename_reads(graph, renames)
+        for node in graph.node if renames else ():
+            protos.rename_reads(node, renames)
         for output in graph.output:  # a sub-graph must compute its outputs itself
             if output.name in renames:
                 source, output.name = renames[output.name], f"{renames[output.name]}/output"
@@ -65,14 +66,3 @@ def _is_large_constant(node: onnx.NodeProto) -> bool:
     tensor = node.attribute[0].t
     largest = 1 if dtypes.is_float(tensors.dtype_of(tensor.data_type)) else MAX_CONTENTS
     return math.prod(tensor.dims) > largest or tensor.data_location == onnx.TensorProto.EXTERNAL
-
-
-def _rename_reads(graph: onnx.GraphProto, renames: dict[str, str]) -> None:
-    for node in graph.node if renames else ():
-        node.input[:] = [renames.get(name, name) for name in node.input]
-        for inner in protos.subgraphs(node):
-            own = protos.defined_names(inner)
-            visible = {old: new for old, new in renames.items() if old not in own}
-            _rename_reads(inner, visible)
-            for output in inner.output:
-                output.name = visible.get(output.name, output.name)

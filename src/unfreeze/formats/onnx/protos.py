@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 import onnx
 
@@ -60,6 +60,18 @@ def captured_names(node: onnx.NodeProto) -> list[str]:
             {name: None for name in (*read, *(item.name for item in graph.output)) if name and name not in own}
         )
     return list(found)
+
+
+def rename_reads(node: onnx.NodeProto, renames: Mapping[str, str]) -> None:
+    """Makes `node` and its sub-graphs read outer values under other names."""
+    node.input[:] = [renames.get(name, name) for name in node.input]
+    for graph in subgraphs(node):
+        own = defined_names(graph)
+        visible = {old: new for old, new in renames.items() if old not in own}
+        for inner in graph.node:
+            rename_reads(inner, visible)
+        for output in graph.output:
+            output.name = visible.get(output.name, output.name)
 
 
 def in_running_order(nodes: Sequence[onnx.NodeProto]) -> list[onnx.NodeProto]:

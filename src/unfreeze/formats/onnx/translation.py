@@ -126,7 +126,7 @@ class Scope:
     def translate_now(self, node: onnx.NodeProto) -> list[Variable | None]:
         if not any(node.output):
             raise ValueError("expected an output")
-        domain, inputs = protos.domain_of(node), self.inputs(node)
+        inputs = self.inputs(node)
         function = self.local_function(node)
         results: Any = NotImplemented
         if protos.is_constant(node):
@@ -134,7 +134,7 @@ class Scope:
         elif function is None:
             results = self._apply_rule(node, inputs)
         if results is NotImplemented:
-            results = self._call(function or functions.standard_body(node, self.opset(domain), inputs), node, inputs)
+            results = self._call(function, node, inputs)
         given = list(results) if isinstance(results, tuple | list) else [results]
         given = [*given, *[None] * len(node.output)][: len(node.output)]
         if missing := [name for name, item in zip(node.output, given, strict=True) if name and item is None]:
@@ -167,8 +167,16 @@ class Scope:
                     raise ValueError(f"expected a value for the input {formal.name!r}, got an empty name")
 
     def _call(
-        self, function: onnx.FunctionProto, node: onnx.NodeProto, inputs: Sequence[Variable | None]
+        self, function: onnx.FunctionProto | None, node: onnx.NodeProto, inputs: Sequence[Variable | None]
     ) -> list[Variable | None]:
+        """Inlines a local function, or else ONNX's own."""
+        # A graph that is passed as an attribute reads the caller's values, whose names the function may use too.
+        renames = {name: f"<caller>{name}" for name in protos.captured_names(node)}
+        if renames:
+            node = onnx.NodeProto.FromString(node.SerializeToString())
+            protos.rename_reads(node, renames)
+        if function is None:
+            function = functions.standard_body(node, self.opset(protos.domain_of(node)), inputs)
         if len(inputs) > len(function.input):
             raise ValueError(f"expected at most {len(function.input)} inputs, got {len(inputs)}")
         if self.depth >= _DEEPEST_CALL:
@@ -179,6 +187,7 @@ class Scope:
             values={**dict.fromkeys(function.input), **dict(zip(function.input, inputs, strict=False))},
             depth=self.depth + 1,
         )
+        inner.values.update({new: self.value(old) for old, new in renames.items()})
         inner._add_all(functions.nodes_for_call(function, node))
         return [inner.values.get(name) for name in function.output]
 
