@@ -36,6 +36,7 @@ from unfreeze.core.public_node import Node
 from unfreeze.core.variable import Variable
 from unfreeze.engine.profile import Profile, profile
 from unfreeze.engine.summary import PlanSummary
+from unfreeze.engine.threads import get_threads, set_threads
 from unfreeze.train import losses, optim, schedules
 from unfreeze.train.trainer import History, Trainer
 
@@ -80,6 +81,7 @@ __all__ = [
     "Variable",
     "__version__",
     "check_gradients",
+    "get_threads",
     "grad",
     "hvp",
     "init",
@@ -93,4 +95,5 @@ __all__ = [
     "optim",
     "profile",
     "schedules",
+    "set_threads",
 ]

@@ -163,6 +163,11 @@ class CompiledProgram:
         }
         self._made: dict[Hashable, Any] = {}
         self._parts = self._partition()
+        only = self._parts[0] if len(self._parts) == 1 else None
+        self._whole = only if isinstance(only, _Stage) and list(only.program.outputs) == list(program.outputs) else None
+        """The one stage that gives every output, if there is one; `_order` picks its inputs."""
+        place = {variable: number for number, variable in enumerate(program.inputs)}
+        self._order = [place[variable] for variable in self._whole.program.inputs] if self._whole else []
 
     def _partition(self) -> list[_Stage | _HostStep]:
         program, runs = self._program, [list[Node]()]
@@ -195,6 +200,11 @@ class CompiledProgram:
                 wanted |= dict.fromkeys(inputs)
         return parts[::-1]
 
+    def _break_at(self, node: Node) -> list[_Stage | _HostStep]:
+        self._breaks.add(node)
+        self._whole, self._parts = None, self._partition()
+        return self._parts
+
     def _once(self, key: Hashable, make: Callable[..., Any]) -> Any:
         if key not in self._made:
             self._made[key] = make()
@@ -216,6 +226,11 @@ class CompiledProgram:
 
     def __call__(self, inputs: Sequence[Array], own: bool = True) -> list[Any]:
         """Unless `own`, a result may share memory with an input or another result."""
+        if (whole := self._whole) is not None:
+            try:
+                return whole([inputs[number] for number in self._order])
+            except StageBreakError as error:
+                self._break_at(error.node)
         known, fresh = self._walk(inputs, lambda stage, arrays, is_last: stage(arrays))
         results = []
         for variable in self._program.outputs:
@@ -262,8 +277,7 @@ class CompiledProgram:
                 try:
                     results = visit(part, [known[variable] for variable in part.program.inputs], position == len(parts))
                 except StageBreakError as error:
-                    self._breaks.add(error.node)
-                    self._parts = parts = self._partition()
+                    parts = self._break_at(error.node)
                     position = 0  # what is known by now is not computed again
                     continue
                 known.update(zip(part.program.outputs, results, strict=False))

@@ -14,19 +14,22 @@ from unfreeze.core.assumptions import Assumptions
 from unfreeze.core.sizes import Atom, Call, Size
 from unfreeze.engine.compiler.loops import STATUS, THREADS, Buffer
 from unfreeze.engine.compiler.memory import Arena
-from unfreeze.engine.compiler.schedule import Commit, Fallback, Launch, Step
+from unfreeze.engine.compiler.schedule import Commit, Launch, Step
 from unfreeze.engine.cpu import arithmetic
 from unfreeze.engine.cpu.builder import Builder, Register, constant, integer
 from unfreeze.engine.cpu.emitter import KernelCode
 
-FAILED, DETAIL, POOL, LAUNCH, CALLBACK, ARENA, ARENA_BYTES = range(7)
+FAILED, DETAIL, POOL, LAUNCH, CALLBACK, ARGUMENTS, PATIENCE, ARENA, ARENA_BYTES = range(9)
 """The first words of a frame. `FAILED` and `DETAIL` are the status."""
+MISFITS, FITS, TOO_LARGE = range(3)
+"""What `measure` returns."""
 FINISHED = -1
 """What `run` returns unless a step failed, in which case it returns that step's number."""
 
 _SMALLEST_SHARE = 16_384
 """Less work than this is not worth handing to another thread."""
 _SHARES_PER_THREAD = 8
+_LARGEST_SIZE = 2**56
 
 
 class FrameLayout:
@@ -42,9 +45,22 @@ class FrameLayout:
         return ARENA_BYTES + 1 + len(self.words)
 
 
+class _CheckedBuilder(Builder):
+    """Notes whether any sum or product overflows."""
+
+    overflowed = constant("i1", 0)
+
+    def binary(self, opcode: str, x: Register, y: Register) -> Register:
+        if opcode not in ("add", "mul"):
+            return super().binary(opcode, x, y)
+        pair = self.call(f"llvm.s{opcode}.with.overflow.i64", "{i64, i1}", 1, x, y)
+        self.overflowed = super().binary("or", self.overflowed, self.value("i1", 1, f"extractvalue {pair}, 1"))
+        return self.value("i64", 1, f"extractvalue {pair}, 0")
+
+
 class _Function:
-    def __init__(self, layout: FrameLayout, arena: Arena) -> None:
-        self.code, self._layout, self._arena = Builder(), layout, arena
+    def __init__(self, code: Builder, layout: FrameLayout, arena: Arena) -> None:
+        self.code, self._layout, self._arena = code, layout, arena
         self._sizes: dict[Size | Atom, Register] = {}
         self.slot_starts = [integer(0)]
         for tenants in arena.slots:
@@ -85,28 +101,36 @@ class _Function:
 
 
 def measure_code(layout: FrameLayout, arena: Arena, guards: Assumptions, outputs: Sequence[Buffer]) -> str:
-    """Returns 1 if the plan fits the sizes in the frame, and 0 if not."""
-    function = _Function(layout, arena)
+    extents = [extent for buffer in outputs for extent in buffer.shape]
+    every_size = [*extents, *(nbytes for tenants in arena.slots for nbytes in tenants)]
+    code = _CheckedBuilder()
+    if any(abs(coefficient) > _LARGEST_SIZE for size in every_size for _, coefficient in sizes.terms(size)):
+        code.overflowed = constant("i1", 1)
+    function = _Function(code, layout, arena)
     for test, values in (("icmp ne", guards.zero), ("icmp slt", guards.nonnegative)):
         for size in values:
-            function.code.leave_if(function.code.binary(test, function.size(size), integer(0)), "i64 0")
+            function.code.leave_if(function.code.binary(test, function.size(size), integer(0)), f"i64 {MISFITS}")
     function.code.store(function.slot_starts[-1], function.word(ARENA_BYTES))
     for buffer in outputs:
         for axis, extent in enumerate(buffer.shape):
             function.code.store(function.size(extent), function.word(layout[buffer, axis]))
-    return function.text(1)
+    code.leave_if(code.overflowed, f"i64 {TOO_LARGE}")
+    return function.text(FITS)
 
 
 def run_code(layout: FrameLayout, arena: Arena, steps: Sequence[tuple[Step, KernelCode]]) -> str:
     """Each step comes with its buffers and sizes; only a launch has text too."""
-    function = _Function(layout, arena)
-    code = function.code
+    code = Builder()
+    function = _Function(code, layout, arena)
     block = code.cell(f"[{max((len(kernel.buffers) + len(kernel.sizes) for _, kernel in steps), default=0)} x i64]")
     pool, launch = function.read(POOL, "ptr"), function.read(LAUNCH, "ptr")
+    code.store(block, function.word(ARGUMENTS))
+    committed = False
     for number, (step, kernel) in enumerate(steps):
         if isinstance(step, Commit):
             closed = code.binary("icmp eq", code.load("i8", 1, function.pointer(step.gate)), constant("i8", 0))
             code.leave_if(closed, f"i64 {FINISHED}")
+            committed = True
             continue
         arguments = [*map(function.pointer, kernel.buffers), *(function.size(atom.size()) for atom in kernel.sizes)]
         for position, argument in enumerate(arguments):
@@ -117,8 +141,37 @@ def run_code(layout: FrameLayout, arena: Arena, steps: Sequence[tuple[Step, Kern
             grain = code.intrinsic("smax", least, function.size(count // (_SHARES_PER_THREAD * THREADS.size())))
             address = function.read(layout["kernel", kernel.text], "ptr")
             code.do(f"call void {launch.name}({pool}, {address}, {block}, {function.size(count)}, {grain})")
-        else:
-            code.do(f"call void {function.read(CALLBACK, 'ptr').name}(i64 {number}, {block})")
-        if isinstance(step, Fallback) or step.check is not None:
-            code.leave_if(code.binary("icmp ne", function.read(FAILED), integer(0)), f"i64 {number}")
-    return function.text(FINISHED)
+        work = function.size(step.operations + 1) if isinstance(step, Launch) else integer(2**62)
+        failed = code.value("i1", 1, f"call i1 @after_step(ptr %frame, i64 {number}, {work})")
+        if not committed:  # updates are never interrupted
+            code.leave_if(failed, f"i64 {number}")
+    return function.text(FINISHED) + _AFTER_STEP
+
+
+# Python gets a turn when the patience in the frame runs out: to run a fallback, to time a step or to notice Ctrl-C.
+_AFTER_STEP = f"""
+define internal i1 @after_step(ptr %frame, i64 %number, i64 %work) {{
+  %failed.at = getelementptr i64, ptr %frame, i64 {FAILED}
+  %detail.at = getelementptr i64, ptr %frame, i64 {DETAIL}
+  %patience.at = getelementptr i64, ptr %frame, i64 {PATIENCE}
+  %callback.at = getelementptr i64, ptr %frame, i64 {CALLBACK}
+  %before = load i64, ptr %patience.at
+  %patience = sub i64 %before, %work
+  store i64 %patience, ptr %patience.at
+  %status = load i64, ptr %failed.at
+  %sound = icmp eq i64 %status, 0
+  %due = icmp slt i64 %patience, 0
+  %calls = and i1 %sound, %due
+  br i1 %calls, label %python, label %done
+python:
+  store i64 1, ptr %failed.at
+  store i64 %number, ptr %detail.at
+  %callback = load ptr, ptr %callback.at
+  call void %callback()
+  br label %done
+done:
+  %outcome = load i64, ptr %failed.at
+  %failed = icmp ne i64 %outcome, 0
+  ret i1 %failed
+}}
+"""

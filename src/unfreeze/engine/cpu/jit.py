@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 import functools
 import hashlib
+import os
 import threading
 from dataclasses import dataclass
 
@@ -25,6 +26,8 @@ class Statistics:
 statistics = Statistics()
 _lock = threading.Lock()
 _addresses: dict[str, int] = {}
+if hasattr(os, "register_at_fork"):  # a child must not inherit LLVM in the middle of a compilation
+    os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
 
 
 @functools.cache

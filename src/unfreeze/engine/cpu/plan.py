@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ctypes
-import math
 import time
 from collections.abc import Sequence
 from typing import Any
@@ -12,22 +11,22 @@ import numpy as np
 
 from unfreeze.core import sizes
 from unfreeze.core.dtypes import Array
+from unfreeze.core.errors import EngineError
 from unfreeze.core.program import Program
-from unfreeze.core.variable import flatten, map_operands
+from unfreeze.core.variable import flatten
 from unfreeze.engine.compiler.loops import THREADS, Buffer
 from unfreeze.engine.compiler.lowering import PrepareCall, lower
 from unfreeze.engine.compiler.memory import plan_arena
 from unfreeze.engine.compiler.products import aligned_empty
 from unfreeze.engine.compiler.schedule import Fallback, Launch, Step, schedule
 from unfreeze.engine.cpu import driver, jit, target
+from unfreeze.engine.cpu.callback import Turns, connect
 from unfreeze.engine.cpu.emitter import KernelCode, emit_kernel
-from unfreeze.engine.cpu.pool import shared_pool
-from unfreeze.engine.profile import Event, recording, timing
+from unfreeze.engine.cpu.pool import Pool, shared_pool
+from unfreeze.engine.profile import Event, recording
 from unfreeze.ops._indexing import out_of_range
 
 _Entry = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p)
-_Launch = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 5)
-_Callback = ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.POINTER(ctypes.c_int64))
 
 
 def _code_of(step: Step, lanes: int) -> KernelCode:
@@ -43,35 +42,20 @@ class _Workspace:
 
     def __init__(self, template: Any, steps: dict[int, Fallback], symbol_words: dict[sizes.Atom, int]) -> None:
         self.frame = type(template).from_buffer_copy(template)
+        self.turns = Turns()
+        self._callback = connect(self.frame, steps, symbol_words, self.turns)
         self.arena = aligned_empty(0)
-        self.errors: list[BaseException] = []
-        frame, errors = self.frame, self.errors  # the callback must not hold the arena in a cycle
-
-        def call_back(number: int, addresses: Any) -> None:
-            try:
-                _run_fallback(steps[number], addresses, {atom: frame[word] for atom, word in symbol_words.items()})
-            except BaseException as error:  # it cannot pass through generated code
-                errors.append(error)
-                frame[driver.FAILED] = 1
-
-        self._callback = _Callback(call_back)
-        self.frame[driver.CALLBACK] = ctypes.cast(self._callback, ctypes.c_void_p).value
+        self.shapes: Sequence[tuple[int, ...]] | None = None
+        """What the frame was last measured for, with `pool`."""
+        self.pool: Pool | None = None
+        self.output_shapes: list[list[int]] = []
 
 
-def _run_fallback(step: Fallback, addresses: Any, symbols: dict[sizes.Atom, int]) -> None:
-    def array(buffer: Buffer, address: int) -> Array:
-        shape: Any = [sizes.substitute(extent, symbols) for extent in buffer.shape]
-        memory = (ctypes.c_char * (math.prod(shape) * buffer.dtype.itemsize)).from_address(address)
-        return np.frombuffer(memoryview(memory), buffer.dtype).reshape(shape)
-
-    call = step.call
-    arrays = {
-        buffer: array(buffer, addresses[at]) for at, buffer in enumerate([*flatten(step.operands), *call.results])
-    }
-    with call.node.op.explaining_errors(call.node.operands, call.node), timing(call.node):
-        results = call.op.evaluate(map_operands(arrays.__getitem__, step.operands), call.attributes)
-    for buffer, result in zip(call.results, results, strict=True):
-        arrays[buffer][...] = result
+def _address(array: Array) -> int:
+    try:
+        return ctypes.addressof(ctypes.c_char.from_buffer(array))  # type: ignore[arg-type]  # several times quicker
+    except (TypeError, ValueError):  # read-only, empty, or of a dtype without a buffer format
+        return int(array.ctypes.data)
 
 
 class Plan:
@@ -80,6 +64,9 @@ class Plan:
         lowered = lower(program, shapes, backend, prepare_call)
         work = schedule(lowered, backend)
         steps = [(step, _code_of(step, backend.lanes)) for step in work.steps]
+        for parameter in lowered.updates:
+            assert parameter.array is not None
+            assert parameter.array.flags.carray, "a parameter must be writable, aligned and contiguous"
         lowered.assumptions.examples = {**lowered.assumptions.examples, THREADS: 2}
         arena = plan_arena([kernel.buffers for _, kernel in steps], lowered.assumptions.example)
 
@@ -87,7 +74,7 @@ class Plan:
         self._symbol_words = {atom: layout[atom] for atom in lowered.symbols}
         self._size_words = [(layout[atom], number, axis) for atom, (number, axis) in lowered.symbols.items()]
         self._threads_word = layout[THREADS]
-        self._input_words = [layout[buffer] for buffer in lowered.inputs]
+        self._pointer_words = [layout[buffer] for buffer in (*lowered.inputs, *work.outputs)]
         self._outputs = [
             (layout[buffer], buffer.dtype, [layout[buffer, axis] for axis in range(len(buffer.shape))])
             for buffer in work.outputs
@@ -106,7 +93,11 @@ class Plan:
             elif isinstance(key, tuple) and key[0] == "kernel":
                 self._template[word] = jit.address_of(key[1])
         self.fallbacks = {number: step for number, (step, _) in enumerate(steps) if isinstance(step, Fallback)}
-        self._launches = [(step.kind, step.nodes, step.operations) for step in work.steps if isinstance(step, Launch)]
+        self._launches = {
+            number: (step.kind, step.nodes, step.operations)
+            for number, step in enumerate(work.steps)
+            if isinstance(step, Launch)
+        }
         self.kernel_count = len(self._launches)
         self._checks = {
             number: step.check for number, step in enumerate(work.steps) if isinstance(step, Launch) and step.check
@@ -121,11 +112,21 @@ class Plan:
 
     def _measured(self, workspace: _Workspace, shapes: Sequence[tuple[int, ...]]) -> bool:
         frame, pool = workspace.frame, shared_pool()
-        frame[driver.FAILED], frame[driver.POOL], frame[driver.LAUNCH] = 0, pool.address, pool.launch
-        frame[self._threads_word] = pool.threads
+        if shapes == workspace.shapes and pool is workspace.pool:
+            return True
+        workspace.shapes = None
+        frame[driver.POOL], frame[driver.LAUNCH], frame[self._threads_word] = pool.address, pool.launch, pool.threads
         for word, number, axis in self._size_words:
             frame[word] = shapes[number][axis]
-        return bool(self._measure(frame))
+        verdict = self._measure(frame)
+        if verdict == driver.TOO_LARGE:
+            raise EngineError(
+                f"expected tensors that fit in memory, but inputs of shapes {list(shapes)} make larger ones"
+            )
+        if verdict == driver.FITS:
+            workspace.output_shapes = [[frame[word] for word in size_words] for _, _, size_words in self._outputs]
+            workspace.shapes, workspace.pool = shapes, pool
+        return bool(verdict == driver.FITS)
 
     def arena_bytes(self, shapes: Sequence[tuple[int, ...]]) -> int | None:
         """The temporary memory that these shapes need, or None if the plan does not fit them."""
@@ -138,47 +139,51 @@ class Plan:
         try:
             if not self._measured(workspace, [array.shape for array in inputs]):
                 return None
-            frame = workspace.frame
-            if frame[driver.ARENA_BYTES] > workspace.arena.size:
-                workspace.arena = aligned_empty(0)  # so that the old and the new one never exist together
-                workspace.arena = aligned_empty(frame[driver.ARENA_BYTES])
-                frame[driver.ARENA] = workspace.arena.ctypes.data
-            for word, array in zip(self._input_words, inputs, strict=True):
-                frame[word] = array.ctypes.data
-            outputs = []
-            for word, dtype, size_words in self._outputs:
-                outputs.append(np.empty([frame[size_word] for size_word in size_words], dtype))
-                frame[word] = outputs[-1].ctypes.data
-            step = self._run(frame) if (events := recording.get()) is None else self._run_timed(workspace, events)
-            if step != driver.FINISHED:
+            frame, outputs = workspace.frame, self._allocate(workspace)
+            for word, array in zip(self._pointer_words, (*inputs, *outputs), strict=True):
+                frame[word] = _address(array)
+            turns, events = workspace.turns, recording.get()
+            turns.spans, turns.resumed = (None, 0) if events is None else ([], time.perf_counter())
+            frame[driver.FAILED], frame[driver.PATIENCE] = 0, turns.patience()
+            step = self._run(frame)
+            if events is not None:
+                self._record(workspace, events)
+            if step != driver.FINISHED or turns.errors:
                 self._raise_failure(step, workspace)
             return outputs
         finally:
             self._idle.append(workspace)
 
-    def _run_timed(self, workspace: _Workspace, events: list[Event]) -> int:
-        """Puts a timer between the driver and the pool, so that a plan that is not profiled pays nothing."""
-        frame, launches = workspace.frame, iter(self._launches)
-        symbols = {atom: frame[word] for atom, word in self._symbol_words.items()}
-        launch = _Launch(frame[driver.LAUNCH])
-        spans: list[tuple[float, float]] = []
+    def _allocate(self, workspace: _Workspace) -> list[Array]:
+        """Grows the arena if need be, and returns new arrays for the outputs."""
+        frame = workspace.frame
+        try:
+            if frame[driver.ARENA_BYTES] > workspace.arena.size:
+                workspace.arena = aligned_empty(0)  # so that the old and the new one never exist together
+                arena = aligned_empty(frame[driver.ARENA_BYTES])
+                frame[driver.ARENA] = arena.ctypes.data
+                workspace.arena = arena
+            return [
+                np.empty(shape, output[1]) for shape, output in zip(workspace.output_shapes, self._outputs, strict=True)
+            ]
+        except (MemoryError, ValueError) as error:
+            raise EngineError(
+                f"expected tensors that fit in memory, for inputs of shapes {workspace.shapes}: {error}"
+            ) from None
 
-        def timed(*arguments: int) -> None:
-            start = time.perf_counter()
-            launch(*arguments)
-            spans.append((start, time.perf_counter() - start))
-
-        callback = _Launch(timed)
-        frame[driver.LAUNCH] = ctypes.cast(callback, ctypes.c_void_p).value
-        step: int = self._run(frame)
-        for (start, seconds), (kind, nodes, operations) in zip(spans, launches, strict=False):
-            count = sizes.substitute(operations, symbols)
-            events.append(Event(kind, tuple(map(repr, nodes)), start, seconds, count if isinstance(count, int) else 0))
-        return step
+    def _record(self, workspace: _Workspace, events: list[Event]) -> None:
+        symbols = {atom: workspace.frame[word] for atom, word in self._symbol_words.items()}
+        for number, start, end in workspace.turns.spans or ():
+            if number in self._launches:
+                kind, nodes, operations = self._launches[number]
+                count = sizes.substitute(operations, symbols)
+                events.append(
+                    Event(kind, tuple(map(repr, nodes)), start, end - start, count if isinstance(count, int) else 0)
+                )
 
     def _raise_failure(self, step: int, workspace: _Workspace) -> None:
-        if workspace.errors:
-            raise workspace.errors.pop()
+        if workspace.turns.errors:
+            raise workspace.turns.errors.pop()
         check, frame = self._checks[step], workspace.frame
         extent = sizes.substitute(check.extent, {atom: frame[word] for atom, word in self._symbol_words.items()})
         assert isinstance(extent, int)

@@ -12,16 +12,17 @@ import threading
 
 import llvmlite.binding as llvm
 
-from unfreeze.core.errors import EngineError
 from unfreeze.engine.cpu import jit
+from unfreeze.engine.threads import get_threads
 
 # The pool's memory, in 8-byte words. Words that different threads write are 128 bytes apart.
-_WORKERS, _ACQUIRE, _RELEASE, _BUSY, _KERNEL, _ARGUMENTS, _COUNT, _GRAIN = range(8)
+_WORKERS, _ACQUIRE, _RELEASE, _YIELD, _BUSY, _KERNEL, _ARGUMENTS, _COUNT, _GRAIN = range(9)
 _LINE = 16
 _NEXT_TASK = _LINE
 """After it, worker `i` (from 1) has its state at `_LINE * (i + 1)`, and its lock in the next word."""
 _IDLE, _ASLEEP, _OFFERED, _WORKING = range(4)
 _SPINS = 10_000
+_SPINS_BEFORE_YIELDING = 256
 
 
 def _word(name: str, number: int) -> str:
@@ -38,8 +39,17 @@ def _shared_code() -> str:
     )
     return f"""
 declare void @{declared}
-define internal void @pause() {{
+define internal void @pause(ptr %pool, i64 %spins) {{
   call void @{called}
+  %phase = urem i64 %spins, {_SPINS_BEFORE_YIELDING}
+  %tired = icmp eq i64 %phase, {_SPINS_BEFORE_YIELDING - 1}
+  br i1 %tired, label %give_way, label %done
+give_way:  ; on a busy machine, the thread that we wait for may need this core
+  {_word("yield", _YIELD)}
+  %yield = load ptr, ptr %yield.at
+  %ignored = call i32 %yield()
+  br label %done
+done:
   ret void
 }}
 define internal ptr @state(ptr %pool, i64 %worker) {{
@@ -87,7 +97,7 @@ spin:
   %offered = icmp eq i64 %seen, {_OFFERED}
   br i1 %offered, label %accept, label %wait
 wait:
-  call void @pause()
+  call void @pause(ptr %pool, i64 %spins)
   %spins.next = add i64 %spins, 1
   %patient = icmp slt i64 %spins, {_SPINS}
   br i1 %patient, label %spin, label %tire
@@ -165,11 +175,13 @@ collect:
   %withdrawn = cmpxchg ptr %j.state, i64 {_OFFERED}, i64 {_IDLE} seq_cst seq_cst
   br label %await
 await:
+  %waits = phi i64 [0, %collect], [%waits.next, %again]
   %now = load atomic i64, ptr %j.state acquire, align 8
   %working = icmp eq i64 %now, {_WORKING}
   br i1 %working, label %again, label %collected
 again:
-  call void @pause()
+  call void @pause(ptr %pool, i64 %waits)
+  %waits.next = add i64 %waits, 1
   br label %await
 collected:
   %j.next = add i64 %j, 1
@@ -180,15 +192,6 @@ finish:
   ret void
 }}
 """
-
-
-def thread_count() -> int:
-    setting = os.environ.get("UNFREEZE_THREADS")
-    if not setting:
-        return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    if not (setting.isdecimal() and int(setting) > 0):
-        raise EngineError(f"expected UNFREEZE_THREADS to be a positive integer, got {setting!r}")
-    return int(setting)
 
 
 def _python_function(name: str) -> int:
@@ -208,6 +211,8 @@ class Pool:
         )
         words = (ctypes.c_int64 * (_LINE * (threads + 1))).from_address(self.address)
         words[_ACQUIRE], words[_RELEASE] = map(_python_function, ("PyThread_acquire_lock", "PyThread_release_lock"))
+        give_way = ctypes.CDLL("kernel32").SwitchToThread if os.name == "nt" else ctypes.CDLL(None).sched_yield
+        words[_YIELD] = ctypes.cast(give_way, pointer).value or 0
         new_lock = ctypes.PYFUNCTYPE(pointer)(_python_function("PyThread_allocate_lock"))
         for worker in range(1, threads):
             words[_LINE * (worker + 1) + 1] = lock = new_lock()
@@ -217,23 +222,25 @@ class Pool:
         words[_WORKERS] = threads - 1
 
 
-_pool: Pool | None = None
+_pools: dict[int, Pool] = {}
 _creation = threading.Lock()
 
 
 def shared_pool() -> Pool:
-    global _pool
-    if _pool is None:
+    """The pool for the present thread count. Those for earlier counts sleep."""
+    if (threads := get_threads()) not in _pools:
         with _creation:
-            _pool = _pool or Pool(thread_count())
-    return _pool
+            if threads not in _pools:
+                _pools[threads] = Pool(threads)
+    return _pools[threads]
 
 
-def _forget_pool() -> None:
+def _forget_pools() -> None:
     """A forked child has none of the workers, and starts its own."""
-    global _pool, _creation
-    _pool, _creation = None, threading.Lock()
+    global _creation
+    _creation = threading.Lock()
+    _pools.clear()
 
 
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_forget_pool)
+    os.register_at_fork(after_in_child=_forget_pools)

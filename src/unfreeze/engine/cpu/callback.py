@@ -1,0 +1,80 @@
+"""The way back from generated code to Python: for ops without a lowering, and so that Ctrl-C is noticed."""
+
+from __future__ import annotations
+
+import ctypes
+import math
+import time
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from unfreeze.core import sizes
+from unfreeze.core.dtypes import Array
+from unfreeze.core.variable import flatten, map_operands
+from unfreeze.engine.compiler.loops import Buffer
+from unfreeze.engine.compiler.schedule import Fallback
+from unfreeze.engine.cpu import driver
+from unfreeze.engine.profile import timing
+
+_WORK_BETWEEN_POLLS = 2**33
+"""The operations of products, a twentieth of a second's worth or so."""
+
+
+@dataclass
+class Turns:
+    """What Python learns while a frame runs."""
+
+    errors: list[BaseException] = field(default_factory=list)
+    spans: list[tuple[int, float, float]] | None = None
+    """While profiling: each step's number, start and end."""
+    resumed: float = 0
+
+    def patience(self) -> int:
+        return _WORK_BETWEEN_POLLS if self.spans is None else 0
+
+
+def connect(frame: Any, steps: Mapping[int, Fallback], symbol_words: Mapping[sizes.Atom, int], turns: Turns) -> object:
+    """Gives the frame its callback, and returns what must stay alive for that.
+
+    The driver marks each call as failed beforehand, and only success clears the mark.
+    """
+
+    # A generator, because a signal that is pending when a function starts would strike outside its `try`.
+    def serve() -> Iterator[None]:
+        while True:
+            try:
+                yield
+                if turns.spans is not None:
+                    turns.spans.append((frame[driver.DETAIL], turns.resumed, time.perf_counter()))
+                if (step := steps.get(frame[driver.DETAIL])) is not None:
+                    addresses = ctypes.cast(frame[driver.ARGUMENTS], ctypes.POINTER(ctypes.c_int64))
+                    _run_fallback(step, addresses, {atom: frame[word] for atom, word in symbol_words.items()})
+                frame[driver.PATIENCE], frame[driver.FAILED], turns.resumed = turns.patience(), 0, time.perf_counter()
+            except GeneratorExit:
+                return
+            except BaseException as error:  # it cannot pass through generated code
+                turns.errors.append(error)
+
+    next(calls := serve())
+    function = ctypes.CFUNCTYPE(None)(calls.__next__)
+    frame[driver.CALLBACK] = ctypes.cast(function, ctypes.c_void_p).value
+    return function
+
+
+def _run_fallback(step: Fallback, addresses: Any, symbols: dict[sizes.Atom, int]) -> None:
+    def array(buffer: Buffer, address: int) -> Array:
+        shape: Any = [sizes.substitute(extent, symbols) for extent in buffer.shape]
+        memory = (ctypes.c_char * (math.prod(shape) * buffer.dtype.itemsize)).from_address(address)
+        return np.frombuffer(memoryview(memory), buffer.dtype).reshape(shape)
+
+    call = step.call
+    arrays = {
+        buffer: array(buffer, addresses[at]) for at, buffer in enumerate([*flatten(step.operands), *call.results])
+    }
+    with call.node.op.explaining_errors(call.node.operands, call.node), timing(call.node):
+        results = call.op.evaluate(map_operands(arrays.__getitem__, step.operands), call.attributes)
+    for buffer, result in zip(call.results, results, strict=True):
+        arrays[buffer][...] = result
