@@ -31,7 +31,11 @@ from unfreeze.formats.constants import NotConstantError, value_sources
 
 Translator: TypeAlias = Callable[[bytes, list[Variable]], Sequence[Variable]]
 
-_TRANSLATING_MODULES = {"onnx": "unfreeze.formats.onnx.reader", "tensorflow": "unfreeze.formats.tensorflow.reader"}
+_TRANSLATING_MODULES = {
+    "onnx": "unfreeze.formats.onnx.reader",
+    "tensorflow": "unfreeze.formats.tensorflow.reader",
+    "samediff": "unfreeze.formats.samediff.reader",
+}
 """Each has a Translator named `translate_deferred`. A saved recipe names only the format, never code."""
 
 

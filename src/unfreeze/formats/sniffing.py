@@ -37,6 +37,9 @@ READERS: list[tuple[Callable[[Path, bytes], object], str]] = [
     (lookalikes.describe, "lookalikes:refuse"),
     (_is_native, "native.reader:read"),
     (_is_saved_model, SAVED_MODEL),
+    (_starts(rb"[\x08-\x7f]\0\0\0(?![A-Z]{3}|\0{4}\{)"), "samediff.reader:read"),  # a FlatBuffer with no magic
+    (_starts(rb"SDNB"), "samediff.containers:read_sdnb"),
+    (_starts(rb"PK\x03\x04.{26}[^\0]*?\.sdnb"), "samediff.containers:read_sdz"),
     (_starts(_COMMENTS + rb"(node|library|versions)\s*:?\s*[{<\[]"), "tensorflow.reader:read_text"),
     (_starts(rb"[\x0a\x12]" + _LENGTH + rb"\x0a|\x22" + _LENGTH + rb"\x08"), "tensorflow.reader:read"),
 ]

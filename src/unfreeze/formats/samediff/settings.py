@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any
 
 from unfreeze import ops
@@ -10,6 +12,18 @@ from unfreeze.core import dtypes
 from unfreeze.core.errors import OpError
 from unfreeze.core.variable import Variable
 from unfreeze.formats.constants import constant_list
+
+seed_source: ContextVar[Callable[[int], Variable] | None] = ContextVar("seed_source", default=None)
+"""While a file is read, turns a kernel's seed argument into the seed of its draw."""
+
+
+@contextmanager
+def seeding(source: Callable[[int], Variable]) -> Iterator[None]:
+    token = seed_source.set(source)
+    try:
+        yield
+    finally:
+        seed_source.reset(token)
 
 
 def as_dtype(x: Any, dtype: Any) -> Any:

@@ -10,6 +10,7 @@ from unfreeze import ops
 from unfreeze.core import dtypes
 from unfreeze.core.errors import OpError
 from unfreeze.core.variable import Variable, rank
+from unfreeze.formats.samediff.settings import seed_source
 from unfreeze.formats.samediff.table import B, D, I, Is, T, dtype_of, kernel, pull_back
 
 
@@ -19,6 +20,8 @@ def _sizes(shape: Variable) -> Any:
 
 def _stream(x: Variable | None, seed: int = 0) -> Any:
     """The seed for a draw. A call on arrays has a graph of literals that runs once, and so counts no runs."""
+    if source := seed_source.get():
+        return source(seed)
     on_arrays = x is None or all(v in x._graph.literals or v.kind == "result" for v in x._graph.variables.values())
     return ops.random_seed(None if on_arrays else x, seed or None)
 

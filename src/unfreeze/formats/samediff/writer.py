@@ -1,0 +1,184 @@
+"""Writes a graph, or part of one, as a SameDiff `.fb` file."""
+
+from __future__ import annotations
+
+import itertools
+import json
+import warnings
+from collections.abc import Collection, Iterable, Sequence
+from pathlib import Path
+
+from unfreeze.core.errors import ModelFileError, OpError, UnsupportedOpError
+from unfreeze.core.graph import GraphData
+from unfreeze.core.variable import Node, Variable, map_operands
+from unfreeze.core.walk import leaves, nodes_between
+from unfreeze.formats.samediff import arrays, records, training
+from unfreeze.formats.samediff.export import flow, mathematics, networks, structure  # noqa: F401  # they add rules
+from unfreeze.formats.samediff.export.target import Step, Target, Wire
+from unfreeze.formats.samediff.records import FlatConfiguration, FlatGraph, FlatVariable, IntPair
+from unfreeze.formats.saving import replacing
+
+_KINDS = {"parameter": records.VARIABLE, "constant": records.CONSTANT, "placeholder": records.PLACEHOLDER}
+_LARGEST_FILE = 2**31 - 2**24
+
+
+class _Translation:
+    """The steps that compute some variables of a graph."""
+
+    def __init__(self, graph: GraphData, roots: Sequence[Variable]) -> None:
+        self.target, self.twins = Target(), dict[Variable, Variable]()
+        self.unsupported: dict[str, Node | Variable] = {}
+        nodes = nodes_between((), roots)
+        needed = set(leaves(nodes, roots))
+        for variable in graph.variables.values():
+            if variable in needed:
+                self._declare(
+                    variable, is_literal=variable in graph.literals, counts_runs=variable is graph.run_counter
+                )
+        for node in nodes:
+            self._write(node)
+        self.roots = {root: self._named(root) for root in roots if not self.unsupported}
+
+    def _declare(self, variable: Variable, is_literal: bool, counts_runs: bool) -> None:
+        if variable.kind == "placeholder" or not is_literal:
+            wire = Wire(variable.dtype, _KINDS[variable.kind], variable.name, variable._array, counts_runs=counts_runs)
+            self.twins[variable] = self.target.standing_for(wire, variable._type)
+        else:
+            assert variable._array is not None
+            self.twins[variable] = self.target.literal(variable._array)
+        if variable._type.containers or variable.dtype.name not in arrays.DTYPE_NUMBERS:
+            self.unsupported.setdefault("a tensor list" if variable._type.containers else variable.dtype.name, variable)
+
+    def _write(self, node: Node) -> None:
+        target = self.target
+        target.node_name, target.unsupported = node.name or node.outputs[0].name, []
+        with node.op.explaining_errors(node.operands, node):
+            results = target.apply(node.op, map_operands(self.twins.__getitem__, node.operands), node.attributes)
+        for variable, result in zip(node.outputs, results, strict=True):
+            self.twins[variable] = result
+            if result._array is None and not target.unsupported:
+                self._named(variable)
+        self.unsupported = dict.fromkeys(target.unsupported, node) | self.unsupported
+        if "random" in node.op.name or "dropout" in node.op.name:
+            if any(target.wire(result).counts_runs for result in results):
+                self.unsupported.setdefault(f"{node.op.name} (with a new seed for each run)", node)
+
+    def _named(self, variable: Variable) -> Wire:
+        wire = self.target.wire(self.twins[variable])
+        if wire.name != variable.name and (wire.name or wire.step is None):
+            self.twins[variable] = self.target.emit("identity", self.twins[variable], giving=variable._type)
+            wire = self.target.wire(self.twins[variable])
+        wire.name = variable.name
+        return wire
+
+    def needed(self) -> tuple[list[Wire], list[Step]]:
+        """The wires that no step computes, and the steps."""
+        seen, pending = dict[Wire, None](), list(self.roots.values())[::-1]
+        while pending:
+            if (wire := pending.pop()) not in seen:
+                seen[wire] = None
+                pending += [*wire.step.inputs, *wire.step.waits_for][::-1] if wire.step else ()
+        declared = [self.target.wire(twin) for variable, twin in self.twins.items() if variable.kind != "result"]
+        steps = {wire.step for wire in seen}
+        sources = [wire for wire in dict.fromkeys([*declared, *seen]) if wire in seen and wire.step is None]
+        return sources, [step for step in self.target.steps if step in steps]
+
+
+class _Names:
+    def __init__(self, taken: Iterable[str] = ()) -> None:
+        self._taken, self._numbers = set(taken), itertools.count(1)
+
+    def fresh(self, stem: str) -> str:
+        name = stem
+        while name in self._taken:
+            name = f"{stem}_{next(self._numbers)}"
+        self._taken.add(name)
+        return name
+
+
+def _tables(graph: GraphData, sources: Sequence[Wire], steps: Sequence[Step]) -> FlatGraph:
+    names, node_names, variables = _Names(graph.variables), _Names(), dict[Wire, FlatVariable]()
+
+    def add(wire: Wire, id: IntPair, stem: str) -> None:
+        dtype, array = arrays.DTYPE_NUMBERS[wire.dtype.name], None if wire.array is None else arrays.to_flat(wire.array)
+        shape = graph.variables[wire.name].shape if wire.kind == records.PLACEHOLDER else None
+        sizes = None if shape is None else [size if isinstance(size, int) else -1 for size in shape]
+        variables[wire] = FlatVariable(id, wire.name or names.fresh(stem), dtype, sizes, array, -1, wire.kind)
+
+    for number, wire in enumerate(sources, 1):
+        add(wire, IntPair(number, 0), "constant")
+    for number, step in enumerate(steps, len(sources) + 1):
+        step.node.id, step.node.output_positions = number, range(len(variables), len(variables) + len(step.outputs))
+        for place, wire in enumerate(step.outputs):
+            add(wire, IntPair(number, place), f"{step.node.name}/{step.node.op_name}")
+    for step in sorted(steps, key=lambda step: not step.outputs[0].name):  # a node's own name goes to its last step
+        node, outputs = step.node, [variables[wire] for wire in step.outputs]
+        node.name = node_names.fresh(node.name if step.outputs[0].name else outputs[0].name)
+        node.inputs = [id for wire in step.inputs if (id := variables[wire].id)]
+        node.output_names, node.output_types = [item.name for item in outputs], [item.dtype for item in outputs]
+        node.control_deps = [variables[wire].name for wire in step.waits_for]
+        for wire in step.waits_for:
+            variables[wire].control_dep_for_ops = [node.name]
+    return FlatGraph(
+        variables=list(variables.values()),
+        nodes=[step.node for step in steps],
+        configuration=FlatConfiguration(-1, output_mode=3, time_statistics=True),
+        placeholders=[wire.name for wire in sources if wire.kind == records.PLACEHOLDER],
+    )
+
+
+def _add_training(flat: FlatGraph, graph: GraphData, written: Collection[Variable], path: Path) -> None:
+    names = {variable.name for variable in written}
+    flat.losses = [name for name in graph.origin.get("samediff", {}).get("losses", ()) if name in names]
+    if graph.training and (config := graph.training.within(written)):
+        flat.losses = [loss.name for loss in config.losses]
+        try:
+            flat.training_config, flat.updater_state = training.write(config)
+        except training.NoEquivalentError as error:
+            warnings.warn(
+                f"{str(path)!r} is saved without a training config: SameDiff cannot express {error}", stacklevel=5
+            )
+
+
+def _whole(graph: GraphData) -> list[Variable]:
+    """The variables that everything else leads to."""
+    ends = [item for item in graph.unused(graph.of_kind("result")) if item not in graph.cut_loose]
+    stored = [item for item in graph.variables.values() if item.kind != "result" and item is not graph.run_counter]
+    return [*ends, *(item for item in stored if item not in graph.literals)]
+
+
+def write(graph: GraphData, outputs: Sequence[Variable] | None, path: Path) -> None:
+    refusal, others = f"cannot save {str(path)!r}", _whole(graph) if outputs is None else []
+    outputs = graph.default_outputs() if outputs is None else outputs
+    if not (outputs or others):
+        raise ModelFileError(f"{refusal}: the graph is empty")
+    try:
+        translation = _Translation(graph, [*outputs, *others])
+    except OpError as error:
+        raise ModelFileError(f"{refusal}: {error}") from None
+    if unsupported := translation.unsupported:
+        listed = "".join(f"\n  {name} in {where!r}" for name, where in sorted(unsupported.items()))
+        raise UnsupportedOpError(
+            f"{refusal}: expected ops that ND4J can express, but these are not:{listed}",
+            tuple(sorted({name.partition(" (")[0] for name in unsupported})),
+        )
+    sources, steps = translation.needed()
+    if (size := sum(wire.array.nbytes for wire in sources if wire.array is not None)) > _LARGEST_FILE:
+        raise ModelFileError(f"{refusal}: expected less than 2 GB of weights, which is all that a .fb file holds")
+    flat = _tables(graph, sources, steps)
+    written = {graph.variables[item.name] for item in flat.variables if item.name in graph.variables}
+    _add_training(flat, graph, written, path)
+    if (
+        size := size + sum(len(array.buffer) for state in flat.updater_state for array in state.values)
+    ) > _LARGEST_FILE:
+        raise ModelFileError(f"{refusal}: expected less than 2 GB of weights and optimiser state together")
+    own = {
+        "outputs": [output.name for output in outputs],
+        "shapes": {name: shape for name in flat.placeholders if (shape := graph.variables[name].shape) is not None},
+        "literals": [
+            item.name for item in flat.variables if item.kind == records.CONSTANT and item.name not in graph.variables
+        ],
+    }
+    flat.metadata_keys, flat.metadata_values = [records.OWN_KEY], [json.dumps(own)]
+    with replacing(path) as file:
+        file.write(records.encode(flat, size + 512 * len(flat.variables)))

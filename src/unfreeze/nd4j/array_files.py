@@ -1,0 +1,35 @@
+"""Files of one array, as `Nd4j.write` and `Nd4j.saveBinary` store them."""
+
+from __future__ import annotations
+
+import os
+from typing import Any
+
+import numpy as np
+
+from unfreeze.core import dtypes
+from unfreeze.core.dtypes import Array
+from unfreeze.core.errors import ModelFileError
+from unfreeze.formats.samediff.errors import reading
+from unfreeze.formats.saving import as_path, replacing
+
+
+def read_array(path: str | os.PathLike[str]) -> Array:
+    """The array in a file that `Nd4j.write` or `Nd4j.saveBinary` wrote."""
+    from unfreeze.formats.samediff.arrays import from_single
+
+    with reading(as_path(path), "an ND4J array"):
+        return from_single(as_path(path).read_bytes())
+
+
+def write_array(path: str | os.PathLike[str], array: Any) -> None:
+    """Stores numbers or bools for `Nd4j.read` or `Nd4j.readBinary`. A failed save leaves an old file whole."""
+    from unfreeze.formats.samediff.arrays import to_single
+
+    try:
+        array = np.asarray(array)
+        content = to_single(np.asarray(array, dtypes.as_dtype(array.dtype)))
+    except ValueError as error:
+        raise ModelFileError(f"cannot save {str(path)!r}: {error}") from None
+    with replacing(as_path(path)) as file:
+        file.write(content)
