@@ -16,6 +16,7 @@ from unfreeze.core.graph import GraphData
 from unfreeze.core.variable import Variable
 
 WRITERS = {
+    ".fb": "samediff.writer:write",
     ".onnx": "onnx.writer:write",
     ".ufz": "native.writer:write",
 }

@@ -63,12 +63,13 @@ def _fmod(target: Target, x: Variable, y: Variable) -> Any:
 @rule("floor_divide")
 def _floor_divide(target: Target, x: Variable, y: Variable) -> Any:
     """ND4J's `floordiv` truncates integers, and rounds the quotient of floats before it takes the floor."""
-    if dtypes.is_float(x.dtype):
-        return ops.where(ops.equal(y, 0), x / y, ops.round((x - x % y) / y))
-    quotient = ops.truncate_divide(x, y)
     if x.dtype.kind == "u":
-        return quotient
-    return quotient - ops.cast(ops.not_equal(ops.fmod(x, y), x % y), x.dtype)
+        return ops.truncate_divide(x, y)
+    rest = ops.fmod(x, y)
+    correction = ops.cast(ops.not_equal(rest, 0) & ops.not_equal(rest < 0, y < 0), x.dtype)
+    if dtypes.is_float(x.dtype):
+        return ops.where(ops.equal(y, 0), x / y, ops.round((x - rest) / y) - correction)
+    return ops.truncate_divide(x, y) - correction
 
 
 @rule("hypot")
