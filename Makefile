@@ -18,6 +18,7 @@ lint: $(VENV)/.lint
 	$(BIN)/python tools/generate.py --check
 
 benchmark: $(VENV)/.benchmark
+	$(BIN)/python -m pip uninstall --quiet --yes openvino-telemetry
 	$(BIN)/python benchmarks/run.py
 
 $(BIN)/python:

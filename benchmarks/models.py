@@ -1,10 +1,24 @@
-"""The model files that the benchmark uses, fetched or exported once."""
+"""The models that the benchmarks use, as PyTorch modules and as ONNX files that are fetched or exported once."""
 
 import os
+import warnings
 from pathlib import Path
 
-MINILM, RESNET = "sentence-transformers/all-MiniLM-L6-v2", "microsoft/resnet-50"
 FOLDER = Path(os.environ.get("UNFREEZE_BENCHMARK_MODELS", Path(__file__).parent.parent / "build" / "models"))
+PAST = [f"past_{number}" for number in range(12)]
+
+
+def _exported(name, build, example, axes):
+    """`example` and `axes` go by input name. Weights that are not pretrained come from a fixed seed."""
+    path = FOLDER / f"{name}.onnx"
+    if not path.exists():
+        import torch
+
+        FOLDER.mkdir(parents=True, exist_ok=True)
+        inputs = tuple(torch.ones(shape, dtype=getattr(torch, dtype)) for shape, dtype in example.values())
+        with warnings.catch_warnings(action="ignore"):
+            torch.onnx.export(build(), inputs, path, dynamo=False, input_names=list(example), dynamic_axes=axes)
+    return str(path)
 
 
 def minilm_file():
@@ -16,22 +30,82 @@ def minilm_file():
 def minilm_module():
     from transformers import AutoModel
 
-    return AutoModel.from_pretrained(MINILM, add_pooling_layer=False).eval()
+    return AutoModel.from_pretrained("sentence-transformers/all-MiniLM-L6-v2", add_pooling_layer=False).eval()
 
 
 def resnet_module():
     from transformers import AutoModelForImageClassification
 
-    return AutoModelForImageClassification.from_pretrained(RESNET, return_dict=False).eval()
+    return AutoModelForImageClassification.from_pretrained("microsoft/resnet-50", return_dict=False).eval()
+
+
+def folded_resnet_module():
+    """With each batch norm folded into its convolution, as in the exported file."""
+    import torch
+
+    model = resnet_module()
+    for layer in list(model.modules()):
+        if hasattr(layer, "convolution"):
+            layer.convolution = torch.nn.utils.fuse_conv_bn_eval(layer.convolution, layer.normalization)
+            layer.normalization = torch.nn.Identity()
+    return model.requires_grad_()
+
+
+def _image_model_file(name, build):
+    return _exported(name, build, {"pixel_values": ((2, 3, 224, 224), "float32")}, {"pixel_values": {0: "batch"}})
 
 
 def resnet_file():
-    path = FOLDER / "resnet-50.onnx"
-    if not path.exists():
-        import torch
+    return _image_model_file("resnet-50", resnet_module)
 
-        FOLDER.mkdir(parents=True, exist_ok=True)
-        names = {"input_names": ["pixel_values"], "output_names": ["logits"]}
-        example = (torch.zeros(2, 3, 224, 224),)
-        torch.onnx.export(resnet_module(), example, path, dynamic_shapes=({0: "batch"},), verbose=False, **names)
-    return str(path)
+
+def _mobilenet_module():
+    import torch
+    from transformers import MobileNetV2Config, MobileNetV2ForImageClassification
+
+    torch.manual_seed(0)
+    model = MobileNetV2ForImageClassification(MobileNetV2Config(num_labels=1000, tf_padding=False, return_dict=False))
+    for layer in model.modules():
+        if isinstance(layer, torch.nn.Conv2d):
+            torch.nn.init.kaiming_normal_(layer.weight)
+    return model.eval()
+
+
+def mobilenet_file():
+    return _image_model_file("mobilenet-v2", _mobilenet_module)
+
+
+def _lstm_module():
+    import torch
+
+    torch.manual_seed(0)
+    return torch.nn.LSTM(128, 256, num_layers=2).eval()
+
+
+def lstm_file():
+    return _exported("lstm", _lstm_module, {"x": ((5, 1, 128), "float32")}, {"x": {0: "time", 1: "batch"}})
+
+
+def _decoder_module():
+    import torch
+    import transformers
+
+    class Step(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.model = transformers.AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2")
+
+        def forward(self, ids, mask, *past):
+            cache = transformers.DynamicCache()
+            for layer in range(len(past) // 2):
+                cache.update(past[2 * layer], past[2 * layer + 1], layer)
+            result = self.model(input_ids=ids, attention_mask=mask, past_key_values=cache, use_cache=True)
+            return result.logits, *(part for kept in result.past_key_values.layers for part in (kept.keys, kept.values))
+
+    return Step().eval()
+
+
+def decoder_file():
+    example = {"ids": ((2, 3), "int64"), "mask": ((2, 8), "int64")} | dict.fromkeys(PAST, ((2, 12, 5, 64), "float32"))
+    axes = {"ids": {0: "batch", 1: "new"}, "mask": {0: "batch", 1: "total"}}
+    return _exported("distilgpt2", _decoder_module, example, axes | {name: {0: "batch", 2: "past"} for name in PAST})

@@ -7,7 +7,9 @@ Rounds then take turns, so that a slow spell of the machine hits all alike.
 import argparse
 import multiprocessing
 import os
+import resource
 import statistics
+import sys
 import time
 from contextlib import ExitStack
 
@@ -18,7 +20,14 @@ ROUND_SECONDS = 1.0
 SETTLE_SECONDS = 0.3  # lets the last contender's spinning threads go to sleep
 
 
+def peak_memory():
+    """In MB. Linux counts in KB and macOS in bytes."""
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10)
+
+
 def serve(workload, contender, threads, pipe):
+    if hasattr(os, "sched_setaffinity"):  # JAX has no setting for its threads
+        os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:threads])
     work = WORKLOADS[workload].contenders[contender](threads)
     pipe.send(np.array([work() for _ in range(WORKLOADS[workload].checked_calls)]))
     while pipe.recv():
@@ -28,7 +37,7 @@ def serve(workload, contender, threads, pipe):
             start = time.perf_counter()
             work()
             times.append(time.perf_counter() - start)
-        pipe.send(statistics.median(times))
+        pipe.send((statistics.median(times), peak_memory()))
 
 
 def require_agreement(name, results):
@@ -40,7 +49,7 @@ def require_agreement(name, results):
 
 
 def measure(name, threads, rounds):
-    """Seconds per call for each contender, one figure for each round."""
+    """For each contender and round: the seconds for one call, and the peak memory so far."""
     context = multiprocessing.get_context("spawn")
     fetch = context.Process(target=WORKLOADS[name].prepare)
     fetch.start()
@@ -78,15 +87,19 @@ def main():
         os.environ[variable] = str(options.threads)
     os.environ.update(TRANSFORMERS_VERBOSITY="error", HF_HUB_DISABLE_PROGRESS_BARS="1")
 
-    print("| workload | unfreeze | peer | peer's time | our speed (range over rounds) |\n|---|---|---|---|---|")
+    print("| workload | peer | our time | its time | our speed (range over rounds) | peak MB, ours and its |")
+    print("|---|---|---|---|---|---|")
     for name in names:
-        times = measure(name, options.threads, options.rounds)
-        ours = times.pop("unfreeze")
-        for peer, theirs in times.items():
-            ratios = [their_time / our_time for our_time, their_time in zip(ours, theirs, strict=True)]
-            milliseconds = [f"{1e3 * statistics.median(side):.1f} ms" for side in (ours, theirs)]
-            speed = f"{statistics.median(ratios):.2f}x ({min(ratios):.2f} to {max(ratios):.2f})"
-            print(f"| {name} | {milliseconds[0]} | {peer} | {milliseconds[1]} | {speed} |", flush=True)
+        rounds = {
+            contender: np.array(figures)
+            for contender, figures in measure(name, options.threads, options.rounds).items()
+        }
+        ours = rounds.pop("unfreeze")
+        for peer, theirs in rounds.items():
+            ratios = theirs[:, 0] / ours[:, 0]
+            times = " | ".join(f"{float(f'{1e3 * np.median(side[:, 0]):.3g}'):g} ms" for side in (ours, theirs))
+            speed = f"{np.median(ratios):.2f}x ({ratios.min():.2f} to {ratios.max():.2f})"
+            print(f"| {name} | {peer} | {times} | {speed} | {ours[-1, 1]:.0f}, {theirs[-1, 1]:.0f} |", flush=True)
 
 
 if __name__ == "__main__":

@@ -3,17 +3,17 @@
 from dataclasses import dataclass
 from functools import partial
 
+import inference
 import models
-import numpy as np
+import training
 
-HIDDEN = "last_hidden_state"
-ADAMW = {"lr": 1e-4, "weight_decay": 0.01}
+RUNTIMES = {"unfreeze": inference.unfreeze, "ONNX Runtime": inference.onnxruntime, "OpenVINO": inference.openvino}
 
 
 @dataclass
 class Workload:
     contenders: dict
-    prepare: object
+    prepare: object = int
     """Fetches the model, in a process of its own, before any contender starts."""
     checked_calls: int = 1
     """How many results are compared. A training step shows its update only in the next loss."""
@@ -21,97 +21,32 @@ class Workload:
     """As a share of the largest magnitude in the result."""
 
 
-def tokens(batch, length):
-    ids = np.random.default_rng(0).integers(1000, 20000, (batch, length))
-    return {"input_ids": ids, "attention_mask": np.ones_like(ids), "token_type_ids": np.zeros_like(ids)}
+def on_each_runtime(contender, file, *arguments):
+    return Workload({name: partial(contender, runtime, *arguments) for name, runtime in RUNTIMES.items()}, file)
 
 
-def images(batch):
-    return {"pixel_values": np.random.default_rng(0).standard_normal((batch, 3, 224, 224), np.float32)}
+def once(file, feeds):
+    return on_each_runtime(inference.once, file, file, feeds)
 
 
-def require_compiled(summary):
-    if summary.fallbacks:
-        raise SystemExit(f"these nodes fell back to NumPy: {summary.fallbacks}")
+def steps(contenders, prepare=int):
+    return Workload(contenders, prepare, checked_calls=3, tolerance=1e-3)
 
 
-def unfreeze_inference(file, feeds, threads):
-    import unfreeze as uf
-
-    graph = uf.load(file())
-    require_compiled(graph.explain(feeds))
-    return lambda: next(iter(graph.run(feeds, engine="compiled").values()))
-
-
-def onnxruntime_inference(file, feeds, threads):
-    import onnxruntime
-
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = threads
-    session = onnxruntime.InferenceSession(file(), options, ["CPUExecutionProvider"])
-    return lambda: session.run(None, feeds)[0]
-
-
-def pytorch_inference(module, feeds, threads):
-    import torch
-
-    torch.set_num_threads(threads)
-    model, tensors = module(), {name: torch.from_numpy(array) for name, array in feeds.items()}
-    return torch.inference_mode()(lambda: model(**tensors)[0].numpy())
-
-
-def inference(file, module, feeds):
-    contenders = {
-        "unfreeze": partial(unfreeze_inference, file, feeds),
-        "ONNX Runtime": partial(onnxruntime_inference, file, feeds),
-        "PyTorch": partial(pytorch_inference, module, feeds),
-    }
-    return Workload(contenders, file)
-
-
-def head_and_labels(batch):
-    return 0.05 * np.random.default_rng(1).standard_normal((384, 3), np.float32), np.arange(batch) % 3
-
-
-def unfreeze_step(feeds, threads):
-    import unfreeze as uf
-
-    head, labels = head_and_labels(len(feeds["input_ids"]))
-    graph, feeds = uf.load(models.minilm_file()), feeds | {"labels": labels}
-    graph.unfreeze()
-    logits = uf.ops.mean(graph[HIDDEN], axis=1) @ graph.parameter("head", head)
-    loss = uf.losses.cross_entropy(logits, graph.placeholder("labels", "int64", ("batch_size",)))
-    trainer = uf.Trainer(loss, uf.optim.AdamW(**ADAMW), engine="compiled")
-    require_compiled(trainer.explain(feeds))
-    return lambda: trainer.step(feeds)
-
-
-def pytorch_step(feeds, threads):
-    import torch
-
-    torch.set_num_threads(threads)
-    head, labels = map(torch.from_numpy, head_and_labels(len(feeds["input_ids"])))
-    model, tensors = models.minilm_module(), {name: torch.from_numpy(array) for name, array in feeds.items()}
-    optimizer = torch.optim.AdamW([*model.parameters(), head.requires_grad_()], fused=True, **ADAMW)
-
-    def step():
-        optimizer.zero_grad()
-        loss = torch.nn.functional.cross_entropy(model(**tensors)[0].mean(1) @ head, labels)
-        loss.backward()
-        optimizer.step()
-        return loss.item()
-
-    return step
-
-
-def training(feeds):
-    contenders = {"unfreeze": partial(unfreeze_step, feeds), "PyTorch": partial(pytorch_step, feeds)}
-    return Workload(contenders, models.minilm_file, checked_calls=4, tolerance=1e-3)
-
-
+MINILM_TRAINERS = {"unfreeze": training.unfreeze_minilm, "PyTorch": training.pytorch_minilm}
+MINILM_TRAINERS["torch.compile"] = partial(training.pytorch_minilm, compiled=True)
 WORKLOADS = {
-    "MiniLM inference, 1x16": inference(models.minilm_file, models.minilm_module, tokens(1, 16)),
-    "MiniLM inference, 8x128": inference(models.minilm_file, models.minilm_module, tokens(8, 128)),
-    "MiniLM AdamW step, 8x128": training(tokens(8, 128)),
-    "ResNet-50 inference, batch 1": inference(models.resnet_file, models.resnet_module, images(1)),
+    "MiniLM inference, 1x16": once(models.minilm_file, inference.tokens(1, 16)),
+    "MiniLM inference, 8x128": once(models.minilm_file, inference.tokens(8, 128)),
+    "MiniLM, batch 2, 20 new lengths": on_each_runtime(inference.changing_lengths, models.minilm_file),
+    "ResNet-50 inference, batch 1": once(models.resnet_file, inference.images(1)),
+    "MobileNetV2 inference, batch 1": once(models.mobilenet_file, inference.images(1)),
+    "LSTM 2x256, 100 steps, batch 1": once(models.lstm_file, inference.sequences(100, 1)),
+    "distilgpt2, 32 tokens one by one": on_each_runtime(inference.decoding, models.decoder_file),
+    "MiniLM AdamW step, 8x128": steps(MINILM_TRAINERS, models.minilm_file),
+    "ResNet-50 SGD step, batch 4": steps(
+        {"unfreeze": training.unfreeze_resnet, "PyTorch": training.pytorch_resnet}, models.resnet_file
+    ),
+    "64-128-10 MLP, SGD step, batch 32": steps({"unfreeze": training.unfreeze_mlp, "JAX": training.jax_mlp}),
+    "gradient over a million 3-vectors": Workload({"unfreeze": training.unfreeze_vectors, "JAX": training.jax_vectors}),
 }

@@ -91,6 +91,12 @@ class Body:
         trace = TypeTrace()
         return [result._type for result in self.replay(trace, [trace.stand_in(type) for type in types])]
 
+    def sweep(
+        self, carries: Sequence[Any], sequences: Sequence[Any], outer: Sequence[Any], stacks: Sequence[Any]
+    ) -> list[Any] | None:
+        """An engine's body may do the steps of a scan at once: fill the stacks, and give the last carries."""
+        return None
+
     def __call__(self, arrays: Sequence[Any]) -> list[Any]:
         program = self.program
         values = {variable: array_of(variable) for variable in program.stored}

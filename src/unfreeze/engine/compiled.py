@@ -1,6 +1,6 @@
 """The compiled engine. It splits a program into compiled stages around what generated code cannot do.
 
-That is lists, strings and sizes that depend on data. Loops and branches are driven from Python, with compiled bodies.
+That is lists, strings and sizes that depend on data. Loops and branches start from Python, with compiled bodies.
 """
 
 from __future__ import annotations
@@ -21,10 +21,16 @@ from unfreeze.core.types import TensorType
 from unfreeze.core.variable import Attributes, Node, Variable, flatten, map_operands
 from unfreeze.core.walk import leaves, nodes_between
 from unfreeze.engine.compiler.lowering import StageBreakError
-from unfreeze.engine.cpu.plan import Plan
+from unfreeze.engine.cpu.plan import Cursor, Plan
 from unfreeze.engine.profile import timing
 from unfreeze.engine.summary import PlanSummary
-from unfreeze.ops._flow_nodes import ControlFlow
+from unfreeze.ops._creation import identity
+from unfreeze.ops._flow_nodes import ControlFlow, scan_node
+
+
+def _dense(array: Array) -> Array:
+    flags = array.flags
+    return array if flags.c_contiguous and flags.aligned else np.array(array, order="C")
 
 
 class _Stage:
@@ -46,10 +52,7 @@ class _Stage:
             return plans[-1]
 
     def __call__(self, inputs: Sequence[Array]) -> list[Array]:
-        inputs = [
-            array if array.flags.c_contiguous and array.flags.aligned else np.array(array, order="C")
-            for array in inputs
-        ]
+        inputs = list(map(_dense, inputs))
         for plan in self._plans.get(tuple([array.ndim for array in inputs]), ()):
             if (outputs := plan(inputs)) is not None:
                 return outputs
@@ -71,6 +74,10 @@ class _Subprogram:
         self._programs: dict[Hashable, tuple[list[int], CompiledProgram]] = {}
 
     def __call__(self, arrays: Sequence[Any]) -> list[Any]:
+        places, program = self._compiled_for(arrays)
+        return program([arrays[place] for place in places], own=False)
+
+    def _compiled_for(self, arrays: Sequence[Any]) -> tuple[list[int], CompiledProgram]:
         key = tuple(
             [
                 array.ndim if not self._holds(type, array) else None
@@ -79,8 +86,7 @@ class _Subprogram:
         )
         if key not in self._programs:
             self._programs[key] = self._compile(arrays)
-        places, program = self._programs[key]
-        return program([arrays[place] for place in places], own=False)
+        return self._programs[key]
 
     @staticmethod
     def _holds(type: TensorType, array: Any) -> bool:
@@ -114,13 +120,46 @@ class _Subprogram:
 
 
 class _CompiledBody(_Subprogram):
-    def __init__(self, body: Body, captured: Sequence[Array | None]) -> None:
+    def __init__(self, body: Body, captured: Sequence[Array | None], sweeps: bool) -> None:
         inputs = body.program.inputs
         constants = {
             place: array for place, array in enumerate(captured, len(inputs) - len(captured)) if array is not None
         }
-        super().__init__(body.replay, [variable._type for variable in inputs], constants)
+
+        def build(graph: GraphData, arguments: list[Variable]) -> list[Variable]:
+            results = body.replay(graph, arguments)
+            return [
+                identity(item) if sweeps and item._type.is_plain else item for item in results
+            ]  # each its own buffer
+
+        super().__init__(build, [variable._type for variable in inputs], constants)
         self.infer, self.program = body.infer, body.program
+
+    def sweep(
+        self, carries: Sequence[Any], sequences: Sequence[Any], outer: Sequence[Any], stacks: Sequence[Any]
+    ) -> list[Any] | None:
+        """Runs the loop in generated code, if the body is a single stage."""
+        arrays = [*carries, *(sequence[0, ...] for sequence in sequences), *outer]
+        places, program = self._compiled_for(arrays)
+        if program.whole is None:
+            return None
+        places, count = [places[number] for number in program.order], len(sequences[0])
+        pairs = [np.ascontiguousarray(np.stack([carry, carry])) for carry in carries]
+
+        def cursor(place: int) -> Cursor:
+            if place < len(carries):
+                return Cursor(pairs[place][0, ...], carries[place].nbytes, alternates=True)
+            if place >= len(carries) + len(sequences):
+                return Cursor(_dense(arrays[place]))
+            rows = sequences[place - len(carries)]
+            rows = rows if _dense(arrays[place]) is arrays[place] and rows.flags.aligned else np.array(rows, order="C")
+            return Cursor(rows[0, ...], rows.strides[0])
+
+        inputs = list(map(cursor, places))
+        outputs = [Cursor(pair[1, ...], -pair[1, ...].nbytes, alternates=True) for pair in pairs]
+        outputs += [Cursor(stack[0, ...], stack.strides[0]) for stack in stacks]
+        program.whole.plan_for([item.first for item in inputs]).repeat([*inputs, *outputs], count)
+        return [pair[count % 2, ...] for pair in pairs]
 
 
 def _with_compiled_bodies(op: Op, constants: Sequence[Array | None], attributes: Attributes) -> Attributes:
@@ -129,7 +168,8 @@ def _with_compiled_bodies(op: Op, constants: Sequence[Array | None], attributes:
         return attributes
     captured = constants[len(constants) - attributes["captured"] :]
     return {
-        name: _CompiledBody(value, captured) if isinstance(value, Body) else value for name, value in attributes.items()
+        name: _CompiledBody(value, captured, op is scan_node) if isinstance(value, Body) else value
+        for name, value in attributes.items()
     }
 
 
@@ -164,10 +204,10 @@ class CompiledProgram:
         self._made: dict[Hashable, Any] = {}
         self._parts = self._partition()
         only = self._parts[0] if len(self._parts) == 1 else None
-        self._whole = only if isinstance(only, _Stage) and list(only.program.outputs) == list(program.outputs) else None
-        """The one stage that gives every output, if there is one; `_order` picks its inputs."""
+        self.whole = only if isinstance(only, _Stage) and list(only.program.outputs) == list(program.outputs) else None
+        """The one stage that gives every output, if there is one; `order` picks its inputs."""
         place = {variable: number for number, variable in enumerate(program.inputs)}
-        self._order = [place[variable] for variable in self._whole.program.inputs] if self._whole else []
+        self.order = [place[variable] for variable in self.whole.program.inputs] if self.whole else []
 
     def _partition(self) -> list[_Stage | _HostStep]:
         program, runs = self._program, [list[Node]()]
@@ -202,7 +242,7 @@ class CompiledProgram:
 
     def _break_at(self, node: Node) -> list[_Stage | _HostStep]:
         self._breaks.add(node)
-        self._whole, self._parts = None, self._partition()
+        self.whole, self._parts = None, self._partition()
         return self._parts
 
     def _once(self, key: Hashable, make: Callable[..., Any]) -> Any:
@@ -226,9 +266,9 @@ class CompiledProgram:
 
     def __call__(self, inputs: Sequence[Array], own: bool = True) -> list[Any]:
         """Unless `own`, a result may share memory with an input or another result."""
-        if (whole := self._whole) is not None:
+        if (whole := self.whole) is not None:
             try:
-                return whole([inputs[number] for number in self._order])
+                return whole([inputs[number] for number in self.order])
             except StageBreakError as error:
                 self._break_at(error.node)
         known, fresh = self._walk(inputs, lambda stage, arrays, is_last: stage(arrays))

@@ -204,7 +204,8 @@ def scan_node(
         return (*carries, *(np.empty(shape, type.dtype) for shape, type in zip(shapes, types[carried:], strict=True)))
     length = lengths.pop()
     stacks: list[Array] = []
-    for row in reversed(range(length)) if reverse else range(length):
+    rows = range(length)[:: -1 if reverse else 1]
+    for row in rows:
         results = body([*carries, *(sequence[row, ...] for sequence in sequences), *outer])
         stacks = stacks or [np.empty((length, *y.shape), y.dtype) for y in results[carried:]]
         for wanted, result in zip(
@@ -215,6 +216,11 @@ def scan_node(
         carries = results[:carried]
         for stack, y in zip(stacks, results[carried:], strict=True):
             stack[row, ...] = y
+        if row == rows[0] and length > 1:  # the first step has shown that the shapes fit
+            rest = slice(-2, None, -1) if reverse else slice(1, None)
+            last = body.sweep(carries, [x[rest] for x in sequences], outer, [stack[rest] for stack in stacks])
+            if last is not None:
+                return (*last, *stacks)
     return (*carries, *stacks)
 
 

@@ -148,6 +148,42 @@ def run_code(layout: FrameLayout, arena: Arena, steps: Sequence[tuple[Step, Kern
     return function.text(FINISHED) + _AFTER_STEP
 
 
+REPEAT = f"""
+define i64 @entry(ptr %run, ptr %frame, ptr %cursors, i64 %cursor_count, i64 %count) {{
+start:
+  br label %iteration
+iteration:
+  %number = phi i64 [0, %start], [%number.next, %ran]
+  br label %move
+move:
+  %i = phi i64 [0, %iteration], [%i.next, %move]
+  %cursor.at = getelementptr [4 x i64], ptr %cursors, i64 %i
+  %cursor = load [4 x i64], ptr %cursor.at
+  %word = extractvalue [4 x i64] %cursor, 0
+  %first = extractvalue [4 x i64] %cursor, 1
+  %stride = extractvalue [4 x i64] %cursor, 2
+  %mask = extractvalue [4 x i64] %cursor, 3
+  %steps = and i64 %number, %mask
+  %distance = mul i64 %steps, %stride
+  %address = add i64 %first, %distance
+  %word.at = getelementptr i64, ptr %frame, i64 %word
+  store i64 %address, ptr %word.at
+  %i.next = add i64 %i, 1
+  %i.more = icmp slt i64 %i.next, %cursor_count
+  br i1 %i.more, label %move, label %ran
+ran:
+  %step = call i64 %run(ptr %frame)
+  %finished = icmp eq i64 %step, {FINISHED}
+  %number.next = add i64 %number, 1
+  %more = icmp slt i64 %number.next, %count
+  %again = and i1 %finished, %more
+  br i1 %again, label %iteration, label %done
+done:
+  ret i64 %step
+}}
+"""
+"""Runs a plan at least once. A cursor `(word, first, stride, mask)` moves one of its buffers with each iteration."""
+
 # Python gets a turn when the patience in the frame runs out: to run a fallback, to time a step or to notice Ctrl-C.
 _AFTER_STEP = f"""
 define internal i1 @after_step(ptr %frame, i64 %number, i64 %work) {{

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import ctypes
 import time
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -27,6 +27,15 @@ from unfreeze.engine.profile import Event, recording
 from unfreeze.ops._indexing import out_of_range
 
 _Entry = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p)
+_Repeat = ctypes.CFUNCTYPE(ctypes.c_int64, _Entry, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int64, ctypes.c_int64)
+
+
+class Cursor(NamedTuple):
+    """A buffer that moves by `stride` bytes with each iteration of a loop, or back and forth if it `alternates`."""
+
+    first: Array
+    stride: int = 0
+    alternates: bool = False
 
 
 def _code_of(step: Step, lanes: int) -> KernelCode:
@@ -142,17 +151,40 @@ class Plan:
             frame, outputs = workspace.frame, self._allocate(workspace)
             for word, array in zip(self._pointer_words, (*inputs, *outputs), strict=True):
                 frame[word] = _address(array)
-            turns, events = workspace.turns, recording.get()
-            turns.spans, turns.resumed = (None, 0) if events is None else ([], time.perf_counter())
-            frame[driver.FAILED], frame[driver.PATIENCE] = 0, turns.patience()
-            step = self._run(frame)
-            if events is not None:
-                self._record(workspace, events)
-            if step != driver.FINISHED or turns.errors:
-                self._raise_failure(step, workspace)
+            self._enter(workspace, self._run)
             return outputs
         finally:
             self._idle.append(workspace)
+
+    def repeat(self, cursors: Sequence[Cursor], count: int) -> None:
+        """Runs `count` times in one foreign call. There is a cursor for each input and then each output."""
+        workspace = self._workspace()
+        try:
+            shapes = [cursor.first.shape for cursor in cursors]
+            inputs = len(cursors) - len(self._outputs)
+            fits = (
+                self._measured(workspace, shapes[:inputs])
+                and [array.shape for array in self._allocate(workspace)] == shapes[inputs:]
+            )
+            assert fits, "the caller must have seen this plan give these shapes"
+            rows = zip(self._pointer_words, cursors, strict=True)
+            table = np.array(
+                [(word, c.first.ctypes.data, c.stride, 1 if c.alternates else -1) for word, c in rows], np.int64
+            )
+            repeat = _Repeat(jit.address_of(driver.REPEAT))
+            self._enter(workspace, lambda frame: repeat(self._run, frame, table.ctypes.data, len(table), count))
+        finally:
+            self._idle.append(workspace)
+
+    def _enter(self, workspace: _Workspace, entry: Callable[[Any], int]) -> None:
+        frame, turns, events = workspace.frame, workspace.turns, recording.get()
+        turns.spans, turns.resumed = (None, 0) if events is None else ([], time.perf_counter())
+        frame[driver.FAILED], frame[driver.PATIENCE] = 0, turns.patience()
+        step = entry(frame)
+        if events is not None:
+            self._record(workspace, events)
+        if step != driver.FINISHED or turns.errors:
+            self._raise_failure(step, workspace)
 
     def _allocate(self, workspace: _Workspace) -> list[Array]:
         """Grows the arena if need be, and returns new arrays for the outputs."""
