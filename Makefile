@@ -16,6 +16,7 @@ lint: $(VENV)/.lint
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 	$(BIN)/python tools/generate.py --check
+	$(BIN)/python tools/nd4j_names.py --check
 
 benchmark: $(VENV)/.benchmark
 	$(BIN)/python -m pip uninstall --quiet --yes openvino-telemetry

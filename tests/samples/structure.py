@@ -2,7 +2,7 @@ import numpy as np
 
 from samples import f32, floats, integers, sample
 from unfreeze import ops
-from unfreeze.ops._creation import fill_like
+from unfreeze.ops._creation import barrier, fill_like
 from unfreeze.ops._indexing import check_indices, unslice
 from unfreeze.ops._shapes import check_shape
 
@@ -10,6 +10,7 @@ sample(ops.zeros_like, np.zeros_like, f32([1, np.nan]))
 sample(ops.zeros_like, np.zeros_like, floats(2, 3), dtype="int8")
 sample(ops.ones_like, np.ones_like, floats(2, 3))
 sample(fill_like, lambda x, value: np.full(x.shape, value), integers(2, 3), floats())
+sample(barrier, np.copy, floats(2, 3))
 sample(ops.shape, np.int64([2, 0, 3]), floats(2, 0, 3))
 sample(ops.size, np.int64(24), floats(2, 3, 4))
 sample(ops.size, np.int64(8), floats(2, 3, 4), axis=(0, -1))

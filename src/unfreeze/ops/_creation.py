@@ -108,3 +108,9 @@ def _iota_type(count: TensorType) -> TensorType:
 def iota(count: Indices) -> Tensor:
     """The int64 vector 0, 1, ..., `count - 1`."""
     return np.arange(count, dtype=np.int64)
+
+
+@primitive(lambda x: x.with_shape(x.shape), lambda g, out, x: g)
+def barrier(x: Tensor) -> Tensor:
+    """`x`, as a value that the compiler neither merges with `x` nor computes any earlier."""
+    return x

@@ -95,7 +95,7 @@ class _Lowering(Trace):
             return operands
         if op is cond_node and (taken := operands[0]._type.contents) is not None and len(taken) == 1:
             return tuple(attributes["then" if taken[0] else "otherwise"].replay(self, operands[1]))
-        key = (op, operands, repr(attributes))
+        key = (op, operands, self.node if op.name == "barrier" else repr(attributes))
         if key not in self._seen:
             if isinstance(op, Composite):
                 shortcut = op.name in RULES and self._by_rule(op, operands, attributes)

@@ -139,6 +139,15 @@ def _broadcast_to(site: Site, x: Value, shape: Value) -> Value:
     return values.broadcast(x, site.result.shape)
 
 
+@rule("barrier")
+def _barrier(site: Site, x: Value) -> Value:
+    if (source := x.source("transpose")) and x.view:
+        return values.transpose(_barrier(site, source), x.view[1])
+    result = values.copy(x)
+    result.starts_group = True
+    return result
+
+
 @rule("iota")
 def _iota(site: Site, count: Value) -> Value:
     return positions(site.result.shape, 0)

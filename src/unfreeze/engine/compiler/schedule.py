@@ -135,6 +135,8 @@ def _add(fuser: Fuser, value: Value, homes: Mapping[Value, Buffer]) -> None:
         sources = [reader(homes)(source, counters_over(source.shape)[1]) for source in value.inputs]
         writes = set(value.plan.results) if isinstance(value.plan, KernelCall) else {homes[value]}
         fuser.append(Group(value, buffers_read(*sources), writes))
+    elif value.starts_group:
+        fuser.append(Group.starting_with(Stage.of(value, homes)))
     elif value.buffer is None:
         fuser.add(Stage.of(value, homes))
 

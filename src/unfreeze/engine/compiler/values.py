@@ -74,6 +74,7 @@ class Value:
     access: Literal["same", "moved", "repeated"] = "same"
     """Whether an element reads its inputs at its own index, at another, or where other elements read too."""
     reduces_rows: bool = False
+    starts_group: bool = False
     buffer: Buffer | None = None
     constant: Array | None = None
     plan: Any = None

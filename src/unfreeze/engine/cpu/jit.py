@@ -54,8 +54,7 @@ def _engine() -> llvm.ExecutionEngine:
     return engine
 
 
-def _object_code(text: str, optimise: bool) -> bytes:
-    machine = _machine(2 if optimise else 0)
+def object_code(text: str, optimise: bool, machine: llvm.TargetMachine) -> bytes:
     with llvm.create_context() as context, llvm.parse_assembly(text, context) as module:
         module.triple, module.data_layout = machine.triple, str(machine.target_data)
         module.verify()
@@ -77,7 +76,7 @@ def address_of(text: str, optimise: bool = True) -> int:
             setting = (__version__, llvmlite.__version__, llvm.get_process_triple(), *_processor(), str(optimise))
             key = hashlib.sha256("\n".join((*setting, text)).encode()).hexdigest()
             if (code := cache.read(key)) is None:
-                code = _object_code(text.replace("@entry(", f"@k{key}("), optimise)
+                code = object_code(text.replace("@entry(", f"@k{key}("), optimise, _machine(2 if optimise else 0))
                 cache.write(key, code)
                 statistics.compiled += 1
             else:

@@ -29,14 +29,12 @@ def _word(name: str, number: int) -> str:
     return f"%{name}.at = getelementptr i64, ptr %pool, i64 {number}"
 
 
-def _shared_code() -> str:
+def _shared_code(triple: str) -> str:
     pauses = {
         "x86_64": ("llvm.x86.sse2.pause()", "llvm.x86.sse2.pause()"),
         "aarch64": ("llvm.aarch64.hint(i32)", "llvm.aarch64.hint(i32 1)"),
     }
-    declared, called = pauses.get(
-        llvm.get_process_triple().split("-")[0].replace("arm64", "aarch64"), ("llvm.donothing()",) * 2
-    )
+    declared, called = pauses.get(triple.split("-")[0].replace("arm64", "aarch64"), ("llvm.donothing()",) * 2)
     return f"""
 declare void @{declared}
 define internal void @pause(ptr %pool, i64 %spins) {{
@@ -203,7 +201,7 @@ class Pool:
 
     def __init__(self, threads: int) -> None:
         self.threads = threads
-        self.launch = jit.address_of(_shared_code() + _LAUNCH)
+        self.launch = jit.address_of(_shared_code(llvm.get_process_triple()) + _LAUNCH)
         size, pointer = ctypes.c_size_t, ctypes.c_void_p
         # Never freed, since the workers run until the process ends.
         self.address: int = ctypes.CFUNCTYPE(pointer, size, size)(_python_function("PyMem_RawCalloc"))(
@@ -217,7 +215,9 @@ class Pool:
         for worker in range(1, threads):
             words[_LINE * (worker + 1) + 1] = lock = new_lock()
             ctypes.CFUNCTYPE(ctypes.c_int, pointer, ctypes.c_int)(words[_ACQUIRE])(lock, 1)
-            serve = ctypes.CFUNCTYPE(None, pointer, ctypes.c_int64)(jit.address_of(_shared_code() + _WORKER))
+            serve = ctypes.CFUNCTYPE(None, pointer, ctypes.c_int64)(
+                jit.address_of(_shared_code(llvm.get_process_triple()) + _WORKER)
+            )
             threading.Thread(target=serve, args=(self.address, worker), name=f"unfreeze-{worker}", daemon=True).start()
         words[_WORKERS] = threads - 1
 

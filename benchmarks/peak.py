@@ -1,0 +1,72 @@
+"""Large products and convolutions, forward and both gradients, as a share of this machine's measured FMA peak."""
+
+import ctypes
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+
+import unfreeze as uf
+from unfreeze.engine.cpu import jit, target
+from unfreeze.engine.cpu.builder import Builder, Register, constant, integer
+
+CHAINS, ITERATIONS, ROUNDS = 12, 20_000_000, 7
+
+
+def fma_loop():
+    """A function that does nothing but independent multiply-adds on every thread, and its count of operations."""
+    code, lanes, threads = Builder(), target.host().lanes, uf.get_threads()
+    memory = Register("ptr", 1, "%memory")
+    factor = code.load("float", lanes, memory)
+    sums = [code.variable(constant("float", chain, lanes)) for chain in range(CHAINS)]
+    with code.loop(integer(0), integer(ITERATIONS)):
+        for cell in sums:
+            code.store(code.intrinsic("fmuladd", code.load("float", lanes, cell), factor, factor), cell)
+    for chain, cell in enumerate(sums, 1):
+        code.store(code.load("float", lanes, cell), code.address("float", memory, integer(chain * lanes)))
+    header = 'define void @entry(ptr %memory) "min-legal-vector-width"="512" {'
+    loop = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(
+        jit.address_of("\n".join([header, code.text(), "ret void\n}", *code.declarations]))
+    )
+    workers, arrays = ThreadPoolExecutor(threads), np.full((threads, (CHAINS + 1) * lanes), 0.5, np.float32)
+    return lambda: list(
+        workers.map(loop, [row.ctypes.data for row in arrays])
+    ), 2 * CHAINS * ITERATIONS * lanes * threads
+
+
+def passes(name, op, x_shape, w_shape, terms):
+    random, graph = np.random.default_rng(0), uf.Graph()
+    x, w = (
+        graph.parameter(n, random.standard_normal(shape, np.float32))
+        for n, shape in zip("xw", (x_shape, w_shape), strict=True)
+    )
+    y = op(x, w)
+    by_x, by_w = uf.grad(y, [x, w], [graph.parameter("g", random.standard_normal(y.shape, np.float32))])
+    for part, output in (("forward", y), ("input's gradient", by_x), ("weight's gradient", by_w)):
+        yield (
+            f"{name}, {part}",
+            lambda output=output: graph.run({}, output, "compiled"),
+            2 * terms * int(np.prod(y.shape)),
+        )
+
+
+def main():
+    cases = [("bare FMA loop", *fma_loop())]
+    cases += passes("matmul 2048x1536x1536", uf.ops.matmul, (2048, 1536), (1536, 1536), 1536)
+    cases += passes(
+        "conv 3x3, 8x256x28x28", lambda x, w: uf.ops.conv(x, w, padding=1), (8, 256, 28, 28), (256, 256, 3, 3), 256 * 9
+    )
+    best = {name: np.inf for name, _, _ in cases}
+    for _ in range(ROUNDS):
+        for name, work, _ in cases:
+            start = time.perf_counter()
+            work()
+            best[name] = min(best[name], time.perf_counter() - start)
+    rates = {name: operations / best[name] / 1e9 for name, _, operations in cases}
+    print("| work | GFLOP/s | share of the peak |\n|---|---|---|")
+    for name, rate in rates.items():
+        print(f"| {name} | {rate:.0f} | {rate / rates['bare FMA loop']:.0%} |")
+
+
+if __name__ == "__main__":
+    main()
