@@ -2,21 +2,19 @@
 
 import numpy as np
 import onnx
-import pytest
 from helpers import assert_matches, run_in_onnxruntime
 from sample_graphs import build, is_float, map_arrays
 from samples import SAMPLES
 from test_ops import differentiable_graph, is_differentiable, over
 
 import unfreeze as uf
-from unfreeze import ops
 
 REFUSED = {
     *("eig", "eigh", "lstsq", "lu", "pinv", "qr", "solve_anticommutator", "sqrtm", "svd"),
     *("betainc", "betainc_derivative", "igamma", "igamma_derivative", "igammac", "zeta", "zeta_derivative"),
     *("random_binomial", "random_gamma", "random_poisson"),
     *("binomial_quantile", "log_gamma_quantile", "poisson_quantile"),
-    *("ctc_beam_search", "ctc_greedy_decode", "non_max_suppression"),
+    *("ctc_beam_search", "non_max_suppression"),
     *("number_to_string", "string_length", "string_lower", "string_upper"),
 }
 """Ops of which ONNX can express no sample, or not all. docs/onnx-export.md lists them too."""

@@ -11,7 +11,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from unfreeze import formats
-from unfreeze.api import examples, execution, listing, transplant
+from unfreeze.api import dynamic_batch, examples, execution, listing, transplant
 from unfreeze.api import patterns as matching
 from unfreeze.api.differentiation import as_list, check_request, cotangent_array
 from unfreeze.api.feeds import Feeds, Key, checked_feeds
@@ -138,6 +138,19 @@ class Graph:
         declared = _declared_type(variable.name, variable.dtype, shape)
         examples.require_fit(variable, declared)
         self._data.retype(variable, declared)
+
+    def make_batch_dynamic(
+        self, inputs: Keys | Mapping[Any, int] | None = None, *, name: str = "batch", examples: Feeds | None = None
+    ) -> None:
+        """Lets a model that was exported at batch 1 take any number of rows, or raises and changes nothing.
+
+        `inputs` are by default those whose first size is 1; a mapping gives each one's batch axis. The result is
+        checked row by row against the original, on a batch of `examples` or else on made-up data.
+        """
+        if inputs is None:
+            inputs = [item for item in self.inputs if (item.shape or ())[:1] == (1,)]
+        axes = inputs if isinstance(inputs, Mapping) else dict.fromkeys(as_list(inputs), 0)
+        dynamic_batch.make_dynamic(self._data, {self[key]: axis for key, axis in axes.items()}, name, examples)
 
     @contextmanager
     def scope(self, name: str) -> Iterator[None]:

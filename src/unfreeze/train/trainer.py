@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import statistics
 import threading
 import warnings
@@ -23,6 +24,7 @@ from unfreeze.engine.choice import Engine, require_engine
 from unfreeze.engine.summary import PlanSummary
 from unfreeze.train import setup
 from unfreeze.train.batches import as_batches
+from unfreeze.train.export import export_step
 from unfreeze.train.optim import Optimizer
 from unfreeze.train.step import prepare_step, step_numbers
 
@@ -188,6 +190,23 @@ class Trainer:
         """Compiles a step without making it, and says how the compiled engine will run it."""
         prepared, inputs = self._prepare(feeds)
         return prepared.runner.compiled.summary(inputs)
+
+    def export(
+        self,
+        path: str | os.PathLike[str],
+        *,
+        steps: int = 10_000,
+        steps_per_epoch: int | None = None,
+        opset: int | None = None,
+    ) -> dict[str, Array]:
+        """Writes the next `steps` calls of `step` as one plain ONNX model, and returns the state to start from.
+
+        The model takes a batch and the state. It gives "loss", "updated", and each part of the state as "next/<name>".
+        """
+        with self._stepping:
+            self._require_same_parameters()
+            what = self._config, self._trained, self._groups, self._scalar_only
+            return export_step(path, *what, steps, steps_per_epoch, opset)
 
     def fit(
         self,

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import re
 from dataclasses import replace
 from typing import Any
 
@@ -59,6 +60,7 @@ _RENAMES = {
     "subtract": "Sub",
     "tanh": "Tanh",
 }
+_CLASSES = {"w": r"\pL\pN_", "d": r"\p{Nd}", "s": r"\t-\r\x1c-\x1f\x85\pZ"}
 
 
 def _renamed(op_type: str, target: Target, *operands: Variable) -> Any:
@@ -220,7 +222,18 @@ def _string_split(target: Target, x: Variable, separator: str | None, max_splits
 
 @rule("regex_full_match")
 def _regex_full_match(target: Target, x: Variable, pattern: str) -> Any:
-    return target.emit("RegexFullMatch", x, pattern=pattern)
+    """ONNX has RE2's syntax, in which classes of characters end at ASCII."""
+    spelled, in_class = [], False
+    for token in re.findall(r"\\.|\(\?<?[=!]|\[\^?\]?|.", pattern, re.DOTALL):
+        letter = token[1:] if token[0] == "\\" else ""
+        if token[:2] == "(?" or letter in tuple("bBZ123456789") or (in_class and letter in ("W", "D", "S")):
+            raise InexpressibleError(f"ONNX's regular expressions lack {token}, or read it differently")
+        if members := _CLASSES.get(letter.lower()):
+            spelled.append(members if in_class else f"[{'^' * letter.isupper()}{members}]")
+        else:
+            spelled.append(token)
+            in_class = token[0] == "[" or (in_class and token != "]")
+    return target.emit("RegexFullMatch", x, pattern="".join(spelled))
 
 
 @rule("string_to_number")
@@ -233,3 +246,9 @@ def _number_to_string(target: Target, x: Variable, spec: str) -> Any:
     if x.dtype.kind not in "iu" or spec not in ("", "d"):
         raise InexpressibleError("ONNX leaves open how numbers other than plain integers are written")
     return target.emit("Cast", x, to=onnx.TensorProto.STRING)
+
+
+@rule("range_width")
+def _range_width(target: Target, low: Variable, high: Variable) -> Any:
+    width = high - low
+    return target.guarded(width, (high >= low) & (ops.isfinite(width) if dtypes.is_float(low.dtype) else True))

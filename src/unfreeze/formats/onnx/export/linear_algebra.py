@@ -45,7 +45,9 @@ def _wide(x: Variable) -> Any:
 
 def _eliminate(target: Target, a: Any, b: Any = None) -> tuple[Any, Any, Any]:
     """Gauss-Jordan elimination with row exchanges. Gives the solution, and the determinant's sign and logarithm."""
-    count = ops.size(a, -1)
+    count, ones = ops.size(a, -1), ops.broadcast_to(np.float64(1), ops.shape(a)[:-2])
+    if a.shape[-1] == 0:
+        return b, ones, ones * 0
     rows = ops.expand_dims(ops.iota(count), 1)
 
     def step(column: Any, matrix: Any, sign: Any, logarithm: Any) -> Any:
@@ -60,7 +62,6 @@ def _eliminate(target: Target, a: Any, b: Any = None) -> tuple[Any, Any, Any]:
         size = ops.log(ops.abs(ops.squeeze(pivot, (-2, -1))))
         return ops.where(ops.equal(rows, column), chosen, cleared), sign * turn, logarithm + size
 
-    ones = ops.broadcast_to(np.float64(1), ops.shape(a)[:-2])
     matrix, sign, logarithm = target.repeat(
         count, step, a if b is None else ops.concatenate([a, b], -1), ones, ones * 0
     )
@@ -118,7 +119,9 @@ def _cofactors(target: Target, a: Variable) -> Any:
 
 @rule("cholesky")
 def _cholesky(target: Target, a: Variable) -> Any:
-    places = ops.iota(ops.size(a, -1))
+    if 0 in (a.shape or ()):
+        return a
+    places, symmetric = ops.iota(ops.size(a, -1)), (_wide(a) + ops.swapaxes(_wide(a), -1, -2)) * 0.5
 
     def step(column: Any, rest: Any, factor: Any) -> Any:
         entries = ops.take(rest, column, -1)
@@ -127,4 +130,4 @@ def _cholesky(target: Target, a: Variable) -> Any:
         upright = ops.expand_dims(entries, -1)
         return rest - upright * ops.expand_dims(entries, -2), ops.where(ops.equal(places, column), upright, factor)
 
-    return as_dtype(target.repeat(ops.size(a, -1), step, _wide(a), ops.zeros_like(a, dtypes.FLOAT64))[1], a.dtype)
+    return as_dtype(target.repeat(ops.size(a, -1), step, symmetric, ops.zeros_like(symmetric))[1], a.dtype)

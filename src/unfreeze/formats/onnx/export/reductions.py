@@ -10,6 +10,7 @@ import numpy as np
 
 from unfreeze import ops
 from unfreeze.core import dtypes
+from unfreeze.core.registry import OPS
 from unfreeze.core.types import TensorType, normalize_axes, normalize_axis
 from unfreeze.core.variable import Variable, rank
 from unfreeze.formats.onnx.export.target import (
@@ -162,3 +163,33 @@ def _equal_rows(target: Target, x: Variable, sorted: bool) -> Any:
     keys = _signed_order(x)
     types = [fresh_sizes(keys.dtype, rank(x)), *target.results]
     return target.emit_many("Unique", [keys], types, axis=0 if rank(x) > 1 else None, sorted=int(sorted))[1:]
+
+
+@rule("invert_permutation")
+def _invert_permutation(target: Target, order: Variable) -> Any:
+    inverse = ops.argsort(order)
+    is_whole = ops.equal(int64(ops.take(order, inverse)), ops.iota(ops.size(order)))
+    return as_dtype(target.guarded(inverse, is_whole), order.dtype)
+
+
+@rule("index_of")
+def _index_of(target: Target, x: Variable, keys: Variable) -> Any:
+    """Equal elements share a group. This takes no comparison of each element with each key."""
+    count = ops.size(keys)
+    both = ops.concatenate([keys, ops.reshape(x, [ops.size(x)])])
+    if dtypes.is_float(x.dtype):  # NaN has no place in a runtime's order
+        both = ops.stack([ops.where(ops.isnan(both), 0, both), ops.cast(ops.isnan(both), x.dtype)], 1)
+    _, groups, members = OPS["equal_rows"](both, True)
+    last = OPS["combine_rows"](ops.zeros_like(members) - 1, groups[:count], ops.iota(count), "max")
+    return ops.reshape(ops.take(last, groups[count:]), ops.shape(x))
+
+
+@rule("ctc_greedy_decode")
+def _ctc_greedy_decode(target: Target, logits: Variable, lengths: Any, blank: int, merge_repeated: bool) -> Any:
+    frames, best = ops.iota(ops.size(logits, 1)), ops.argmax(logits, 2)
+    live = frames < (ops.size(logits, 1) if lengths is None else ops.expand_dims(int64(lengths), 1))
+    kept = live & ops.not_equal(best, blank % ops.size(logits, 2))
+    if merge_repeated:
+        kept = kept & (ops.equal(frames, 0) | ops.not_equal(best, ops.take(best, frames - 1, 1)))
+    labels = ops.take_along_axis(ops.where(kept, best, -1), ops.argsort(int64(~kept), 1), 1)
+    return labels, ops.sum(int64(kept), 1), ops.sum(ops.where(live, ops.max(ops.log_softmax(logits, 2), 2), 0), 1)

@@ -15,13 +15,13 @@ _KERNELS = {
     op_type: frozenset(names.split())
     for op_types, names in {
         "Acos Acosh Asin Asinh Atan Atanh Cosh Sinh Tan Erf": "float32",
-        "Ceil Floor Round Cos Sin Exp Log Sqrt Reciprocal Sigmoid Tanh Softmax LogSoftmax IsNaN IsInf": "float32 float64",
+        "Ceil Floor Round Cos Sin Exp Log Sqrt Reciprocal": "float32 float64",
+        "Relu Sigmoid Tanh Softmax LogSoftmax IsNaN IsInf": "float32 float64",
         "CumSum Einsum Pow ReduceMean ReduceProd ReduceSum Trilu": _COMMON,
         "ArgMax ArgMin ReduceMax ReduceMin TopK": f"{_COMMON} uint8",
         "Max Min": f"{_COMMON} uint32 uint64",
         "Add Sub Mul Div MatMul": f"{_COMMON} uint32 uint64",
         "Neg": _COMMON,
-        "Relu": "float32 float64",
         "Pad": f"{_COMMON} bool uint8 uint32 uint64",
         "Where": f"{_COMMON} uint8 object",
         "MaxPool": "float32 float64 int8 uint8",

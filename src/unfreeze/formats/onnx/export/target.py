@@ -289,7 +289,7 @@ class Target(Trace):
         return self.emit_many("Loop", [count, np.True_, *start], types, body=body)
 
     def guarded(self, x: Variable, condition: Any) -> Variable:
-        """`x`, or an error in the runtime unless all of `condition` holds. ONNX has no assertion, but checks indices."""
+        """`x`, or an error in the runtime unless all of `condition` holds. ONNX can only check indices."""
         holds = ops.all(self.variable(condition))
         if known(holds):
             return x

@@ -1,0 +1,245 @@
+"""Frees the batch size of a model that was exported for one example at a time.
+
+The batch is followed through the graph as a symbolic size. Where a constant has taken it to be 1, the constant is made
+to follow it. That is a guess, so it is tried on a copy first, and kept only if the rows come out as they did alone.
+"""
+
+from __future__ import annotations
+
+import copy
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from unfreeze import ops
+from unfreeze.api import execution
+from unfreeze.api.feeds import checked_feeds
+from unfreeze.core import dtypes, editing, sizes
+from unfreeze.core.assumptions import UndecidedError
+from unfreeze.core.dtypes import Array
+from unfreeze.core.errors import GraphError, OpError, UnfreezeError
+from unfreeze.core.graph import Call, GraphData
+from unfreeze.core.op import TypeTrace, type_of
+from unfreeze.core.sizes import Size
+from unfreeze.core.types import TensorType, normalize_axes, normalize_axis
+from unfreeze.core.variable import Node, Variable, map_operands
+
+Repair: TypeAlias = Callable[[Variable, Variable], Variable]
+"""`(operand, batch size)` -> what to use instead. At a batch of 1 it changes nothing."""
+
+_ROWS, _OPEN_SIZE = 3, 7
+_STATES = {"lstm": (4, 5), "gru": (4,), "rnn": (4,)}
+"""The operands of recurrent layers that have a row for each example."""
+
+
+def make_dynamic(graph: GraphData, axes: Mapping[Variable, int], name: str, examples: Mapping[Any, Any] | None) -> None:
+    if not isinstance(name, str) or not name or graph.locate_size(name):
+        raise GraphError(f"expected a name for the batch size that no other size has, got {name!r}")
+    if not axes:
+        raise GraphError("expected an input whose first axis has size 1; name the inputs and their batch axes")
+    for item, axis in axes.items():
+        shape = item.shape or ()
+        if (
+            item.kind != "placeholder"
+            or item._type.containers
+            or not -len(shape) <= axis < len(shape)
+            or shape[axis] != 1
+        ):
+            raise GraphError(f"expected a placeholder whose axis {axis} has size 1, got {item!r}")
+    places = {item.name: axis % len(item.shape or ()) for item, axis in axes.items()}
+    shared = {id(item._array): item._array for item in graph.variables.values() if item._array is not None}
+    trial = copy.deepcopy(graph, shared)
+    try:
+        _free(trial, places, name)
+        _verify(graph, trial, places, examples)
+    except UnfreezeError as error:
+        raise GraphError(f"cannot make the batch dynamic, and left the graph as it was: {error}") from None
+    _free(graph, places, name)
+
+
+def _free(graph: GraphData, places: Mapping[str, int], name: str) -> None:
+    batch, declared = sizes.symbol(name), {}
+    for key, axis in places.items():
+        item = graph.find(key)
+        declared[item] = item._type.with_shape((*item._type.shape[:axis], batch, *item._type.shape[axis + 1 :]))
+    tracker = _Tracker(declared, batch)
+    repairs = {node: found for node in graph.nodes if (found := tracker.visit(node))}
+    if repairs:
+        size = ops.size(*next((graph.find(key), axis) for key, axis in places.items()))
+        calls = {
+            node: Call(node.op, _repaired(node, found, lambda x: x, size), node.attributes)
+            for node, found in repairs.items()
+        }
+        editing.rewire(graph, calls)
+    for item, type in graph.infer_again(graph.nodes, declared, {}).items():
+        item._type = type
+    graph.revision += 1
+
+
+def _repaired(
+    node: Node, repairs: Mapping[Variable, Repair], stand_in: Callable[[Variable], Variable], batch: Variable
+) -> tuple[Any, ...]:
+    return map_operands(lambda x: repairs[x](stand_in(x), batch) if x in repairs else stand_in(x), node.operands)
+
+
+def _scaled(place: int, vector: Variable, batch: Variable) -> Any:
+    is_batch = np.arange(len(vector._type.entries())) == place
+    return vector * ops.cast(ops.where(is_batch, batch, 1), vector.dtype)
+
+
+def _stretched(axis: int, x: Variable, batch: Variable) -> Any:
+    return ops.broadcast_to(x, [batch if a == axis else ops.size(x, a) for a in range(x._type.ndim)])
+
+
+class _Tracker:
+    """Infers the types that the graph would have, and finds the repairs that they call for."""
+
+    def __init__(self, declared: Mapping[Variable, TensorType], batch: Size) -> None:
+        self._types, self._trace, self._atom = dict(declared), TypeTrace(), sizes.as_atom(batch)
+        self._batch = self._trace.stand_in(TensorType(dtypes.INT64, (), (batch,)))
+        self._outer: dict[Variable, Size] = {}
+        """For an axis that merges the batch with others: the product of those that vary more slowly."""
+
+    def _type(self, x: Variable) -> TensorType:
+        return self._types.get(x, x._type)
+
+    def _follows(self, size: Size | None) -> bool:
+        return size is not None and self._atom in sizes.atoms(size)
+
+    def _axis(self, x: Variable) -> int | None:
+        return next((axis for axis, size in enumerate(self._type(x).sizes or ()) if self._follows(size)), None)
+
+    def visit(self, node: Node) -> dict[Variable, Repair]:
+        if self._types.keys().isdisjoint(node.inputs):
+            return {}
+        try:
+            repairs = self._repairs(node)
+        except UndecidedError:
+            repairs = {}
+        try:
+            operands = _repaired(node, repairs, lambda x: self._trace.stand_in(self._type(x)), self._batch)
+            types = node.op.infer(map_operands(type_of, operands), node.attributes)
+        except OpError as error:
+            raise GraphError(f"{node}: {error}") from None
+        self._types.update(zip(node.outputs, types, strict=True))
+        for output in node.outputs if node.op.name != "reshape" else ():
+            for item in node.inputs:
+                if item in self._outer and self._batch_size(item) == self._batch_size(output):
+                    self._outer[output] = self._outer[item]
+        return repairs
+
+    def _batch_size(self, x: Variable) -> Size | None:
+        return None if (axis := self._axis(x)) is None else self._type(x).shape[axis]
+
+    def _repairs(self, node: Node) -> dict[Variable, Repair]:
+        name, x = node.op.name, node.operands[0]
+        if name == "concatenate":
+            axis = next((found for item in x if (found := self._axis(item)) is not None), None)
+            if axis is None or axis == normalize_axis(node.attributes["axis"], x[0]._type.ndim):
+                return {}
+            return self._stretching(x, axis)
+        if not isinstance(x, Variable) or (axis := self._axis(x)) is None:
+            return {}
+        if name in _STATES:
+            return self._stretching([node.operands[place] for place in _STATES[name]], -2)
+        if name == "reshape":
+            return self._scaling(node.operands[1], self._reshaped_axis(x, axis, node.outputs[0]))
+        if name == "broadcast_to":
+            return self._scaling(node.operands[1], axis + node.outputs[0]._type.ndim - x._type.ndim)
+        if name == "resize" and node.operands[1] is not None and node.attributes["axes"] is not None:
+            resized = normalize_axes(node.attributes["axes"], x._type.ndim)
+            return self._scaling(node.operands[1], resized.index(axis) if axis in resized else None)
+        return {}
+
+    def _stretching(self, items: Sequence[Variable | None], axis: int) -> dict[Variable, Repair]:
+        return {
+            item: functools.partial(_stretched, axis % item._type.ndim)
+            for item in items
+            if item is not None and self._type(item).shape[axis] == 1
+        }
+
+    def _scaling(self, vector: Variable, place: int | None) -> dict[Variable, Repair]:
+        entries = self._type(vector).entries()
+        if place is None or entries[place] in (0, -1, None) or any(map(self._follows, entries)):
+            return {}
+        return {vector: functools.partial(_scaled, place)}
+
+    def _reshaped_axis(self, x: Variable, axis: int, result: Variable) -> int | None:
+        """The axis of `result` at which as many elements lie outside the batch as in `x`."""
+        outside, shape = sizes.product(x._type.shape[:axis]) * self._outer.get(x, 1), result._type.shape
+        before = [sizes.product(shape[:place]) for place in range(len(shape))]
+        starting = [place for place, count in enumerate(before) if count == outside]
+        if starting and shape[starting[0]] == 1:
+            return starting[0]
+        for place, count in enumerate(before):
+            if count * shape[place] == outside and axis and (not starting or x not in self._outer):
+                if starting and x._type.shape[axis] != 1:
+                    break
+                self._outer[result] = shape[place]  # as in (time, batch, features) -> (time * batch, features)
+                return place
+        return starting[0] if starting else None
+
+
+def _made_up(graph: GraphData, places: Mapping[str, int]) -> dict[str, Array]:
+    random, feeds = np.random.default_rng(0), {}
+    for item in graph.of_kind("placeholder"):
+        if item is graph.run_counter:
+            continue
+        if item.shape is None or not item._type.is_plain:
+            raise GraphError(f"expected examples, as no data can be made up for {item!r}")
+        shape = [size if isinstance(size, int) else _OPEN_SIZE for size in item.shape]
+        if item.name in places:
+            shape[places[item.name]] = _ROWS
+        data = random.random(shape) + 0.1 * random.random()
+        feeds[item.name] = (data if dtypes.carries_gradient(item.dtype) else data > 0.3).astype(item.dtype)
+    return feeds
+
+
+def _run(graph: GraphData, feeds: Mapping[str, Array]) -> list[Array]:
+    arrays = checked_feeds(graph, feeds)
+    prepared = execution.prepare_values(arrays, graph.default_outputs())
+    return list(prepared.runner(prepared.inputs(arrays), "reference"))
+
+
+def _verify(graph: GraphData, trial: GraphData, places: Mapping[str, int], examples: Mapping[Any, Any] | None) -> None:
+    feeds = _made_up(graph, places) if examples is None else {graph.find(k).name: v for k, v in examples.items()}
+    counts = {np.shape(feeds.get(key))[axis : axis + 1] for key, axis in places.items()}
+    if len(counts) != 1 or min(counts) < (2,):
+        raise GraphError(f"expected examples with one batch size of at least 2 for {list(places)}")
+    (count,) = counts.pop()
+
+    def rows(chosen: Sequence[int]) -> dict[str, Array]:
+        return {key: np.take(value, chosen, places[key]) if key in places else value for key, value in feeds.items()}
+
+    alone = [_run(graph, rows([row])) for row in range(count)]
+    # Two sizes, so that a size which happens to equal another axis proves nothing.
+    for chosen in (list(range(count)), [*reversed(range(count)), count - 1]):
+        for place, (output, got) in enumerate(zip(graph.default_outputs(), _run(trial, rows(chosen)), strict=True)):
+            _require_rows(output, got, [alone[row][place] for row in chosen])
+
+
+def _require_rows(output: Variable, got: Array, rows: Sequence[Array]) -> None:
+    if not isinstance(got, np.ndarray):
+        raise GraphError(f"expected tensors as outputs, got {output!r}")
+    if dtypes.is_float(got.dtype) and rows[0].size and not any(np.isfinite(row).any() for row in rows):
+        raise GraphError(f"{output.name!r} is not finite for the examples, which so prove nothing; give others")
+    candidates = []
+    if len({row.shape for row in rows}) == 1 and got.ndim == rows[0].ndim:
+        grown = [axis for axis, size in enumerate(got.shape) if size != rows[0].shape[axis]]
+        if len(grown) == 1 and got.size == len(rows) * rows[0].size:
+            candidates = [np.concatenate(rows, grown[0])]
+        elif not grown and all(np.array_equal(row, rows[0]) for row in rows):  # it does not depend on the examples
+            candidates = [rows[0]]
+    if not any(_agree(got, want) for want in candidates):
+        raise GraphError(f"in a batch, the rows of {output.name!r} are not what each example gives alone")
+
+
+def _agree(got: Array, want: Array) -> bool:
+    if not dtypes.carries_gradient(got.dtype):
+        return np.array_equal(got, want)
+    tolerance = {1: 0.25, 2: 2e-2, 4: 1e-4}.get(got.dtype.itemsize, 1e-6)
+    got, want = (item.astype(np.complex128) for item in (got, want))
+    finite = np.abs(want[np.isfinite(want)])
+    return np.allclose(got, want, tolerance, tolerance * (finite.mean() if finite.size else 0), equal_nan=True)
