@@ -11,14 +11,15 @@ import unfreeze as uf
 
 REFUSED = {
     *("eig", "eigh", "lstsq", "lu", "pinv", "qr", "solve_anticommutator", "sqrtm", "svd"),
-    *("betainc", "betainc_derivative", "igamma", "igamma_derivative", "igammac", "zeta", "zeta_derivative"),
+    *("betainc", "betainc_derivative", "igamma", "igamma_derivative", "igammac", "zeta_derivative"),
     *("random_binomial", "random_gamma", "random_poisson"),
     *("binomial_quantile", "log_gamma_quantile", "poisson_quantile"),
     *("ctc_beam_search", "non_max_suppression"),
     *("number_to_string", "string_length", "string_lower", "string_upper"),
 }
 """Ops of which ONNX can express no sample, or not all. docs/onnx-export.md lists them too."""
-REFUSED_GRADIENTS = set()
+REFUSED_GRADIENTS = {"list_set", "zeta"}
+"""The sample of `list_set` carries a list through a loop."""
 
 
 def arrays_of(sample):
@@ -28,15 +29,10 @@ def arrays_of(sample):
 
 
 def is_ordinary(sample):
-    """Runtimes differ on NaN and overflow, and cannot be given complex numbers or dtypes that NumPy lacks."""
-    return all(
-        array.dtype.kind in "biuOU" or (array.dtype.kind == "f" and array.dtype.isbuiltin == 1 and is_tame(array))
-        for array in arrays_of(sample)
-    )
-
-
-def is_tame(array):
-    return bool((np.abs(array.astype(np.float64)) < 1e29).all())
+    """ONNX Runtime cannot be given complex numbers or dtypes that NumPy lacks."""
+    if sample.name.startswith("max_pool") and not np.isfinite(sample.args[0]).all():
+        return False  # its fused pooling skips NaN and -inf
+    return all(array.dtype.kind in "biufOU" and array.dtype.isbuiltin < 2 for array in arrays_of(sample))
 
 
 ORDINARY = list(filter(is_ordinary, SAMPLES))
@@ -65,6 +61,10 @@ def test_values(sample, tmp_path):
     graph, feeds, outputs = build(sample, "static")
     if saved(graph, outputs, path := tmp_path / "op.onnx", sample.name in REFUSED):
         assert_file_gives(path, feeds, outputs, sample.expected, sample.tolerance)
+        again = uf.load(path)
+        results = again.run({item.name: feeds[item.name] for item in again.inputs}, engine="reference")
+        for output, want in zip(outputs, sample.expected, strict=True):
+            assert_matches(results[output.name], want, sample.tolerance)
 
 
 @over(list(filter(is_differentiable, ORDINARY)))

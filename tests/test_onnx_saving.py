@@ -73,7 +73,7 @@ def test_an_edit_replaces_only_the_nodes_that_it_touches(tmp_path):
     graph = uf.load(write_onnx(tmp_path / "a.onnx", LOOP))
     graph.replace("start", ops.tanh(graph["start"]))
     model = assert_saved_as_it_runs(graph, tmp_path / "b.onnx", LOOP_FEEDS)
-    assert (op_types(model)[:2], model.opset_import[0].version) == (["Twice", "Tanh"], 16)
+    assert (op_types(model), model.opset_import[0].version) == (["Twice", "Tanh", "Loop"], 16)
 
 
 def test_a_number_that_came_from_an_attribute_can_be_changed(tmp_path):

@@ -30,7 +30,7 @@ from unfreeze.formats.onnx.export.target import (
     stored_array,
 )
 from unfreeze.formats.onnx.provenance import ImportedNode
-from unfreeze.formats.onnx.verbatim import Dialect, is_unedited, sources_of
+from unfreeze.formats.onnx.verbatim import Dialect, if_unedited, sources_of
 
 DEFAULT_OPSET = 21
 _OPTIONAL_INPUTS_IR, _FUNCTIONS_IR = 4, 8
@@ -78,7 +78,7 @@ class _Original:
     def __init__(self, graph: GraphData) -> None:
         origin = graph.origin.get("onnx", {})
         self.shell = onnx.ModelProto.FromString(origin.get("shell", b""))
-        self.opset: int | None = origin.get("opset")
+        self.opset: int | None = origin.get("opsets", {}).get("")
         self.dialect = Dialect(self.shell)
         self.constant_nodes: dict[Variable, str] = origin.get("constant_nodes", {})
         self.unedited: dict[Variable, ImportedNode] = {}
@@ -87,8 +87,8 @@ class _Original:
         for imported in origin.get("nodes", ()):
             self.names |= {item: name for name, item in _values(imported, onnx.NodeProto.FromString(imported.proto))}
             self.read.update(sources_of(imported))
-            if is_unedited(imported, graph):
-                self.unedited |= {item: imported for item in imported.outputs if item is not None}
+            if (current := if_unedited(imported, graph)) is not None:
+                self.unedited |= {item: current for item in imported.outputs if item is not None}
         source = self.shell.graph
         self.inputs, self.outputs, self.inner = (
             {info.name: info for info in infos} for infos in (source.input, source.output, source.value_info)
@@ -184,7 +184,7 @@ class _Writer:
             reason = str(error)
             self.depends_on_opset |= isinstance(error, OpsetError)
         except UndecidedError:
-            reason = "needs inputs of known rank; declare them with set_shape"
+            reason = "needs inputs of known rank, and numbers for some sizes; declare them with set_shape"
         except DataDependentSizeError:
             reason = "needs as a constant what is known only when it runs"
         except OpError as error:
@@ -230,7 +230,9 @@ class _Writer:
     def _add_imported(self, imported: ImportedNode) -> None:
         node = self._protos[imported]
         assert node is not None
-        if keeps_shapes := self._as_imported.issuperset(sources_of(imported)):
+        known = self._original.names
+        read = [(name, item) for name, item in _values(imported, node) if item not in imported.outputs]
+        if keeps_shapes := all(item in self._as_imported and known.get(item) == name for name, item in read):
             self._as_imported.update(item for item in imported.outputs if item is not None)
         names = {name: self._name(item) for name, item in _values(imported, node)}
         self._original.dialect.write(self.target, node, names, keeps_shapes)
@@ -250,11 +252,14 @@ class _Writer:
             return info
         ours = _value_info(variable, info)
         dims, theirs = (item.type.tensor_type.shape.dim for item in (ours, info or ours))
+        if variable.shape is None and not variable._type.containers:  # edits keep ranks
+            dims.extend(onnx.TensorShapeProto.Dimension() for _ in list(theirs))
         if len(dims) == len(theirs):
             taken = {dim.dim_param for item in self._inputs.values() for dim in item.type.tensor_type.shape.dim}
             for dim, named in zip(dims, theirs, strict=True):  # a name that no input has promises nothing
-                if not dim.HasField("dim_value") and dim.dim_param not in taken - {""} and named.dim_param not in taken:
-                    dim.dim_param = named.dim_param or dim.dim_param
+                is_open = not dim.HasField("dim_value") and dim.dim_param not in taken - {""}
+                if is_open and named.dim_param and named.dim_param not in taken:
+                    dim.dim_param = named.dim_param
         return ours
 
     def _declared_inputs(self) -> Iterable[onnx.ValueInfoProto]:

@@ -91,8 +91,20 @@ def _check(target: Target, x: Variable, condition: Variable, **message: str) -> 
 def _cast(target: Target, x: Variable, dtype: DType) -> Any:
     if x.dtype == dtype:
         return x
+    if dtypes.is_float(x.dtype) and dtypes.kind(dtype) in "iu":
+        return _to_integer(target, x, dtype)
     saturate = 0 if dtype.name.startswith("float8") and "e8m0" not in dtype.name else None
     return target.emit("Cast", x, to=element_code(dtype), saturate=saturate)
+
+
+def _to_integer(target: Target, x: Any, dtype: DType) -> Any:
+    """ONNX leaves NaN and numbers out of range undefined, and rounds to the narrowest integers."""
+    low, high = dtypes.integer_limits(dtype)
+    x = as_dtype(x, dtypes.FLOAT32) if dtypes.is_narrow_float(x.dtype) else x
+    wide = dtypes.INT32 if dtype.itemsize < 4 else dtype
+    inside = ops.maximum(ops.where(x < float(high), x, 0), float(low))
+    whole = target.emit("Cast", inside, type=TensorType(wide, x._type.sizes), to=element_code(wide))
+    return as_dtype(ops.where(x >= float(high), high, whole), dtype)
 
 
 @rule("greater_equal")

@@ -110,7 +110,22 @@ def _scan(target: Target, values: Sequence[Variable], body: Body, carried: int, 
             length = target.guarded(length, ops.equal(length, ops.size(other, 0)))
     graph, _ = target.subgraph(step, [*LOOP_HEAD, *types[:carried]])
     results = target.emit_many("Loop", [length, np.True_, *start], types, body=graph)
-    return [*results[:carried], *(ops.flip(item, 0) if reverse else item for item in results[carried:])]
+    stacks = (_with_sizes(item, values) for item in results[carried:])
+    return [*results[:carried], *(ops.flip(item, 0) if reverse else item for item in stacks)]
+
+
+def _with_sizes(stack: Variable, values: Sequence[Variable]) -> Any:
+    """After no step at all, a runtime gives 0 for each size that is not a number. Operands may tell it."""
+    places = {
+        size: (value, axis)
+        for value in values
+        if not value._type.containers
+        for axis, size in enumerate(value._type.sizes or ())
+    }
+    if stack.shape is None or all(isinstance(size, int) for size in stack.shape[1:]):
+        return stack
+    extents = [ops.size(*places.get(size, (stack, axis))) for axis, size in enumerate(stack._type.shape)]
+    return ops.reshape(stack, extents)
 
 
 @rule("deferred")

@@ -253,6 +253,7 @@ def _relabel(target: Target, x: Variable, container: str) -> Any:
     if x._type.containers[0] == container:
         return x
     _require_tensors(target, x)
+    target.require(16)
     if container == "list":
         held, empty = (lambda: ops.make_list([ops.optional_value(x)])), (lambda: _empty(target, x.dtype))
         return target.branch(ops.optional_has_value(x), held, empty, type)

@@ -14,9 +14,9 @@ from unfreeze.core.registry import OPS
 from unfreeze.core.types import TensorType, normalize_axes, normalize_axis
 from unfreeze.core.variable import Variable, rank
 from unfreeze.formats.onnx.export.target import (
-    LOOP_HEAD,
     RULES,
     Target,
+    as_dtype,
     fresh_sizes,
     int64,
     rule,
@@ -52,7 +52,10 @@ def _reduce(op_type: str, target: Target, x: Variable, axis: Any, keepdims: bool
         if x.dtype.itemsize < 4 or x.dtype == np.uint32:  # with no elements, the wider dtype's limit is too far out
             found = extreme(int64(x) if x.dtype == np.uint32 else ops.cast(x, dtypes.INT32), axis, keepdims)
             return ops.cast(ops.clip(found, int(dtypes.lowest(x.dtype)), int(dtypes.highest(x.dtype))), x.dtype)
-    return with_axes(target, op_type, x, axis, keepdims=int(keepdims))
+    result = with_axes(target, op_type, x, axis, keepdims=int(keepdims))
+    if op_type in ("ReduceMax", "ReduceMin") and dtypes.is_float(x.dtype):  # runtimes may skip a NaN
+        return ops.where(ops.any(ops.isnan(x), axis, keepdims), np.nan, result)
+    return result
 
 
 RULES.update(
@@ -61,11 +64,15 @@ RULES.update(
 
 
 def _position(op_type: str, target: Target, x: Variable, axis: int | None, keepdims: bool) -> Any:
-    if axis is not None:
-        axis = axis if x.shape is None else normalize_axis(axis, rank(x))
-        return target.emit(op_type, _signed_order(x), axis=axis, keepdims=int(keepdims))
-    flat = target.emit(op_type, _signed_order(ops.reshape(x, (-1,))), type=LOOP_HEAD[0], axis=0, keepdims=0)
-    return ops.expand_dims(flat, range(rank(x))) if keepdims else flat
+    if axis is None:
+        flat = OPS[op_type.lower()](ops.reshape(x, (-1,)), 0)
+        return ops.expand_dims(flat, range(rank(x))) if keepdims else flat
+    axis = axis if x.shape is None else normalize_axis(axis, rank(x))
+    place = target.emit(op_type, _signed_order(x), axis=axis, keepdims=int(keepdims))
+    if not dtypes.is_float(x.dtype):
+        return place
+    is_nan = ops.cast(ops.isnan(x), "uint8")  # runtimes may skip a NaN
+    return ops.where(ops.max(is_nan, axis, keepdims) > 0, ops.argmax(is_nan, axis, keepdims), place)
 
 
 RULES.update(argmax=functools.partial(_position, "ArgMax"), argmin=functools.partial(_position, "ArgMin"))

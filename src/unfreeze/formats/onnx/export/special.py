@@ -187,19 +187,35 @@ def _lgamma(target: Target, x: Any) -> Any:
     return ops.where(ops.isinf(x), x, ops.where(ops.equal(x, 1) | ops.equal(x, 2), 0, value))
 
 
+def _hurwitz(s: Any, q: Any) -> Any:
+    """The first terms, and Euler and Maclaurin's formula for the rest. For positive `q`."""
+    z = q + _SHIFT
+    total = ops.sum((ops.expand_dims(q, -1) + np.arange(_SHIFT)) ** ops.expand_dims(-s, -1), -1)
+    tail, factor = z / (s - 1) + 0.5, s / z
+    for k, b in enumerate(_BERNOULLI, 1):
+        tail, factor = tail + factor * (b / math.factorial(2 * k)), factor * (s + 2 * k - 1) * (s + 2 * k) / (z * z)
+    return total + tail * z**-s
+
+
+@rule("zeta_derivative")
+def _zeta(target: Target, x: Variable, q: Variable, order: int) -> Any:
+    if order:
+        raise InexpressibleError("ONNX has nothing for the derivatives of zeta by its first argument")
+    s, q = as_dtype(x, dtypes.FLOAT64), as_dtype(target.guarded(q, ~(q < 0)), dtypes.FLOAT64)
+    return as_dtype(ops.where(s < 1, np.nan, _hurwitz(s, q)), target.results[0].dtype)
+
+
 @rule("polygamma")
-def _polygamma(target: Target, n: Variable, x: Any) -> Any:
-    if (order := known(n)) is None or order.shape != () or order not in (0, 1):
-        raise InexpressibleError("ONNX has nothing for polygamma beyond the constant orders 0 and 1")
-    x = as_dtype(x, dtypes.FLOAT64)
-    positive, angle = _reflected(x)
+def _polygamma(target: Target, n: Any, x: Any) -> Any:
+    is_digamma = (order := known(n)) is not None and order.shape == () and order == 0
+    n, x = as_dtype(n, dtypes.FLOAT64), as_dtype(x, dtypes.FLOAT64)
+    positive, angle = _reflected(x if is_digamma else target.guarded(x, ~((x < 0) & (n > 1))))
     z, steps = positive + _SHIFT, 1 / (ops.expand_dims(positive, -1) + np.arange(_SHIFT))
-    w = 1 / (z * z)
-    if order == 0:
-        series = w * _polynomial(w, [b / (2 * k) for k, b in enumerate(_BERNOULLI, 1)])
-        value = ops.log(z) - 0.5 / z - series - ops.sum(steps, -1)
-        mirrored = ops.where(ops.equal(angle, 0), np.nan, value - math.pi / ops.tan(angle))
-    else:
-        value = (1 + 0.5 / z + w * _polynomial(w, _BERNOULLI)) / z + ops.sum(steps * steps, -1)
-        mirrored = ops.square(math.pi / ops.sin(angle)) - value
-    return as_dtype(ops.where(x < 0, mirrored, value), target.results[0].dtype)
+    series = _polynomial(1 / (z * z), [b / (2 * k) for k, b in enumerate(_BERNOULLI, 1)]) / (z * z)
+    value = ops.log(z) - 0.5 / z - series - ops.sum(steps, -1)
+    value = ops.where(x < 0, ops.where(ops.equal(angle, 0), np.nan, value - math.pi / ops.tan(angle)), value)
+    if not is_digamma:
+        higher = (2 * (n % 2) - 1) * ops.exp(ops.lgamma(n + 1)) * _hurwitz(n + 1, positive)
+        higher = ops.where(x < 0, ops.square(math.pi / ops.sin(angle)) - higher, higher)
+        value = ops.where(ops.equal(n, 0), value, ops.where((n > 0) & ops.equal(n, ops.floor(n)), higher, np.nan))
+    return as_dtype(value, target.results[0].dtype)
