@@ -60,7 +60,6 @@ _RENAMES = {
     "subtract": "Sub",
     "tanh": "Tanh",
 }
-_CLASSES = {"w": r"\pL\pN_", "d": r"\p{Nd}", "s": r"\t-\r\x1c-\x1f\x85\pZ"}
 
 
 def _renamed(op_type: str, target: Target, *operands: Variable) -> Any:
@@ -232,16 +231,27 @@ def _string_split(target: Target, x: Variable, separator: str | None, max_splits
     return target.emit_many("StringSplit", [x], target.results, delimiter=separator, maxsplit=limit)
 
 
+@functools.cache
+def _members(escape: str) -> str:
+    """The ranges of characters that an escape such as `\\w` stands for in Python."""
+    everything = "".join(map(chr, (*range(0xD800), *range(0xE000, 0x110000))))
+
+    def spelled(character: str) -> str:
+        return f"\\x{ord(character):02x}" if character.isascii() else character
+
+    return "".join(f"{spelled(run[0])}-{spelled(run[-1])}" for run in re.findall(f"{escape}+", everything))
+
+
 @rule("regex_full_match")
 def _regex_full_match(target: Target, x: Variable, pattern: str) -> Any:
     """ONNX has RE2's syntax, in which classes of characters end at ASCII."""
-    spelled, in_class = [], False
-    for token in re.findall(r"\\.|\(\?<?[=!]|\[\^?\]?|.", pattern, re.DOTALL):
+    spelled, in_class, is_ascii = [], False, pattern.startswith("(?a)")
+    for token in re.findall(r"\\.|\(\?<?[=!]|\[\^?\]?|.", pattern.removeprefix("(?a)"), re.DOTALL):
         letter = token[1:] if token[0] == "\\" else ""
-        if token[:2] == "(?" or letter in tuple("bBZ123456789") or (in_class and letter in ("W", "D", "S")):
+        if token[:2] == "(?" or letter in tuple("Z123456789" if is_ascii else "bBZ123456789"):
             raise InexpressibleError(f"ONNX's regular expressions lack {token}, or read it differently")
-        if members := _CLASSES.get(letter.lower()):
-            spelled.append(members if in_class else f"[{'^' * letter.isupper()}{members}]")
+        if letter in tuple("wWdDsS") and not is_ascii:
+            spelled.append(_members(token) if in_class else f"[{_members(token)}]")
         else:
             spelled.append(token)
             in_class = token[0] == "[" or (in_class and token != "]")
