@@ -71,6 +71,7 @@ def forest(prefix, ids, weights):
 ROWS = np.random.default_rng(0).choice(f32([-1, 0, 1, 2, np.nan]), (60, 3))
 REDUCTIONS = ["L1", "L2", "LogSum", "LogSumExp", "Max", "Mean", "Min", "Prod", "Sum", "SumSquare"]
 GRAMS = {"min_gram_length": 1, "max_gram_length": 3, "max_skip_count": 2, "ngram_counts": [0, 2, 6]}
+SVM = {"support_vectors": normal(24).tolist(), "kernel_params": [0.3, 1.0, 3.0]}
 BINARY = {"classlabels_int64s": [0, 1], "outputs": 2}
 
 CASES = [
@@ -137,6 +138,24 @@ CASES = [
     ml("Imputer", ROWS, imputed_value_floats=[7.0, 8.0, 9.0], replaced_value_float=np.nan),
     ml("Scaler", WHOLE, offset=[1.0, 2.0, 3.0], scale=[0.5, 0.25, 3.0]),
     *(ml("Normalizer", MATRIX * f32([[1], [0], [1]]), norm=norm) for norm in ("MAX", "L1", "L2")),
+    *(
+        ml("SVMRegressor", CUBE[0], n_supports=6, coefficients=normal(6).tolist(), rho=[0.5], kernel_type=kernel, **SVM)
+        for kernel in ("LINEAR", "POLY", "RBF", "SIGMOID")
+    ),
+    *(
+        ml(
+            "SVMClassifier",
+            normal(30, 4),
+            vectors_per_class=counts,
+            coefficients=normal(6 * (len(counts) - 1)).tolist(),
+            rho=rho,
+            classlabels_ints=[7, 8, 9][: len(counts)],
+            kernel_type="RBF",
+            outputs=2,
+            **SVM,
+        )
+        for counts, rho in (([2, 4], [0.1]), ([1, 3, 2], [0.1, -0.2, 0.0]))
+    ),
     ml("LinearRegressor", MATRIX, coefficients=normal(10).tolist(), intercepts=[1.0, 2.0], targets=2),
     ml(
         "LinearClassifier",

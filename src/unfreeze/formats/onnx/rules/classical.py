@@ -1,4 +1,4 @@
-"""The domain ai.onnx.ml, but for its trees: encoders, scalers and linear models."""
+"""The domain ai.onnx.ml, but for its trees: encoders, scalers, linear models and support vector machines."""
 
 from __future__ import annotations
 
@@ -123,7 +123,7 @@ def _scaler(node: Source, x: Variable) -> Any:
 
 @ml_rule("Normalizer")
 def _normalizer(node: Source, x: Variable) -> Any:
-    measures = {"MAX": ops.max, "L1": functools.partial(ops.norm, ord=1), "L2": ops.norm}
+    measures: dict[str, Any] = {"MAX": ops.max, "L1": functools.partial(ops.norm, ord=1), "L2": ops.norm}
     x = as_dtype(x, dtypes.FLOAT32)
     scale = choice(node, "norm", "MAX", measures)(x, -1, True)
     return x / ops.where(ops.equal(scale, 0), 1, scale)
@@ -147,3 +147,43 @@ def _linear_classifier(node: Source, x: Variable) -> Any:
     if len(labels) == 2 and scores.shape[-1] == 1:
         raise NotImplementedError("one score for two classes is not supported, as ONNX does not define the other")
     return ops.take(labels, ops.argmax(scores, 1)), transformed(node, scores)
+
+
+def _kernel_values(node: Source, x: Variable, count: int) -> Any:
+    """The kernel between each row and each of `count` support vectors."""
+    x, vectors = as_dtype(as_rows(x), dtypes.FLOAT32), np.reshape(node.require("support_vectors"), (count, -1))
+    gamma, offset, degree = node.get("kernel_params") or (0.0, 0.0, 0.0)
+    kernels: dict[str, Any] = {
+        "LINEAR": lambda: x @ vectors.T,
+        "POLY": lambda: (gamma * (x @ vectors.T) + offset) ** degree,
+        "RBF": lambda: ops.exp(-gamma * ops.sum(ops.square(ops.expand_dims(x, 1) - vectors), -1)),
+        "SIGMOID": lambda: ops.tanh(gamma * (x @ vectors.T) + offset),
+    }
+    return choice(node, "kernel_type", "LINEAR", kernels)()
+
+
+@ml_rule("SVMRegressor")
+def _svm_regressor(node: Source, x: Variable) -> Any:
+    if count := node.get("n_supports", 0):
+        x = _kernel_values(node, x, count)
+    else:  # the coefficients weigh the features themselves
+        node.ignore("kernel_type", "kernel_params")
+    scores = _linear(node, x, 1) + node.require("rho")[0]
+    return (
+        ops.cast(ops.where(scores > 0, 1, -1), scores.dtype) if node.get("one_class", 0) else transformed(node, scores)
+    )
+
+
+@ml_rule("SVMClassifier")
+def _svm_classifier(node: Source, x: Variable) -> Any:
+    """Each pair of classes has a score, which votes for the first of the two if it is positive."""
+    labels, counts = table(node, "classlabels"), node.get("vectors_per_class")
+    if node.get("prob_a") or node.get("prob_b") or not counts:
+        raise NotImplementedError("only models with support vectors and without probability estimates are supported")
+    owners, (first, second) = np.repeat(np.arange(len(labels)), counts)[:, None], np.triu_indices(len(labels), 1)
+    coefficients = np.reshape(node.require("coefficients"), (len(labels) - 1, len(owners))).T
+    weights = coefficients[:, second - 1] * (owners == first) + coefficients[:, first] * (owners == second)
+    scores = _kernel_values(node, x, len(owners)) @ weights + np.array(node.require("rho"))
+    votes = ops.sum(ops.one_hot(ops.where(scores > 0, first, second), len(labels)), 1)
+    reported = ops.concatenate([-scores, scores], 1) if len(labels) == 2 else scores
+    return ops.take(labels, ops.argmax(votes, 1)), transformed(node, reported)
