@@ -69,3 +69,17 @@ def test_descriptions():
     )
     assert (zeros.name, zeros.op_hash, zeros.d_args) == ("zeros_as", -8627353167003538695, ("dtype",))
     assert (describe("abs").op_type, describe("abs").op_num) == (1, 0)
+
+
+@pytest.mark.parametrize(
+    ("name", "tensorflow", "onnx"),
+    [
+        ("cross", ["Cross"], []),
+        ("multiply", ["Mul"], ["Mul"]),
+        ("greater_equal", ["GreaterEqual"], ["GreaterOrEqual"]),
+        ("rgb_to_hsv", ["RGBToHSV"], []),
+        ("maxpool2d", ["MaxPool", "MaxPoolV2"], ["MaxPool"]),
+    ],
+)
+def test_foreign_names_follow_from_the_importers(name, tensorflow, onnx):
+    assert (list(describe(name).tensorflow_names), list(describe(name).onnx_names)) == (tensorflow, onnx)

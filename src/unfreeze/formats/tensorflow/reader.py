@@ -65,8 +65,12 @@ def explaining_errors(path: Path) -> Iterator[None]:
         raise ModelFileError(f"{where}: {error}") from error
 
 
+def supported_ops() -> set[str]:
+    return {*RULES, *STATEFUL_RULES, *ROLES}
+
+
 def _require_support(nodes: Iterable[Any], library: Library) -> None:
-    known = {*RULES, *STATEFUL_RULES, *ROLES}
+    known = supported_ops()
     missing = [node for node in library.all_nodes(nodes) if node.op not in known and node.op not in library]
     if missing:
         counts, first = Counter(node.op for node in missing), {node.op: node.name for node in reversed(missing)}
