@@ -23,7 +23,6 @@ plain_rules(
     Range=lambda start, stop, step: ops.arange(as_scalar(start), as_scalar(stop), as_scalar(step)),
     LinSpace=ops.linspace,
     Rank=lambda x: ops.cast(ops.size(ops.shape(x)), "int32"),
-    Reshape=lambda x, shape: ops.reshape(x, ops.reshape(shape, 1) if shape.shape == () else shape),
     ExpandDims=lambda x, axis: ops.expand_dims(x, constant_scalar(axis)),
     Transpose=lambda x, axes: ops.transpose(x, constant_list(axes)),
     ConjugateTranspose=lambda x, axes: conjugate(ops.transpose(x, constant_list(axes))),
@@ -47,6 +46,15 @@ def _shape(node: Source, *tensors: Variable) -> Any:
 @rule("Size")
 def _size(node: Source, x: Variable) -> Any:
     return as_dtype(ops.size(x), node.dtype("out_type", "int32"))
+
+
+@rule("Reshape")
+def _reshape(node: Source, x: Variable, shape: Variable) -> Any:
+    shape = ops.reshape(shape, 1) if shape.shape == () else shape
+    if {0, -1} <= set(shape._type.contents or ()):  # TensorFlow works out the -1 from the sizes that are not 0
+        rest = ops.prod(ops.maximum(ops.shape(x), 1)) // ops.prod(ops.maximum(int64(shape), 1))
+        shape = ops.where(ops.equal(shape, -1), rest, int64(shape))
+    return ops.reshape(x, shape)
 
 
 @rule("EnsureShape")

@@ -16,6 +16,12 @@ def _identity(node: Source, x: Variable) -> Any:
     return x
 
 
+@rule("Copy", "CopyHost", "GuaranteeConst", "PreventGradient", "DebugIdentity", "DebugGradientIdentity")
+def _marked_identity(node: Source, x: Variable) -> Any:
+    node.ignore("tensor_name", "debug_ops_spec", "message", "device_name", "debug_urls", "gated_grpc")
+    return x
+
+
 @rule("PlaceholderWithDefault")
 def _placeholder_with_default(node: Source, default: Variable) -> Any:
     """Any variable can be fed, so all that is left to do is to forget the sizes that a feed may change."""
@@ -37,8 +43,3 @@ def _stop_gradient(node: Source, x: Variable) -> Any:
 @rule("NoOp")
 def _no_op(node: Source) -> Any:
     return ()
-
-
-@rule("Add", "AddV2")
-def _add(node: Source, x: Variable, y: Variable) -> Any:
-    return x + y

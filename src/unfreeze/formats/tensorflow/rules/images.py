@@ -104,7 +104,7 @@ def _projective_transform(node: Source, x: Variable, maps: Variable, size: Varia
     terms = ops.unstack(ops.stop_gradient(maps)[:, :, None, None], 1, 8)
     y_out, x_out = ops.cast(ops.iota(size[0]), "float32")[:, None], ops.cast(ops.iota(size[1]), "float32")
     depth = terms[6] * x_out + terms[7] * y_out + 1
-    taps = []
+    taps: list[Any] = []
     for axis, (a, b, c) in ((1, terms[3:6]), (2, terms[:3])):
         place, extent = (a * x_out + b * y_out + c) / depth, ops.cast(ops.size(x, axis), "float32")
         place = ops.clip(fold(place, extent), 0, extent - 1) if fold else place

@@ -136,7 +136,7 @@ def _eig(node: Source, a: Variable) -> Any:
 def _svd(node: Source, a: Variable) -> Any:
     is_full, with_vectors = node.get("full_matrices", False), node.get("compute_uv", True)
     u, s, vh = ops.svd(a, is_full and with_vectors)
-    return as_dtype(s, a.dtype), *((u, adjoint(vh)) if with_vectors else [np.zeros(0, a.dtype)] * 2)
+    return as_dtype(s, a.dtype), *((u, adjoint(vh)) if with_vectors else [np.zeros((), a.dtype)] * 2)
 
 
 @rule("Qr")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,7 @@ from unfreeze.core.variable import Variable, rank
 from unfreeze.formats.borrowed import divided
 from unfreeze.formats.tensorflow.idioms import as_dtype, conjugate, plain_rules
 from unfreeze.formats.tensorflow.source import Source, rule
+from unfreeze.ops._quantiles import normal_quantile
 
 plain_rules(Abs=ops.abs, ComplexAbs=ops.abs, Neg=ops.negative, Square=ops.square, Sqrt=ops.sqrt, Rsqrt=ops.rsqrt)
 plain_rules(Floor=ops.floor, Ceil=ops.ceil, Rint=ops.round, Erf=ops.erf, Erfc=ops.erfc)
@@ -20,7 +22,7 @@ plain_rules(Exp=ops.exp, Expm1=ops.expm1, Log=ops.log, Log1p=ops.log1p)
 plain_rules(Sin=ops.sin, Cos=ops.cos, Tan=ops.tan, Asin=ops.asin, Acos=ops.acos, Atan=ops.atan, Atan2=ops.atan2)
 plain_rules(Sinh=ops.sinh, Cosh=ops.cosh, Tanh=ops.tanh, Asinh=ops.asinh, Acosh=ops.acosh, Atanh=ops.atanh)
 plain_rules(Lgamma=ops.lgamma, Digamma=ops.digamma, Polygamma=ops.polygamma, Zeta=ops.zeta)
-plain_rules(Igamma=ops.igamma, Igammac=ops.igammac, Betainc=ops.betainc)
+plain_rules(Igamma=ops.igamma, Igammac=ops.igammac, Betainc=ops.betainc, Ndtri=normal_quantile)
 plain_rules(Sub=ops.subtract, Mul=ops.multiply, Pow=ops.power, Maximum=ops.maximum, Minimum=ops.minimum)
 plain_rules(Div=divided, RealDiv=divided, DivNoNan=ops.divide_no_nan)
 plain_rules(Mod=ops.fmod, TruncateMod=ops.fmod, FloorMod=ops.mod)
@@ -40,6 +42,19 @@ plain_rules(
     ReciprocalGrad=lambda y, g: -g * conjugate(y * y),
     InvGrad=lambda y, g: -g * conjugate(y * y),
 )
+
+
+@rule("Add", "AddV2")
+def _add(node: Source, x: Variable, y: Variable) -> Any:
+    return ops.string_concat(x, y) if x.dtype == dtypes.STRING else ops.add(x, y)
+
+
+@rule("Erfinv")
+def _erfinv(node: Source, x: Variable) -> Any:
+    wide = as_dtype(x, "float64")
+    series = math.sqrt(math.pi) / 2 * wide * (1 + math.pi / 12 * wide * wide)  # near 0, `1 - x` would lose digits
+    tail = normal_quantile((1 - ops.abs(wide)) / 2) * ops.sign(wide) * -math.sqrt(0.5)
+    return as_dtype(ops.where(ops.abs(wide) < 1e-4, series, tail), x.dtype)
 
 
 @rule("AddN", "AccumulateNV2")
@@ -151,11 +166,6 @@ def _cast(node: Source, x: Variable) -> Any:
         truncated = ops.bitcast(ops.bitcast(x, f"int{x.dtype.itemsize * 8}") & -(1 << dropped), x.dtype)
         x = ops.where(ops.isfinite(x), x + ops.stop_gradient(truncated - x), x)
     return as_dtype(x, dtype)
-
-
-@rule("CheckNumerics", "CheckNumericsV2")
-def _check_numerics(node: Source, x: Variable) -> Any:
-    return ops.check_numerics(x, node.get("message", ""))
 
 
 @rule("Bucketize")

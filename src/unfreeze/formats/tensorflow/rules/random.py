@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 from unfreeze import ops
@@ -9,6 +10,7 @@ from unfreeze.core import dtypes
 from unfreeze.core.variable import Variable, rank
 from unfreeze.formats.tensorflow.idioms import as_dtype, int64
 from unfreeze.formats.tensorflow.source import Source, rule
+from unfreeze.ops._quantiles import normal_quantile
 
 _MIXER = -0x61C8864680B583EB  # odd, so that the product keeps every bit of a word
 
@@ -41,9 +43,12 @@ def _truncated_normal(node: Source, shape: Variable, *state: Variable) -> Any:
 
 
 def _bounded_normal(shape: Variable, seed: Variable, mean: Any, stddev: Any, low: Any, high: Any) -> Any:
-    return ops.random_truncated_normal(
-        shape, mean, stddev, seed, lower=(low - mean) / stddev, upper=(high - mean) / stddev
-    )
+    """Inverts the distribution function in its lower half, where it keeps its digits."""
+    first, last = (ops.cast((bound - mean) / stddev, "float64") for bound in (low, high))
+    side = ops.where(first > 0, -1, ops.ones_like(first))
+    start, stop = (ops.erfc(side * bound * -math.sqrt(0.5)) / 2 for bound in (first, last))
+    levels = start + (stop - start) * ops.random_uniform(shape, seed=seed, dtype="float64")
+    return ops.clip(mean + stddev * as_dtype(side * normal_quantile(levels), mean.dtype), low, high)
 
 
 @rule("ParameterizedTruncatedNormal")
