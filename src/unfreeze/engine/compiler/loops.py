@@ -192,6 +192,8 @@ class Tile:
     target_stride: Size
     accumulate: Size
     """Adds to the target unless this is 0."""
+    wanted_rows: Size | None = None
+    """How many of the rows lie inside the matrix, if that may not be all."""
     prefetch_start: Size | None = None
     """How many elements past the panel to start prefetching, moving on by `prefetch_step` for every four rows of it."""
     prefetch_step: Size = 0

@@ -131,6 +131,7 @@ class _Nest:
             target=Load(self.result.dtype, self.sums, self.strip + self.panel.size() * plan.width),
             target_stride=self.stride,
             accumulate=self.step_number,
+            wanted_rows=None if plan.rows % plan.height == 0 else plan.rows - self.tile.size() * plan.height,
         )
         if self.few_rows != 0:  # each strip fetches its share of the next panel
             tile.prefetch_step = plan.width * 4 // self.tile_block

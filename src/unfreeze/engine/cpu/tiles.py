@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from unfreeze.core import sizes
@@ -13,6 +14,7 @@ if TYPE_CHECKING:
     from unfreeze.engine.cpu.emitter import Emitter
 
 _UNROLL = 4
+_SUMS_IN_FLIGHT = 8
 
 
 def zeros(code: Builder) -> Register:
@@ -40,6 +42,21 @@ def _row_start(emitter: Emitter, tile: Tile, row: object) -> tuple[Register, Reg
 
 
 def emit_tile(emitter: Emitter, tile: Tile) -> None:
+    """The last tile of a matrix has a lower variant, with just enough sums to hide the latency of a multiply-add."""
+    lanes = emitter.native_lanes * 4 // tile.panel.dtype.itemsize
+    height = -(-_SUMS_IN_FLIGHT * lanes // tile.width)
+    if tile.wanted_rows is None or height >= len(tile.rows):
+        _emit(emitter, tile)
+        return
+    for test, variant in (("icmp sgt", tile), ("icmp sle", replace(tile, rows=tile.rows[:height]))):
+        with (
+            emitter.code.when(emitter.code.binary(test, emitter.index(tile.wanted_rows), integer(height))),
+            emitter.scope(),
+        ):
+            _emit(emitter, variant)
+
+
+def _emit(emitter: Emitter, tile: Tile) -> None:
     code, scalar = emitter.code, scalar_type(tile.panel.dtype)
     lanes = emitter.native_lanes * 4 // tile.panel.dtype.itemsize
     columns = range(0, tile.width, lanes)

@@ -76,7 +76,7 @@ RULES.update({ours: functools.partial(_renamed, theirs) for ours, theirs in _REN
 RULES.update({name: functools.partial(_rounding, name.title()) for name in ("ceil", "floor", "round")})
 
 
-@rule("identity", "stop_gradient")
+@rule("identity", "stop_gradient", "barrier")
 def _unchanged(target: Target, x: Variable) -> Any:
     return x
 
