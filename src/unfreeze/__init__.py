@@ -1,7 +1,7 @@
 """Opens a model file as a graph that you can run, differentiate, edit, fine-tune and save.
 
-The names here, and those in `ops`, `init`, `losses`, `optim`, `schedules`, `onnx` and `nd4j`, are the public interface.
-All else may change.
+The names here, and those in `ops`, `init`, `losses`, `optim`, `schedules`, `metrics`, `callbacks`, `onnx` and `nd4j`,
+are the public interface. All else may change.
 """
 
 import importlib
@@ -37,12 +37,15 @@ from unfreeze.core.variable import Variable
 from unfreeze.engine.profile import Profile, profile
 from unfreeze.engine.summary import PlanSummary
 from unfreeze.engine.threads import get_threads, set_threads
-from unfreeze.train import losses, optim, schedules
-from unfreeze.train.trainer import History, Trainer
+from unfreeze.train import callbacks, losses, metrics, optim, schedules
+from unfreeze.train.evaluation import evaluate
+from unfreeze.train.fitting import History
+from unfreeze.train.trainer import Trainer
 
 # So that `from unfreeze.optim import AdamW` works as well as `unfreeze.optim.AdamW`.
 sys.modules[f"{__name__}.losses"], sys.modules[f"{__name__}.optim"] = losses, optim
 sys.modules[f"{__name__}.init"], sys.modules[f"{__name__}.schedules"] = init, schedules
+sys.modules[f"{__name__}.metrics"], sys.modules[f"{__name__}.callbacks"] = metrics, callbacks
 del sys
 
 if TYPE_CHECKING:
@@ -80,7 +83,9 @@ __all__ = [
     "UntrainedParameterWarning",
     "Variable",
     "__version__",
+    "callbacks",
     "check_gradients",
+    "evaluate",
     "get_threads",
     "grad",
     "hvp",
@@ -89,6 +94,7 @@ __all__ = [
     "jvp",
     "load",
     "losses",
+    "metrics",
     "nd4j",
     "op",
     "ops",

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import os
-import statistics
 import threading
 import warnings
-from collections.abc import Iterable, Sized
-from dataclasses import dataclass, field
-from typing import Self
+from collections.abc import Iterable
+from typing import Any, Self
+
+import numpy as np
 
 from unfreeze.api.execution import Prepared, ProgramCache
 from unfreeze.api.feeds import Feeds, checked_feeds
@@ -23,21 +23,19 @@ from unfreeze.core.variable import Variable
 from unfreeze.engine.choice import Engine, require_engine
 from unfreeze.engine.summary import PlanSummary
 from unfreeze.train import setup
-from unfreeze.train.batches import as_batches
+from unfreeze.train.batches import Batches, Columns, require_count
+from unfreeze.train.callbacks import Callback
+from unfreeze.train.diagnosis import first_non_finite
+from unfreeze.train.evaluation import Evaluation
 from unfreeze.train.export import export_step
+from unfreeze.train.fitting import History, Run
+from unfreeze.train.interrupts import uninterrupted
+from unfreeze.train.metrics import Metric
 from unfreeze.train.optim import Optimizer
+from unfreeze.train.progress import without_progress
 from unfreeze.train.step import prepare_step, step_numbers
 
 _NAMES_SHOWN = 8
-
-
-@dataclass
-class History:
-    """What `fit` saw. Each loss is from before its step's update."""
-
-    step_losses: list[float] = field(default_factory=list)
-    epoch_losses: list[float] = field(default_factory=list)
-    """The mean over each epoch's steps."""
 
 
 def _listed(variables: Iterable[Variable]) -> str:
@@ -80,7 +78,7 @@ class Trainer:
             clip_value=clip_value,
             clip_norm=clip_norm,
             accumulate=accumulate,
-            mappings=graph.training.mappings if graph.training else {},
+            mappings=without_progress(graph.training.mappings) if graph.training else {},
         )
         self._start(graph, config, engine, scalar_only=True)
 
@@ -122,6 +120,7 @@ class Trainer:
         self._groups = setup.optimizers_of(config, self._trained)
         self._config.state = setup.own_state(self._config, self._groups)
         self._programs = ProgramCache(self._graph)
+        self._runs = Graph._of(graph)
         self._stepping = threading.Lock()
         graph.training = self._config
 
@@ -172,13 +171,16 @@ class Trainer:
 
     def step(self, feeds: Feeds) -> float:
         """Learns from one batch, and returns the loss from before. Raises instead if it or a gradient is not finite."""
-        with self._stepping:
+        with self._stepping, uninterrupted():
             prepared, inputs = self._prepare(feeds)
             loss, updated, finite = prepared.runner(inputs, self._engine)
             if not updated:
                 bad = [variable for variable, is_finite in zip(self._trained, finite, strict=True) if not is_finite]
                 culprits = f" and the gradients of {_listed(bad)} are not finite" if bad else ""
-                raise TrainingError(f"step {self.steps + 1} made no update: the loss is {float(loss)}{culprits}")
+                cause = first_non_finite(prepared.runner.program, inputs)
+                raise TrainingError(
+                    f"step {self.steps + 1} made no update: the loss is {float(loss)}{culprits}; {cause}"
+                )
             config = self._graph.training = self._config
             config.pending += 1
             if config.pending == config.accumulate:
@@ -210,33 +212,54 @@ class Trainer:
 
     def fit(
         self,
-        data: Feeds | Iterable[Feeds],
+        data: Any,
         epochs: int = 1,
         *,
         batch_size: int | None = None,
+        shuffle: bool = True,
         seed: int = 0,
+        columns: Columns | None = None,
+        validation: Any = None,
+        metrics: Metric | Iterable[Metric] = (),
+        callbacks: Callback | Iterable[Callback] = (),
+        resume: bool | str | os.PathLike[str] = False,
+        workers: int | None = None,
         progress: bool | None = None,
     ) -> History:
-        """Steps through `data`, `epochs` times.
+        """Steps through `data`, `epochs` times, and after each measures the loss and `metrics` on `validation`.
 
-        `data` is an iterable of feeds, or one mapping of arrays with an example in each row, which is shuffled by
-        `seed` and the count of epochs, and cut into batches of `batch_size` (32 by default). By default, a terminal
-        shows a progress bar.
+        `data` is a dict or tuple of arrays, a dataset or iterable of examples, or an iterable of batches. Examples are
+        shuffled by `seed` and the count of epochs, and put in batches of `batch_size` (32 by default). Columns feed the
+        inputs of their names and tuples feed them in order, unless `columns` says otherwise.
+
+        `resume` is the path of a checkpoint, which need not exist yet, or True for where this trainer's last run
+        stopped. `epochs` then includes those that the run has done. `workers` splits each batch over that many
+        processes of a Ray cluster. By default, a terminal shows a progress bar.
         """
-        from tqdm.auto import tqdm
+        require_count("epochs", epochs)
+        if workers is not None:
+            require_count("workers", workers)
+        if not isinstance(seed, int | np.integer) or seed < 0:
+            raise TrainingError(f"expected seed to be an integer that is not negative, got {seed!r}")
+        self._require_same_parameters()
+        reading: dict[str, Any] = {"batch_size": batch_size, "columns": columns, "passes": epochs}
+        batches = Batches(self._graph, self._config.losses, data, shuffle=shuffle, seed=seed, **reading)
+        if validation is None and metrics:
+            raise TrainingError("expected validation data for the metrics to be measured on")
+        evaluation = None if validation is None else self._evaluation(validation, metrics, lenient=True, **reading)
+        order = {"batch_size": batch_size and int(batch_size), "shuffle": bool(shuffle), "seed": int(seed)}
+        return Run(self, batches, evaluation, callbacks, order, resume)._fit(epochs, workers, progress)
 
-        batches, history = as_batches(data, epochs, batch_size, seed, self.epochs), History()
-        total = epochs * len(batches) if isinstance(batches, Sized) else None
-        with tqdm(total=total, unit="step", disable=None if progress is None else not progress) as bar:
-            for epoch in range(1, epochs + 1):
-                bar.set_description(f"epoch {epoch}/{epochs}", refresh=False)
-                first = len(history.step_losses)
-                for feeds in batches:
-                    history.step_losses.append(self.step(feeds))
-                    bar.set_postfix_str(f"loss {history.step_losses[-1]:.4g}", refresh=False)
-                    bar.update()
-                if len(history.step_losses) == first:
-                    raise TrainingError(f"expected at least one batch in epoch {epoch}, got none")
-                history.epoch_losses.append(statistics.fmean(history.step_losses[first:]))
-                self.end_epoch()
-        return history
+    def evaluate(
+        self,
+        data: Any,
+        metrics: Metric | Iterable[Metric] = (),
+        *,
+        batch_size: int | None = None,
+        columns: Columns | None = None,
+    ) -> dict[str, float]:
+        """The "loss" and the results of the `metrics` over `data`, which is as for `fit`. Nothing is learnt."""
+        return self._evaluation(data, metrics, batch_size=batch_size, columns=columns)()
+
+    def _evaluation(self, data: Any, metrics: Metric | Iterable[Metric], **reading: Any) -> Evaluation:
+        return Evaluation(self._runs, self._config.losses, data, metrics, self._engine, **reading)
