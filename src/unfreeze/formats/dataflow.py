@@ -20,6 +20,7 @@ from typing import Literal, Protocol, TypeAlias
 
 import numpy as np
 
+from unfreeze import ops
 from unfreeze.core.errors import OpError
 from unfreeze.core.graph import GraphData
 from unfreeze.core.variable import open_body
@@ -28,7 +29,9 @@ from unfreeze.formats.effects import NOTHING, Effects, Outcome, Value, branch, c
 Port: TypeAlias = tuple[str, int]
 """A node's name, and the index of one of its outputs."""
 Role: TypeAlias = Literal["op", "identity", "switch", "merge", "enter", "exit", "next_iteration", "loop_cond"]
-Conditions: TypeAlias = frozenset[tuple[Port, bool]]
+Predicate: TypeAlias = tuple[Port, int]
+"""That the integer at a port has this value, or for -1, that the bool there is true."""
+Conditions: TypeAlias = frozenset[tuple[Predicate, bool]]
 Frame: TypeAlias = tuple[str, ...]
 """The names of the loops around a node, outermost first."""
 
@@ -46,6 +49,12 @@ class FlowNode:
     """Nodes that must run first."""
     frame: str = ""
     """The loop that an `enter` leads into."""
+    cases: int = 0
+    """The number of outputs of a switch that takes an index as its predicate. The last is the default."""
+
+    @property
+    def sides(self) -> int:
+        return (self.cases or 2) if self.role == "switch" else 1
 
 
 class Translator(Protocol):
@@ -113,6 +122,8 @@ class Dataflow:
         for name in (*(name for name, _ in node.inputs), *node.controls):
             if name not in self.nodes:
                 raise ValueError(f"expected a node named {name!r}, which {node.name!r} reads")
+        if node.role != "merge" and any(map(self.is_back_edge, node.inputs)):
+            raise ValueError(f"expected only a merge to read a loop's next iteration, but {node.name!r} does")
         if len(node.inputs) != _INPUT_COUNTS.get(node.role, len(node.inputs) or int(node.role == "merge")):
             raise ValueError(f"expected another number of inputs than {len(node.inputs)} for {node.name!r}")
 
@@ -160,7 +171,11 @@ class Dataflow:
         node = self.nodes[port[0]]
         if node.role != "switch" or self.is_loop_switch(node):
             return self.conditions[node.name]
-        return self.conditions[node.name] | {(self.origin(node.inputs[1]), port[1] == 1)}
+        tested, side = self.origin(node.inputs[1]), port[1]
+        if not node.cases:
+            return self.conditions[node.name] | {((tested, -1), side == 1)}
+        tests = range(min(side + 1, node.cases - 1))
+        return self.conditions[node.name] | {((tested, case), case == side) for case in tests}
 
     def _find_conditions(self) -> None:
         def sources(name: str) -> list[str]:  # a loop is one node, whose results depend on all that enters it
@@ -175,8 +190,8 @@ class Dataflow:
             depths[name] = max((depths[source] for source in sources(name)), default=0)
             if node.role == "merge" and not self.is_loop_merge(node):
                 shared = frozenset.intersection(*sides)
-                predicates = frozenset(port for side in sides for port, _ in side - shared)
-                self.conditions[name] = shared.union(*(self.conditions[other] for other in node.controls))
+                predicates = frozenset(test for side in sides for test, _ in side - shared)
+                self.conditions[name] = shared  # a control input need not be live
                 depths[name] += 1  # merges at one depth cannot depend on each other
                 self.siblings[name] = groups[self.frames[name], self.conditions[name], predicates, depths[name]]
                 self.siblings[name].append(name)
@@ -234,7 +249,7 @@ class Walk:
 
     def if_live(self, port: Port) -> Value:
         """The value of a port inside a branch. Computing it fails unless that branch is taken."""
-        return enforced(self._first_live([[port]], [False]), keep_constants=False).values[0]
+        return enforced(self._first_live([[port]], [False], ()), keep_constants=False).values[0]
 
     def _home(self, name: str) -> Walk:
         frame, conditions = self._flow.frames[name], self._flow.conditions[name]
@@ -281,7 +296,7 @@ class Walk:
                 if node.role in ("op", "identity"):
                     outcomes = {name: self._translator.translate(name, list(inputs.values), inputs.effects)}
                 else:
-                    outcomes = {name: Outcome([inputs.values[0]] * (1 + (node.role == "switch")), inputs.effects)}
+                    outcomes = {name: Outcome([inputs.values[0]] * node.sides, inputs.effects)}
             for other, outcome in outcomes.items():
                 outcome = enforced(outcome, keep_constants=other in flow.with_readers)
                 if self._outer is None and node.role != "switch":
@@ -291,15 +306,17 @@ class Walk:
     def _merge(self, names: Sequence[str]) -> dict[str, Outcome]:
         merges = [self._flow.nodes[name] for name in names]
         numbered = [(name, 1) in self._flow.read for name in names]
-        outcome = self._first_live([merge.inputs for merge in merges], numbered)
-        controls = [self.outcome(name).effects for merge in merges for name in merge.controls]
-        values, effects = iter(outcome.values), combined([outcome.effects], controls)
+        controls = [name for merge in merges for name in merge.controls]
+        outcome = self._first_live([merge.inputs for merge in merges], numbered, controls)
+        values, effects = iter(outcome.values), outcome.effects
         return {
             name: Outcome([next(values) for _ in range(1 + has_number)], effects)
             for name, has_number in zip(names, numbered, strict=True)
         }
 
-    def _first_live(self, choices: Sequence[Sequence[Port]], numbered: Sequence[bool]) -> Outcome:
+    def _first_live(
+        self, choices: Sequence[Sequence[Port]], numbered: Sequence[bool], controls: Sequence[str]
+    ) -> Outcome:
         """For each list of ports the value of the one that is live, followed by its place in the list if `numbered`."""
         flow, places = self._flow, []
         for ports in choices:
@@ -313,23 +330,26 @@ class Walk:
                     f"expected {' or '.join(repr(name) for name, _ in ports)} to be in a branch that is taken"
                 )
             if all(open_conditions.values()):
-                predicates = sorted(port for conditions in open_conditions.values() for port, _ in conditions)
-                outermost = min(predicates, key=lambda port: len(flow.conditions_at(port) - self._conditions))
-                return self._branch(outermost, lambda walk: walk._first_live(choices, numbered))
+                predicates = sorted(test for conditions in open_conditions.values() for test, _ in conditions)
+                outermost = min(predicates, key=lambda test: len(flow.conditions_at(test[0]) - self._conditions))
+                return self._branch(outermost, lambda walk: walk._first_live(choices, numbered, controls))
             places.append(next(place for place, conditions in open_conditions.items() if not conditions))
-        found = self.gather(ports[place] for ports, place in zip(choices, places, strict=True))
+        live = [name for name in controls if flow.conditions[name] <= self._conditions]
+        found = self.gather([ports[place] for ports, place in zip(choices, places, strict=True)], live)
         graph, values = open_body.get() or self._translator.graph, []
         for value, place, has_number in zip(found.values, places, numbered, strict=True):
             values += [value, graph.literal(np.array(place, np.int32))] if has_number else [value]
         return Outcome(values, found.effects)
 
-    def _branch(self, predicate: Port, results: Callable[[Walk], Outcome]) -> Outcome:
+    def _branch(self, predicate: Predicate, results: Callable[[Walk], Outcome]) -> Outcome:
         def side(is_true: bool) -> Callable[[Effects], Outcome]:
             conditions = self._conditions | {(predicate, is_true)}
             return lambda effects: results(Walk(self._flow, self._translator, self, self._frame, conditions, effects))
 
-        test = self.gather([predicate])
-        return branch(test.effects.dereference(test.values[0]), side(True), side(False), test.effects)
+        port, case = predicate
+        tested = self.gather([port])
+        value = tested.effects.dereference(tested.values[0])
+        return branch(value if case < 0 else ops.equal(value, case), side(True), side(False), tested.effects)
 
     def _loop(self, frame: Frame) -> dict[str, Outcome]:
         flow, parts = self._flow, self._flow.loops[frame]

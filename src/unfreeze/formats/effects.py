@@ -17,12 +17,16 @@ import numpy as np
 
 from unfreeze import ops
 from unfreeze.core.body import BodyGraph, close, trace_body
+from unfreeze.core.boxes import Box
 from unfreeze.core.errors import OpError
 from unfreeze.core.variable import Variable, wrapped_seed
 from unfreeze.ops._flow_nodes import cond_node
 
 Value: TypeAlias = Any
 """A variable, or an object that exists only while a file is read, such as a `Cell`."""
+
+ABSENT: Value = object()
+"""What a branch gives in place of a value that only the other branch has, and that is never read."""
 
 _ITERATION_DISTANCE = 0xA0761D6478BD642F
 _write_numbers = itertools.count()
@@ -152,8 +156,9 @@ def branch(predicate: Variable, then: Branch, otherwise: Branch, before: Effects
     has_tokens = any(outcome.effects.tokens for outcome in outcomes)
     if not (varying or cells or has_tokens):
         return Outcome(sides[0], before)
-    for graph, values, outcome in zip(graphs, sides, outcomes, strict=True):
-        results = [*(_tensor(values[place]) for place in varying), *map(outcome.effects.read, cells)]
+    for graph, own, other, outcome in zip(graphs, sides, reversed(sides), outcomes, strict=True):
+        results = [_blank(graph, other[place]) if own[place] is ABSENT else _tensor(own[place]) for place in varying]
+        results += map(outcome.effects.read, cells)
         token = graph.results if has_tokens else []
         graph.results = [*(graph.adopt(graph.lift(result)) for result in results), *token]
     bodies, outer = close(*graphs)
@@ -169,6 +174,13 @@ def branch(predicate: Variable, then: Branch, otherwise: Branch, before: Effects
 def _only(function: Branch, token: Variable, before: Effects) -> Outcome:
     outcome = function(before.inside())
     return Outcome(outcome.values, outcome.effects.after(before.having(token)))
+
+
+def _blank(graph: BodyGraph, model: Value) -> Variable:
+    type = _tensor(model)._type
+    shape = [size if isinstance(size, int) else 0 for size in type.sizes or ()]
+    blank: Any = Box(type.dtype, type.containers, ()) if type.containers else np.zeros(shape, type.dtype)
+    return graph.literal(blank)
 
 
 def _tensor(value: Value) -> Variable:

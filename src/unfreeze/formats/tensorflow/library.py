@@ -21,7 +21,7 @@ ROLES: dict[str, Role] = {
         LoopCond="loop_cond",
     ).items()
     for prefix in ("", "Ref")
-}
+} | {"_SwitchN": "switch"}
 
 
 def node_name(reference: str) -> str:
@@ -65,7 +65,8 @@ class NodeSet:
         role = ROLES.get(node.op, "op")
         controls = [reference[1:] for reference in node.input if reference.startswith("^")]
         frame = node.attr["frame_name"].s.decode() if role == "enter" else ""
-        return FlowNode(node.name, role, self.inputs(node.name), controls, frame)
+        cases = node.attr["num_outs"].i if node.op == "_SwitchN" else 0
+        return FlowNode(node.name, role, self.inputs(node.name), controls, frame, cases)
 
     @cached_property
     def flow(self) -> Dataflow:

@@ -30,6 +30,7 @@ _BOOKKEEPING = {
     *("ScalarSummary", "HistogramSummary", "ImageSummary", "AudioSummaryV2", "TensorSummaryV2", "MergeSummary"),
 }
 """They save, restore and log, and are left out with all that depends on them."""
+_LEFT_BY_FREEZING = "unused_control_flow_input"
 
 
 def read(path: Path) -> GraphData:
@@ -102,10 +103,10 @@ def _read(source: Any) -> GraphData:
     if not source.node:
         raise ValueError("expected a TensorFlow graph with nodes, found an empty one or another format")
     every = NodeSet(by_name(source.node))
-    nodes = NodeSet(_without_bookkeeping(every.nodes))
+    used = {node_name(reference) for node in every.nodes.values() for reference in node.input}
+    nodes = NodeSet(_without_bookkeeping(every.nodes, used))
     translation, walk = start(source, nodes, lambda name: _initial_value(nodes, name))
     graph, flow = translation.graph, nodes.flow
-    used = {node_name(reference) for node in every.nodes.values() for reference in node.input}
     graph.outputs = []
     for name, node in nodes.nodes.items():
         if name in used or flow.frames[name]:
@@ -131,14 +132,15 @@ def _has_used_exit(nodes: NodeSet, exit: str, used: set[str]) -> bool:
 
 def _name_conditional(translation: Translation, walk: Walk, name: str) -> None:
     """A tensor that no Merge takes out of its branch can still be asked for, in the runs that take the branch."""
-    for index in range(2 if translation.nodes.flow.nodes[name].role == "switch" else 1):
+    for index in range(translation.nodes.flow.nodes[name].sides):
         with suppress(OpError, ValueError), translation.graph.undoing_on_error():
             if isinstance(value := walk.if_live((name, index)), Variable):
                 translation.name_tensor(value, f"{name}:{index}" if index else name)
 
 
-def _without_bookkeeping(nodes: Mapping[str, Any]) -> Mapping[str, Any]:
+def _without_bookkeeping(nodes: Mapping[str, Any], used: set[str]) -> Mapping[str, Any]:
     pending = [name for name, node in nodes.items() if node.op in _BOOKKEEPING]
+    pending += [name for name in nodes if name.startswith(_LEFT_BY_FREEZING) and name not in used]
     readers, dropped = defaultdict(list), set()
     for name, node in nodes.items() if pending else ():
         for reference in node.input:

@@ -12,7 +12,7 @@ from unfreeze.core import dtypes, sizes
 from unfreeze.core.graph import GraphData
 from unfreeze.core.types import TensorType
 from unfreeze.core.variable import Variable
-from unfreeze.formats.effects import Branch, Cell, Effects, Outcome, Value, branch, loop, token_for
+from unfreeze.formats.effects import ABSENT, Branch, Cell, Effects, Outcome, Value, branch, loop, token_for
 from unfreeze.formats.tensorflow import schemas
 from unfreeze.formats.tensorflow.source import RULES
 from unfreeze.formats.tensorflow.tensors import Shape
@@ -144,9 +144,23 @@ def _is_initialized(step: Step, variable: Value) -> Any:
     return np.array(True)
 
 
-@stateful("DisableCopyOnRead", "ControlTrigger")
+@stateful("DisableCopyOnRead", "PrintV2")
 def _nothing(step: Step, *inputs: Value) -> Any:
+    step.ignore("output_stream", "end")
     return ()
+
+
+@stateful("Print")
+def _print(step: Step, x: Value, *shown: Value) -> Any:
+    step.ignore("message", "first_n", "summarize")
+    return _read(step, x)
+
+
+@stateful("OptionalNone", "FakeParam", "StringFormat")
+def _absent(step: Step, *inputs: Value) -> Any:
+    """Formatted text is only printed, or shown by an assertion; an op that computes with it is refused."""
+    step.ignore("shape", "template", "placeholder", "summarize")
+    return [ABSENT]
 
 
 @stateful("Assert")

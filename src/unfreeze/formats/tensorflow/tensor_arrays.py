@@ -11,7 +11,7 @@ import numpy as np
 from unfreeze import ops
 from unfreeze.core.variable import Variable
 from unfreeze.formats.effects import Value
-from unfreeze.formats.tensorflow.rules.lists import concatenated, stacked, template
+from unfreeze.formats.tensorflow.rules.lists import concatenated, item_at, stacked
 from unfreeze.formats.tensorflow.source import Rule
 from unfreeze.formats.tensorflow.tensors import Shape
 from unfreeze.formats.tensorflow.translation import Step, stateful
@@ -68,7 +68,7 @@ def _write(step: Step, handle: _Handle, items: Variable, index: Variable, value:
 
 @_array_op("Read")
 def _read(step: Step, handle: _Handle, items: Variable, index: Variable) -> Any:
-    return ops.list_get(items, index, template(items, handle.element_shape))
+    return item_at(items, index, handle.element_shape)
 
 
 @_array_op("Size")

@@ -143,7 +143,7 @@ class Translation:
     def apply(self, node: Any, inputs: list[Value]) -> list[Value]:
         """Applies a plain rule: now if it can be, and otherwise once the values or ranks that it needs are known."""
         if not all(isinstance(item, Variable) for item in inputs):
-            raise ValueError("expected tensors as inputs, got a handle")
+            raise NotImplementedError("only tensors are supported as inputs, not handles or formatted text")
         seed = [self.seed(node)] if _DRAWS.match(node.op) else []
         try:
             with self.graph.undoing_on_error():

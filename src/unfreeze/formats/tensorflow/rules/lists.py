@@ -1,4 +1,4 @@
-"""TensorList ops, which TensorFlow 2 writes for loops."""
+"""TensorList and Optional ops, which TensorFlow 2 writes for loops."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ import numpy as np
 
 from unfreeze import ops
 from unfreeze.core.variable import Variable
+from unfreeze.formats.constants import constant_scalar
 from unfreeze.formats.tensorflow.source import Source, rule
 from unfreeze.formats.tensorflow.tensors import Shape
 from unfreeze.ops._creation import zero_of
@@ -28,9 +29,41 @@ def template(items: Variable, *declared: Shape) -> Any:
     return ops.broadcast_to(items._trace.literal(zero_of(items.dtype)), [sizes.pop() for sizes in known])
 
 
+def _made_by(variable: Variable, op: str) -> list[Variable]:
+    """The inputs of the node that computes `variable`, if that is an `op`."""
+    while (node := variable._node) is not None and node.op.name in ("identity", "check"):
+        variable = node.inputs[0]
+    return node.inputs if node is not None and node.op.name == op else []
+
+
+def _counts_from_zero(indices: Variable) -> bool:
+    bounds = _made_by(indices, "arange")
+    if not bounds or any(bound.kind != "constant" for bound in bounds[::2]):
+        return False
+    return [constant_scalar(bound) for bound in bounds[::2]] == [0, 1]
+
+
+def item_at(items: Variable, index: Any, declared: Shape) -> Any:
+    """A list that is just the rows of a tensor is read from that tensor, which keeps it out of compiled loop bodies."""
+    rows = items
+    if (put := _made_by(items, "list_put")) and _made_by(put[0], "empty_list") and _counts_from_zero(put[1]):
+        rows = put[2]
+    if source := _made_by(rows, "list_unstack"):
+        return ops.take(source[0], index, 0)
+    like, shape = template(items, declared), declared if items.shape is None else items.shape
+    if like is None and shape is not None:  # the gradient of a loop sees lists without their rank, which this restores
+        item = ops.list_take(items, index)
+        sizes = [
+            np.int64(size) if isinstance(size, int) else list_sizes(item, axis)[0] for axis, size in enumerate(shape)
+        ]
+        like = ops.broadcast_to(zero_of(items.dtype), ops.stack(sizes))
+    return ops.list_get(items, index, like)
+
+
 def stacked(items: Variable, indices: Variable | None, *declared: Shape) -> Any:
     like = template(items, *declared)
-    return ops.list_stack(items if indices is None else ops.list_take(items, indices), like)
+    chosen = items if indices is None else ops.list_take(items, indices)
+    return ops.list_stack(chosen, ops.list_get(chosen, 0) if like is None else like)
 
 
 def concatenated(items: Variable) -> Any:
@@ -81,7 +114,7 @@ def _element_shape(node: Source, items: Variable) -> Any:
 
 @rule("TensorListGetItem")
 def _get(node: Source, items: Variable, index: Variable, element_shape: Variable) -> Any:
-    return ops.list_get(items, index, template(items, _shape(element_shape)))
+    return item_at(items, index, _shape(element_shape))
 
 
 @rule("TensorListSetItem")
@@ -99,7 +132,7 @@ def _push(node: Source, items: Variable, item: Variable) -> Any:
 
 @rule("TensorListPopBack")
 def _pop(node: Source, items: Variable, element_shape: Variable) -> Any:
-    return ops.list_erase(items), ops.list_get(items, -1, template(items, _shape(element_shape)))
+    return ops.list_erase(items), item_at(items, -1, _shape(element_shape))
 
 
 @rule("TensorListStack")
@@ -141,6 +174,22 @@ def _split(node: Source, x: Variable, element_shape: Variable, lengths: Variable
 @rule("TensorListConcatLists")
 def _concat_lists(node: Source, first: Variable, second: Variable) -> Any:
     return ops.list_put(first, ops.list_length(first) + ops.iota(ops.list_length(second)), second)
+
+
+@rule("OptionalFromValue")
+def _optional(node: Source, value: Variable) -> Any:
+    return ops.make_optional(value)
+
+
+@rule("OptionalHasValue")
+def _has_value(node: Source, optional: Variable) -> Any:
+    return ops.optional_has_value(optional)
+
+
+@rule("OptionalGetValue")
+def _optional_value(node: Source, optional: Variable) -> Any:
+    node.ignore("output_shapes")
+    return ops.optional_value(optional)
 
 
 @rule("TensorListResize")
