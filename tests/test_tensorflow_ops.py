@@ -46,15 +46,14 @@ def node_text(name, op, inputs, attributes):
     return f'node {{ name: "{name}" op: "{op}" {" ".join(parts)} }}\n'
 
 
-def load(folder, op, inputs, attributes, feed=False):
-    """With `feed`, each float tensor is a placeholder whose first size is unknown."""
+def load(folder, op, inputs, attributes, feed=None):
+    """With `feed`, each float tensor is a placeholder of unknown "batch" or unknown "rank"."""
     text, feeds = "", {}
     for number, array in enumerate(map(tensor, inputs)):
         if feed and array.dtype.kind in "fc" and array.ndim:
             feeds[f"in{number}"] = array
-            text += node_text(
-                f"in{number}", "Placeholder", [], {"dtype": array.dtype, "shape": (None, *array.shape[1:])}
-            )
+            shape = {"shape": (None, *array.shape[1:])} if feed == "batch" else {}
+            text += node_text(f"in{number}", "Placeholder", [], {"dtype": array.dtype, **shape})
         else:
             text += node_text(f"in{number}", "Const", [], {"dtype": array.dtype, "value": array})
     text += node_text("out", op, [f"in{number}" for number in range(len(inputs))], attributes)
@@ -65,7 +64,7 @@ def load(folder, op, inputs, attributes, feed=False):
 @pytest.mark.parametrize("row", ROWS, ids=lambda row: row.op)
 def test_op_gives_what_its_documentation_says(row, tmp_path):
     wanted = {f"out:{number}": item for number, item in enumerate(row.expected) if item is not None}
-    for feed in (False, True):
+    for feed in (None, "batch", "rank"):
         graph, feeds = load(tmp_path, row.op, row.inputs, row.attributes, feed)
         got = graph.run(feeds, outputs=list(wanted), engine="reference")
         for name, want in wanted.items():
@@ -126,7 +125,7 @@ def test_moving_statistics_are_not_trained(tmp_path):
 )
 def test_what_cannot_be_honoured_is_an_error(op, inputs, attributes, message, tmp_path):
     def run():
-        graph, feeds = load(tmp_path, op, inputs, attributes, feed=True)
+        graph, feeds = load(tmp_path, op, inputs, attributes, feed="batch")
         graph.run(feeds, outputs=["out"], engine="reference")
 
     with pytest.raises(uf.UnfreezeError, match=message):

@@ -9,7 +9,7 @@ from unfreeze import ops
 from unfreeze.autodiff import reverse
 from unfreeze.core import dtypes
 from unfreeze.core.errors import OpError
-from unfreeze.core.variable import Variable
+from unfreeze.core.variable import Variable, rank
 from unfreeze.formats.tensorflow.source import Source, rule
 
 Meaning = TypeVar("Meaning")
@@ -54,16 +54,24 @@ def adjoint(x: Variable, wanted: bool = True) -> Any:
     return conjugate(ops.moveaxis(x, -1, -2)) if wanted else x
 
 
+def require_ranks(*tensors: Variable) -> None:
+    """Puts the rule off until these ranks are known."""
+    for tensor in tensors:
+        rank(tensor)
+
+
 def pull_back(function: Callable[..., Any], inputs: Sequence[Variable], cotangent: Variable) -> list[Variable]:
     """The gradients of `function`, from which TensorFlow's ops for gradients are derived."""
     stand_ins = [ops.identity(item) for item in inputs]
     result = function(*stand_ins)
+    require_ranks(*inputs, cotangent, result)
     found = reverse.backpropagate([(result, as_dtype(cotangent, result.dtype))], stand_ins, stand_ins)
     return [found[item] if item in found else ops.zeros_like(item) for item in stand_ins]
 
 
 def sparse(dense: Variable, present: Variable) -> tuple[Any, Any, Any]:
     """The indices, values and least shape of a sparse matrix whose rows are filled from the left."""
+    require_ranks(dense, present)
     indices = ops.argwhere(present)
     width = ops.maximum(ops.max(indices[:, 1]), -1) + 1
     return indices, ops.gather_nd(dense, indices), ops.stack([ops.size(dense, 0), width])

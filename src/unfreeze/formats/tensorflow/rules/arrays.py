@@ -85,7 +85,7 @@ def _broadcast_gradient_args(node: Source, x: Variable, y: Variable) -> Any:
 def _concat_offset(node: Source, axis: Variable, *shapes: Variable) -> Any:
     length = ops.size(shapes[0])
     chosen = ops.one_hot(int64(axis) % length, length, dtype=shapes[0].dtype)
-    return ops.unstack(ops.cumsum(ops.stack(shapes) * chosen, exclusive=True))
+    return ops.unstack(ops.cumsum(ops.stack(shapes) * chosen, exclusive=True), 0, len(shapes))
 
 
 @rule("Fill")

@@ -12,7 +12,7 @@ from unfreeze.core.errors import OpError
 from unfreeze.core.variable import Variable, rank
 from unfreeze.formats import borrowed
 from unfreeze.formats.constants import constant_list
-from unfreeze.formats.tensorflow.idioms import as_dtype, choice, pull_back
+from unfreeze.formats.tensorflow.idioms import as_dtype, choice, pull_back, require_ranks
 from unfreeze.formats.tensorflow.source import Source, rule
 
 _CHANNELS_LAST = dict.fromkeys(["NHWC", "NDHWC", "CHANNELS_LAST"], True)
@@ -98,7 +98,7 @@ def _filter_gradient_like(node: Source, x: Variable, weight: Variable, g: Variab
 
 @rule("Conv2DBackpropFilter", "Conv3DBackpropFilterV2", "DepthwiseConv2dNativeBackpropFilter")
 def _filter_gradient(node: Source, x: Variable, shape: Variable, g: Variable) -> Any:
-    return _filter_gradient_like(node, x, ops.zeros(shape, x.dtype), g)
+    return _filter_gradient_like(node, x, ops.zeros(node.literal(constant_list(shape)), x.dtype), g)
 
 
 @rule("FusedPadConv2D")
@@ -127,6 +127,7 @@ def _dilation_gradient(node: Source, x: Variable, weight: Variable, g: Variable)
 @rule("ExtractImagePatches", "ExtractVolumePatches")
 def _patches(node: Source, x: Variable) -> Any:
     layout = _Layout(node)
+    require_ranks(x)
     return borrowed.patches(x, layout.spatial("ksizes"), **layout.sweep("rates"))
 
 

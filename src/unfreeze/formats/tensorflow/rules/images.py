@@ -12,7 +12,7 @@ from unfreeze import ops
 from unfreeze.core import dtypes
 from unfreeze.core.variable import Variable
 from unfreeze.formats import borrowed
-from unfreeze.formats.tensorflow.idioms import as_dtype, as_scalar, choice, int64, plain_rules, pull_back
+from unfreeze.formats.tensorflow.idioms import as_dtype, as_scalar, choice, int64, plain_rules, pull_back, require_ranks
 from unfreeze.formats.tensorflow.source import Source, rule
 
 
@@ -23,6 +23,7 @@ def _resizing(op_type: str, method: str) -> None:
         return borrowed.classic_resize(x if method == "nearest" else as_dtype(x, "float32"), size, method, *flags)
 
     def gradient(node: Source, g: Variable, x: Variable) -> Any:
+        require_ranks(g, x)
         if method == "nearest":  # it is given the size, not the image
             x = ops.zeros([ops.size(g, 0), x, ops.size(g, 3)], g.dtype)
         return pull_back(lambda x: resize(node, x, ops.shape(g)[1:3]), [x], g)
@@ -96,6 +97,7 @@ def _wrapped(place: Any, extent: Any) -> Any:
 
 @rule("ImageProjectiveTransformV2", "ImageProjectiveTransformV3")
 def _projective_transform(node: Source, x: Variable, maps: Variable, size: Variable, fill: Any = None) -> Any:
+    require_ranks(x, maps, size)
     folds = {"CONSTANT": None, "NEAREST": lambda place, extent: place, "REFLECT": _reflected, "WRAP": _wrapped}
     fold: Any = choice(node, "fill_mode", folds, "CONSTANT")
     is_linear = choice(node, "interpolation", {"NEAREST": False, "BILINEAR": True})
@@ -141,9 +143,13 @@ plain_rules(
     AdjustContrast=lambda x, factor, low, high: ops.clip(
         ops.adjust_contrast(as_dtype(x, "float32"), factor), low, high
     ),
-    DrawBoundingBoxes=lambda x, boxes: borrowed.outlined(x, boxes, None),
-    DrawBoundingBoxesV2=borrowed.outlined,
 )
+
+
+@rule("DrawBoundingBoxes", "DrawBoundingBoxesV2")
+def _draw_boxes(node: Source, x: Variable, boxes: Variable, *colors: Variable) -> Any:
+    require_ranks(*colors)
+    return borrowed.outlined(x, boxes, colors[0] if colors else None)
 
 
 @rule("NonMaxSuppressionWithOverlaps", *(f"NonMaxSuppression{suffix}" for suffix in ("", "V2", "V3", "V4", "V5")))
@@ -166,6 +172,7 @@ def _suppress(node: Source, boxes: Variable, scores: Variable, limit: Variable, 
 def _suppress_by_class(
     node: Source, boxes: Variable, scores: Variable, per_class: Variable, total: Variable, *thresholds: Variable
 ) -> Any:
+    require_ranks(boxes, scores, per_class, total)
     batch, count, classes = (ops.size(scores, axis) for axis in range(3))
     boxes = ops.broadcast_to(ops.moveaxis(boxes, 2, 1), [batch, classes, count, 4])
     rows = ops.reshape(ops.moveaxis(scores, 2, 1), [batch * classes, 1, count])

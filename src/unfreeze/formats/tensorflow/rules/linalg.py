@@ -12,7 +12,7 @@ from unfreeze.core.errors import OpError
 from unfreeze.core.variable import Variable, rank
 from unfreeze.formats import borrowed
 from unfreeze.formats.constants import constant_list, constant_scalar
-from unfreeze.formats.tensorflow.idioms import adjoint, as_dtype, choice, plain_rules
+from unfreeze.formats.tensorflow.idioms import adjoint, as_dtype, choice, plain_rules, require_ranks
 from unfreeze.formats.tensorflow.source import Source, rule
 
 
@@ -102,6 +102,7 @@ def _matrix_set_diag(node: Source, x: Variable, packed: Variable, k: Variable) -
 @rule("MatrixDiagV2", "MatrixDiagV3")
 def _matrix_diag(node: Source, packed: Variable, k: Variable, rows: Variable, columns: Variable, fill: Variable) -> Any:
     low, high = _band(k)
+    require_ranks(packed)
     least = [ops.size(packed, -1) - min(high, 0), ops.size(packed, -1) + max(low, 0)]
     given = [constant_scalar(rows), constant_scalar(columns)]
     if given == [-1, -1]:

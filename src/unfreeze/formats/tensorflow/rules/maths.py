@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -12,15 +13,15 @@ from unfreeze import ops
 from unfreeze.core import assumptions, dtypes
 from unfreeze.core.variable import Variable, rank
 from unfreeze.formats.borrowed import divided
-from unfreeze.formats.tensorflow.idioms import as_dtype, conjugate, plain_rules
+from unfreeze.formats.tensorflow.idioms import as_dtype, conjugate, plain_rules, require_ranks
 from unfreeze.formats.tensorflow.source import Source, rule
 from unfreeze.ops._quantiles import normal_quantile
 
 plain_rules(Abs=ops.abs, ComplexAbs=ops.abs, Neg=ops.negative, Square=ops.square, Sqrt=ops.sqrt, Rsqrt=ops.rsqrt)
 plain_rules(Floor=ops.floor, Ceil=ops.ceil, Rint=ops.round, Erf=ops.erf, Erfc=ops.erfc)
-plain_rules(Exp=ops.exp, Expm1=ops.expm1, Log=ops.log, Log1p=ops.log1p)
-plain_rules(Sin=ops.sin, Cos=ops.cos, Tan=ops.tan, Asin=ops.asin, Acos=ops.acos, Atan=ops.atan, Atan2=ops.atan2)
-plain_rules(Sinh=ops.sinh, Cosh=ops.cosh, Tanh=ops.tanh, Asinh=ops.asinh, Acosh=ops.acosh, Atanh=ops.atanh)
+plain_rules(Exp=ops.exp, Log=ops.log)
+plain_rules(Sin=ops.sin, Cos=ops.cos, Tan=ops.tan, Atan2=ops.atan2)
+plain_rules(Sinh=ops.sinh, Cosh=ops.cosh, Tanh=ops.tanh)
 plain_rules(Lgamma=ops.lgamma, Digamma=ops.digamma, Polygamma=ops.polygamma, Zeta=ops.zeta)
 plain_rules(Igamma=ops.igamma, Igammac=ops.igammac, Betainc=ops.betainc, Ndtri=normal_quantile)
 plain_rules(Sub=ops.subtract, Mul=ops.multiply, Pow=ops.power, Maximum=ops.maximum, Minimum=ops.minimum)
@@ -41,6 +42,33 @@ plain_rules(
     SigmoidGrad=lambda y, g: g * conjugate(y * (1 - y)),
     ReciprocalGrad=lambda y, g: -g * conjugate(y * y),
     InvGrad=lambda y, g: -g * conjugate(y * y),
+)
+
+
+def _or_complex(on_reals: Callable[..., Any], formula: Callable[..., Any]) -> Callable[..., Any]:
+    """The formulas cancel digits, so they work in double precision."""
+    return lambda x: as_dtype(formula(as_dtype(x, "complex128")), x.dtype) if x.dtype.kind == "c" else on_reals(x)
+
+
+def _asinh(z: Variable) -> Any:
+    side = ops.cast(ops.where(ops.real(z) < 0, -1, 1), z.dtype)
+    return side * ops.log(side * z + ops.sqrt(z * z + 1))
+
+
+def _atanh(z: Variable) -> Any:
+    return (ops.log(1 + z) - ops.log(1 - z)) / 2
+
+
+plain_rules(
+    Expm1=_or_complex(ops.expm1, lambda z: ops.exp(z) - 1),
+    Log1p=_or_complex(ops.log1p, lambda z: ops.log(1 + z)),
+    Sigmoid=_or_complex(ops.sigmoid, lambda z: (1 + ops.tanh(z / 2)) / 2),
+    Asinh=_or_complex(ops.asinh, _asinh),
+    Acosh=_or_complex(ops.acosh, lambda z: ops.log(z + ops.sqrt(z + 1) * ops.sqrt(z - 1))),
+    Atanh=_or_complex(ops.atanh, _atanh),
+    Asin=_or_complex(ops.asin, lambda z: -1j * _asinh(1j * z)),
+    Acos=_or_complex(ops.acos, lambda z: math.pi / 2 + 1j * _asinh(1j * z)),
+    Atan=_or_complex(ops.atan, lambda z: -1j * _atanh(1j * z)),
 )
 
 
@@ -144,6 +172,7 @@ plain_rules(
 
 @rule("CompareAndBitpack")
 def _compare_and_bitpack(node: Source, x: Variable, threshold: Variable) -> Any:
+    require_ranks(x)
     bits = ops.reshape(ops.cast(x > threshold, "uint8"), [ops.shape(x)[:-1], ops.size(x, -1) // 8, 8])
     return ops.sum(bits * (128 >> np.arange(8)), -1)
 

@@ -15,7 +15,7 @@ from unfreeze.formats.tensorflow.source import Source, rule
 
 _SELU_SCALE, _SELU_FLOOR = 1.0507009873554805, 1.7580993408473768
 
-plain_rules(Relu=ops.relu, Relu6=ops.relu6, Elu=ops.elu, Selu=ops.selu, Sigmoid=ops.sigmoid, Softplus=ops.softplus)
+plain_rules(Relu=ops.relu, Relu6=ops.relu6, Elu=ops.elu, Selu=ops.selu, Softplus=ops.softplus)
 plain_rules(Softsign=ops.softsign, Softmax=ops.softmax, LogSoftmax=ops.log_softmax, L2Loss=ops.l2_penalty)
 plain_rules(
     ReluGrad=lambda g, x: ops.where(x > 0, g, 0),

@@ -8,7 +8,7 @@ from typing import Any
 from unfreeze import ops
 from unfreeze.core import dtypes
 from unfreeze.core.variable import Variable, rank
-from unfreeze.formats.tensorflow.idioms import as_dtype, int64
+from unfreeze.formats.tensorflow.idioms import as_dtype, int64, require_ranks
 from unfreeze.formats.tensorflow.source import Source, rule
 from unfreeze.ops._quantiles import normal_quantile
 
@@ -107,4 +107,5 @@ def _shuffle(node: Source, x: Variable, *state: Variable) -> Any:
 
 @rule("RandomCrop")
 def _crop(node: Source, image: Variable, size: Variable) -> Any:
+    require_ranks(image)
     return ops.random_crop(image, [size, ops.size(image, 2)], node.seed())

@@ -11,7 +11,7 @@ from unfreeze import ops
 from unfreeze.core import dtypes
 from unfreeze.core.variable import Variable
 from unfreeze.formats.constants import constant_list, constant_scalar
-from unfreeze.formats.tensorflow.idioms import as_dtype, as_scalar, conjugate, int64, plain_rules
+from unfreeze.formats.tensorflow.idioms import as_dtype, as_scalar, conjugate, int64, plain_rules, require_ranks
 from unfreeze.formats.tensorflow.source import Source, rule
 
 
@@ -44,14 +44,18 @@ _reduction("Mean", _mean)
 _reduction("EuclideanNorm", _euclidean_norm)
 
 
+def _numeric(x: Variable) -> Any:
+    return ops.cast(x, "uint8") if x.dtype.kind == "b" else x
+
+
 @rule("ArgMax")
 def _arg_max(node: Source, x: Variable, axis: Variable) -> Any:
-    return as_dtype(ops.argmax(x, constant_scalar(axis)), node.dtype("output_type", "int64"))
+    return as_dtype(ops.argmax(_numeric(x), constant_scalar(axis)), node.dtype("output_type", "int64"))
 
 
 @rule("ArgMin")
 def _arg_min(node: Source, x: Variable, axis: Variable) -> Any:
-    return as_dtype(ops.argmin(x, constant_scalar(axis)), node.dtype("output_type", "int64"))
+    return as_dtype(ops.argmin(_numeric(x), constant_scalar(axis)), node.dtype("output_type", "int64"))
 
 
 def _running_logsumexp(x: Variable, axis: int, *, exclusive: bool, reverse: bool) -> Any:
@@ -138,6 +142,7 @@ def _bincount(node: Source, x: Variable, size: Variable, weights: Variable) -> A
 @rule("DenseBincount")
 def _dense_bincount(node: Source, x: Variable, size: Variable, weights: Variable) -> Any:
     """Each row of a matrix is counted apart."""
+    require_ranks(x)
     is_binary, size = node.get("binary_output", False), int64(as_scalar(size))
     x = ops.check(x, x >= 0, "expected numbers from 0 up")
     batch = ops.shape(x)[:-1]

@@ -7,7 +7,7 @@ from typing import Any
 from unfreeze import ops
 from unfreeze.core.variable import Variable
 from unfreeze.formats import borrowed
-from unfreeze.formats.tensorflow.idioms import int64, plain_rules, pull_back, sparse
+from unfreeze.formats.tensorflow.idioms import int64, plain_rules, pull_back, require_ranks, sparse
 from unfreeze.formats.tensorflow.source import Source, rule
 
 plain_rules(GRUBlockCell=borrowed.block_gru)
@@ -53,6 +53,7 @@ def _label_rows(rows: Variable, values: Variable, batch: Variable) -> tuple[Any,
 def _ctc_loss(node: Source, logits: Variable, indices: Variable, values: Variable, frames: Variable) -> Any:
     if not node.get("ctc_merge_repeated", True):
         raise NotImplementedError("CTC is supported only with ctc_merge_repeated")
+    require_ranks(logits, indices, values, frames)
     rows = indices[:, 0]
     if node.get("preprocess_collapse_repeated", False):
         kept = _starts_run(values) | _starts_run(rows)
