@@ -71,11 +71,11 @@ class _Binder:
         plan |= {key: key for key in free if isinstance(key, Variable)}
         found = {key: self._graph.named(key) for key in free if isinstance(key, str)}
         plan |= {key: item for key, item in found.items() if item in self._inputs and item not in plan.values()}
-        if self._missing(plan):  # only then may a column stand for something that the graph would compute
-            plan |= {key: item for key, item in found.items() if item is not None and item._node is not None}
         labels = self._graph.named("labels")
         if "label" in free and "label" not in plan and labels is not None and labels in self._missing(plan):
             plan["label"] = labels  # as Hugging Face's datasets and models spell them
+        if self._missing(plan):  # only then may a column stand for something that the graph would compute
+            plan |= {key: item for key, item in found.items() if item is not None and item._node is not None}
         missing, places = self._missing(plan), [key for key in free if isinstance(key, int)]
         if len(places) != len(missing):
             got = [getattr(key, "name", key) for key in keys]
