@@ -13,6 +13,7 @@ import numpy as np
 from unfreeze import formats
 from unfreeze.api import dynamic_batch, examples, execution, listing, transplant
 from unfreeze.api import patterns as matching
+from unfreeze.api.dequantization import dequantize_graph
 from unfreeze.api.differentiation import as_list, check_request, cotangent_array
 from unfreeze.api.feeds import Feeds, Key, checked_feeds
 from unfreeze.api.patterns import Match
@@ -210,6 +211,10 @@ class Graph:
     def astype(self, dtype: Any) -> Graph:
         """A new graph in which every float has this dtype. A mapping from old to new dtypes converts just those."""
         return self._of(transplant.convert(self._data, dtype))
+
+    def dequantize(self) -> list[Variable]:
+        """Gives a quantised model float weights, which it returns, and stops it from rounding its activations."""
+        return dequantize_graph(self._data)
 
     def summary(self) -> str:
         """A table of the variables: their types, and how each is computed."""

@@ -15,6 +15,12 @@ from unfreeze.core.schema import Role
 from unfreeze.core.variable import Node, Variable
 
 _PASSES_VALUES_ON = {"identity", "cast", "reshape", "expand_dims", "squeeze", "transpose", "broadcast_to", "slice"}
+_ARRANGES_WEIGHTS = {"concatenate", "stack", "split", "unstack", "moveaxis", "swapaxes", "flatten", "tile", "flip"}
+"""These pass values on too, as long as no data takes part."""
+_LOOKS_UP = {"take", "gather", "concatenate"}
+_RECURRENT = {"lstm", "gru", "rnn", "sru"}
+_LAYERS = {"matmul", "linear", "conv", "conv_transpose", "prelu", "batch_norm", "group_norm", *_RECURRENT}
+_QUANTIZED = {"straight_through", "dynamic_quantize"}
 _APPLIES_A_MASK = {"multiply", "where", "subtract"}
 _COMPARES = {"equal", "not_equal", "greater", "greater_equal", "less", "less_equal"}
 _NEEDS_A_FLOOR = {"sqrt", "rsqrt", "log", "divide", "reciprocal", "power"}
@@ -26,18 +32,41 @@ class WeightFinder:
     def __init__(self, graph: GraphData) -> None:
         self._graph = graph
         self._readers: defaultdict[Variable, list[tuple[Node, Role]]] = defaultdict(list)
+        self._reads_data: set[Node] = set()
+        """The nodes that depend on the values of the inputs, and not just on their shapes."""
         for node in graph.nodes:
             for role, operand in node.op.schema.paired(node.operands):
                 if role.use == "data":
                     self._readers[operand].append((node, role))
+                    if operand.kind == "placeholder" or operand._node in self._reads_data:
+                        self._reads_data.add(node)
+
+    def _passes_on(self, node: Node) -> bool:
+        return node.op.name in _PASSES_VALUES_ON or (node.op.name in _ARRANGES_WEIGHTS and node not in self._reads_data)
+
+    def _only_configures(self, variable: Variable) -> bool:
+        """Whether all that follows from `variable` ends as sizes, scales, angles or the like when it meets data."""
+        pending, seen, configures = [variable], {variable}, False
+        while pending:
+            for node, role in self._readers[pending.pop()]:
+                floats = {output for output in node.outputs if dtypes.carries_gradient(output.dtype)}
+                if not floats or not _is_learned(node, role):
+                    configures = True
+                elif node in self._reads_data and node.op.name not in {*_PASSES_VALUES_ON, *_LOOKS_UP}:
+                    return False
+                else:
+                    pending.extend(floats - seen)
+                    seen |= floats
+        return configures
 
     def _uses(self, variable: Variable) -> Iterator[tuple[Node, Role]]:
         """The nodes that read `variable`, directly or through ops that only pass its values on."""
-        pending = [variable]
+        pending, seen = [variable], set()
         while pending:
             for node, role in self._readers[pending.pop()]:
                 yield node, role
-                if node.op.name in _PASSES_VALUES_ON:
+                if self._passes_on(node) and node not in seen:
+                    seen.add(node)
                     pending.extend(node.outputs)
 
     def is_weight(self, variable: Variable) -> bool:
@@ -52,12 +81,16 @@ class WeightFinder:
         ):
             return False
         uses = [
-            (node, role) for node, role in self._uses(variable) if node.op.name not in {*_PASSES_VALUES_ON, *_COMPARES}
+            (node, role)
+            for node, role in self._uses(variable)
+            if not self._passes_on(node) and node.op.name not in _COMPARES
         ]
-        if array.ndim == 0 or array.size == 0 or not uses or not all(role.learned for _, role in uses):
+        if array.ndim == 0 or array.size == 0 or not uses or not all(_is_learned(*use) for use in uses):
+            return False
+        if self._only_configures(variable):
             return False
         ops = {node.op.name for node, _ in uses}
-        if ops & {"matmul", "conv"}:
+        if ops & _LAYERS:
             return True
         if array.size == 1:
             next_ops = {reader.op.name for node, _ in uses for reader, _ in self._uses(node.outputs[0])}
@@ -100,6 +133,21 @@ class WeightFinder:
             raise GraphError(f"expected a stored float tensor, got {variable!r}")
         self._graph.require_changeable(variable)
         return variable
+
+
+def _is_learned(node: Node, role: Role) -> bool:
+    if node.op.name in _RECURRENT and role.name in ("hidden", "cell"):
+        return False
+    if node.op.name == "multiply":  # what multiplies integer levels, or their scale, is a scale too
+        return not any(map(_is_quantized, node.inputs))
+    return role.learned
+
+
+def _is_quantized(x: Variable) -> bool:
+    node = x._node
+    return node is not None and (
+        _is_quantized(node.inputs[0]) if node.op.name == "cast" else node.op.name in _QUANTIZED
+    )
 
 
 def _dotted(path: str) -> str:

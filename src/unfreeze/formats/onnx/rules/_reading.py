@@ -12,6 +12,7 @@ from unfreeze.formats.constants import NotConstantError, constant_list
 from unfreeze.formats.onnx.import_rules import Source, as_dtype
 
 T = TypeVar("T")
+MICROSOFT = "com.microsoft"
 
 
 def one_of(node: Source, name: str, meanings: Mapping[Any, T]) -> T:
@@ -62,3 +63,10 @@ def convolving(node: Source, weight: Variable) -> dict[str, Any]:
     if window and (static := weight._type.static_shape) and tuple(window) != static[2:]:
         raise ValueError(f"expected kernel_shape to match the weight's shape {static}, got {window}")
     return {"groups": node.get("group", 1), **sliding(node)}
+
+
+def filled(inputs: Sequence[Any], least: int, most: int) -> list[Any]:
+    """A long list of inputs, with None for those left out at the end."""
+    if not least <= len(inputs) <= most:
+        raise ValueError(f"expected from {least} to {most} inputs, got {len(inputs)}")
+    return [*inputs, *[None] * (most - len(inputs))]

@@ -6,8 +6,8 @@ import math
 from typing import Any
 
 from unfreeze import ops
-from unfreeze.core import assumptions
 from unfreeze.core.variable import Variable, rank
+from unfreeze.formats.constants import constant_list
 from unfreeze.formats.onnx.import_rules import Source, rule
 from unfreeze.formats.onnx.rules._reading import convolving, sliding
 from unfreeze.ops._coordinates import extents, flat_positions
@@ -69,8 +69,8 @@ def _deform_conv(
 
 @rule("Col2Im")
 def _col2im(node: Source, x: Variable, image_shape: Variable, block_shape: Variable) -> Any:
-    settings, count = sliding(node), assumptions.fixed(block_shape._type.shape[0])
-    window = [block_shape[axis] for axis in range(count)]
+    settings, window = sliding(node), constant_list(block_shape)
+    count = len(window)
     places = [_place_count(image_shape[n], window[n], *axis) for n, axis in enumerate(_per_axis(settings, count))]
     blocks = ops.reshape(x, (ops.size(x, 0), ops.size(x, 1) // math.prod(window), *window, *places))
     return ops.col2im(blocks, image_shape, **settings)

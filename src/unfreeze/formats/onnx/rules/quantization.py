@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -14,11 +13,11 @@ from unfreeze.core.dtypes import DType
 from unfreeze.core.variable import Variable, rank
 from unfreeze.formats.onnx.import_rules import Source, as_dtype, rule
 from unfreeze.formats.onnx.rules import casts
-from unfreeze.formats.onnx.rules._reading import convolving
+from unfreeze.formats.onnx.rules._reading import MICROSOFT, convolving, filled
 from unfreeze.formats.onnx.tensors import dtype_of
+from unfreeze.ops._packed_blocks import FORMATS, decode_blocks
 from unfreeze.ops._quantization import accumulator, dequantize, differentiable, dynamic_quantize, quantize
 
-MICROSOFT = "com.microsoft"
 _EXACT_TERMS = 2**24 // 255**2  # float32 holds any sum of so many products of bytes
 
 
@@ -46,6 +45,16 @@ def _dequantize(node: Source, x: Variable, scale: Variable, zero: Variable | Non
     wanted = node.get("output_dtype", 0)
     dtype = dtype_of(wanted) if wanted else scale.dtype if scale.dtype.itemsize > 1 else dtypes.FLOAT32
     return dequantize(differentiable(x), scale, zero, dtype=dtype, **_layout(node))
+
+
+@rule("DequantizePacked")
+def _dequantize_packed(node: Source, data: Variable) -> Any:
+    family, _, name = node.require("format").partition(":")
+    if family != "gguf" or name not in FORMATS:
+        raise NotImplementedError(
+            f"the format {node.get('format')!r} is not supported, only gguf: {', '.join(FORMATS)}"
+        )
+    return as_dtype(decode_blocks(data, name, node.require("shape")), dtype_of(node.get("output_dtype", 1)))
 
 
 @rule("DynamicQuantizeLinear")
@@ -96,23 +105,16 @@ def _conv_integer(
 
 
 def _real(x: Variable, scale: Any, zero: Any, axis: int | None = None) -> Any:
-    """In float64, where the products of dequantised bytes round as those of the integers would."""
-    return dequantize(differentiable(x), scale, zero, dtype="float64", axis=axis)
+    return dequantize(differentiable(x), scale, zero, dtype="float32", axis=axis)
 
 
 def _requantized(x: Variable, scale: Variable, zero: Variable | None, like: Variable) -> Any:
     return quantize(x, as_dtype(scale, x.dtype), zero, dtype=(like if zero is None else zero).dtype, axis=None)[0]
 
 
-def _require_count(inputs: Sequence[Any], least: int, most: int) -> list[Any]:
-    if not least <= len(inputs) <= most:
-        raise ValueError(f"expected from {least} to {most} inputs, got {len(inputs)}")
-    return [*inputs, *[None] * (most - len(inputs))]
-
-
 @rule("QLinearMatMul")
 def _qlinear_matmul(node: Source, *inputs: Variable) -> Any:
-    a, a_scale, a_zero, b, b_scale, b_zero, scale, zero = _require_count(inputs, 8, 8)
+    a, a_scale, a_zero, b, b_scale, b_zero, scale, zero = filled(inputs, 8, 8)
     if rank(a) > 1:
         a_scale, a_zero = _along_rows(a_scale), _along_rows(a_zero)
     return _requantized(_real(a, a_scale, a_zero) @ _real(b, b_scale, b_zero), scale, zero, a)
@@ -120,23 +122,23 @@ def _qlinear_matmul(node: Source, *inputs: Variable) -> Any:
 
 @rule("QLinearConv")
 def _qlinear_conv(node: Source, *inputs: Variable) -> Any:
-    x, x_scale, x_zero, weight, weight_scale, weight_zero, scale, zero, bias = _require_count(inputs, 8, 9)
+    x, x_scale, x_zero, weight, weight_scale, weight_zero, scale, zero, bias = filled(inputs, 8, 9)
     if bias is not None:
-        bias = _real(bias, ops.cast(x_scale, "float64") * ops.cast(weight_scale, "float64"), None)
+        bias = _real(bias, x_scale * weight_scale, None)
     operands = _real(x, x_scale, x_zero), _real(weight, weight_scale, weight_zero, 0), bias
     return _requantized(ops.conv(*operands, **convolving(node, weight)), scale, zero, x)
 
 
 @rule("QLinearAdd", "QLinearMul", domain=MICROSOFT)
 def _qlinear_arithmetic(node: Source, *inputs: Variable) -> Any:
-    a, a_scale, a_zero, b, b_scale, b_zero, scale, zero = _require_count(inputs, 7, 8)
+    a, a_scale, a_zero, b, b_scale, b_zero, scale, zero = filled(inputs, 7, 8)
     combine = ops.add if node.op_type == "QLinearAdd" else ops.multiply
     return _requantized(combine(_real(a, a_scale, a_zero), _real(b, b_scale, b_zero)), scale, zero, a)
 
 
 @rule("QLinearGlobalAveragePool", domain=MICROSOFT)
 def _qlinear_average(node: Source, *inputs: Variable) -> Any:
-    x, x_scale, x_zero, scale, zero = _require_count(inputs, 5, 5)
+    x, x_scale, x_zero, scale, zero = filled(inputs, 5, 5)
     axes = range(1, rank(x) - 1) if node.get("channels_last", 0) else range(2, rank(x))
     return _requantized(ops.mean(_real(x, x_scale, x_zero), axes, keepdims=True), scale, zero, x)
 
@@ -144,9 +146,9 @@ def _qlinear_average(node: Source, *inputs: Variable) -> Any:
 @rule("MatMulIntegerToFloat", "DynamicQuantizeMatMul", domain=MICROSOFT)
 def _matmul_to_float(node: Source, *inputs: Variable) -> Any:
     if node.op_type == "MatMulIntegerToFloat":
-        a, b, a_scale, b_scale, a_zero, b_zero, bias = _require_count(inputs, 4, 7)
+        a, b, a_scale, b_scale, a_zero, b_zero, bias = filled(inputs, 4, 7)
     else:
-        x, b, b_scale, b_zero, bias = _require_count(inputs, 3, 5)
+        x, b, b_scale, b_zero, bias = filled(inputs, 3, 5)
         a, a_scale, a_zero, _ = dynamic_quantize(x)
     left, right = (
         dequantize(differentiable(levels), scale, zero, dtype=b_scale.dtype, axis=None)
@@ -163,7 +165,7 @@ def _unpacked(packed: Variable, bits: int, rows: int, columns: int) -> Any:
 
 @rule("MatMulNBits", domain=MICROSOFT)
 def _matmul_n_bits(node: Source, *inputs: Variable) -> Any:
-    x, packed, scales, zeros, blocks_of_rows, bias = _require_count(inputs, 3, 6)
+    x, packed, scales, zeros, blocks_of_rows, bias = filled(inputs, 3, 6)
     node.ignore("accuracy_level")  # the least precision allowed
     depth, width, block_size, bits = (
         node.require("K"),

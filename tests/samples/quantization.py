@@ -1,0 +1,30 @@
+import numpy as np
+
+from samples import f32, floats, sample
+from unfreeze.ops._image_files import decode_image
+from unfreeze.ops._losses import nll_loss
+from unfreeze.ops._normalization import moving_average
+from unfreeze.ops._packed_blocks import decode_blocks
+from unfreeze.ops._quantization import accumulator, dequantize, dynamic_quantize, quantize, straight_through
+
+u8, i8 = np.uint8, np.int8
+
+sample(
+    quantize,
+    (u8([[0, 1], [5, 255]]), f32([[0, 1.5], [5.25, 255]])),
+    f32([[-9, 1], [9, 999]]),
+    f32([2, 4]),
+    u8([1, 3]),
+    dtype="uint8",
+    axis=0,
+    smooth=False,
+)
+sample(dynamic_quantize, (u8([0, 55, 255]), f32(2), u8(50), f32([0, 55.25, 255])), f32([-100, 10.5, 410]), smooth=False)
+sample(dequantize, f32([[0, 2, 3]]), i8([[1, 2, 3]]), f32([[2, 3]]), i8([[1, 2]]), dtype="float32", block_size=2)
+sample(accumulator, np.int32([-7, -(2**31)]), np.float64([-7, 2**31]), smooth=False)
+sample(straight_through, f32([1, 4]), u8([1, 4]), f32([1.2, 3.9]), smooth=False)
+sample(decode_blocks, f32(np.arange(32) * 2), u8([0, 0x40, *range(32)]), format="q8_0", shape=(32,))
+sample(decode_image, u8([[[3, 2, 1], [6, 5, 4]]]), u8(list(b"P6 2 1 255 \1\2\3\4\5\6")), pixel_format="BGR")
+sample(decode_image, np.zeros((0, 0, 3), u8), u8([1, 2, 3]))
+sample(moving_average, lambda old, new, momentum: f32(0.75 * old + 0.25 * new), floats(3), floats(3), momentum=0.75)
+sample(nll_loss, f32(-11 / 4), f32([[1, 2], [5, 4], [9, 9]]), np.int64([1, 0, 7]), f32([1, 3]), ignore_index=7)
