@@ -27,6 +27,7 @@ from unfreeze.formats.onnx.export.target import (
     OpsetError,
     Target,
     is_complex,
+    needed_nodes,
     stored_array,
 )
 from unfreeze.formats.onnx.provenance import ImportedNode
@@ -34,6 +35,10 @@ from unfreeze.formats.onnx.verbatim import Dialect, if_unedited, sources_of
 
 DEFAULT_OPSET = 21
 _OPTIONAL_INPUTS_IR, _FUNCTIONS_IR = 4, 8
+_REASONS = {
+    UndecidedError: "needs inputs of known rank, and numbers for some sizes; declare them with set_shape",
+    DataDependentSizeError: "needs as a constant what is known only when it runs",
+}
 
 
 def write(
@@ -46,8 +51,8 @@ def write(
     refusal, original = f"cannot save {str(path)!r}", _Original(graph)
     newest = onnx.defs.onnx_opset_version()
     if opset is None:
-        first = original.opset or DEFAULT_OPSET
-        opsets = [first, *range(max(first + 1, DEFAULT_OPSET), newest + 1)]
+        others = (*range(DEFAULT_OPSET, newest + 1), *reversed(range(OLDEST_OPSET, DEFAULT_OPSET)))
+        opsets = list(dict.fromkeys([original.opset or DEFAULT_OPSET, *others]))
     elif type(opset) is int and (OLDEST_OPSET <= opset <= newest or opset == original.opset):
         opsets = [opset]
     else:
@@ -59,7 +64,7 @@ def write(
         if not writer.problems:
             return writer.target.storage.save(writer.model(), path, external_data)
         attempts.append(writer.problems)
-        if not writer.depends_on_opset:
+        if writer.is_hopeless and version >= DEFAULT_OPSET:
             break
     problems = min(attempts, key=len)
     listed = "".join(
@@ -116,7 +121,8 @@ class _Writer:
         self._graph, self._outputs, self._original = graph, outputs, original
         self.target = Target(opset, graph.variables)
         self.problems: dict[tuple[str, str], list[str]] = {}
-        self.depends_on_opset = False
+        self.is_hopeless = False
+        """Whether there is a problem that no other opset solves."""
         self._protos: dict[ImportedNode, onnx.NodeProto | None] = {}
         self._makers: dict[Variable, ImportedNode | Node | None] = {}
         self._names: dict[Variable, str] = {}
@@ -133,7 +139,8 @@ class _Writer:
         for step in steps:
             self._attempt(step, self._add_imported if isinstance(step, ImportedNode) else self._add_node)
         for item in (*self._inputs, *outputs):
-            if is_complex(item) and item not in self._as_imported:
+            if is_complex(item):
+                self.is_hopeless = True
                 reason = "runtimes take and give no complex numbers; use the real and imaginary parts"
                 self.problems.setdefault(("complex", reason), []).append(repr(item.name))
 
@@ -179,18 +186,11 @@ class _Writer:
 
     def _attempt(self, step: Any, add: Callable[[Any], None]) -> None:
         try:
-            return add(step)
-        except InexpressibleError as error:
-            reason = str(error)
-            self.depends_on_opset |= isinstance(error, OpsetError)
-        except UndecidedError:
-            reason = "needs inputs of known rank, and numbers for some sizes; declare them with set_shape"
-        except DataDependentSizeError:
-            reason = "needs as a constant what is known only when it runs"
-        except OpError as error:
-            reason = str(error)
-        name = step.op.name if isinstance(step, Node) else "constant"
-        self.problems.setdefault((name, reason), []).append(repr(step))
+            add(step)
+        except (InexpressibleError, OpError, UndecidedError, DataDependentSizeError) as error:
+            self.is_hopeless |= not isinstance(error, OpsetError)
+            name = step.op.name if isinstance(step, Node) else "constant"
+            self.problems.setdefault((name, _REASONS.get(type(error), str(error))), []).append(repr(step))
 
     def _name(self, variable: Variable) -> str:
         if variable._trace is self._graph:
@@ -291,12 +291,20 @@ class _Writer:
 
         body = model.graph
         body.name = body.name or "graph"
-        body.node.extend(target.nodes)
-        body.initializer.extend(self._initializers)
+        # Arithmetic on known sizes was done while writing, and may have left its operands without readers.
+        nodes = needed_nodes(target.nodes, names := [item.name for item in self._outputs])
+        body.node.extend(nodes)
         body.input.extend(self._declared_inputs())
+        read = {name for node in nodes for name in (*node.input, *protos.captured_names(node))}
+        read.update(names, (info.name for info in body.input))
+        body.initializer.extend(
+            tensor
+            for tensor in self._initializers
+            if tensor.name in read or dtypes.is_float(tensors.dtype_of(tensor.data_type))  # weights always stay
+        )
         body.output.extend(map(self._declare_output, self._outputs))
         for item, maker in self._makers.items():
-            if maker is not None and item in self._as_imported and item not in self._outputs:
+            if maker is not None and item in self._as_imported and item.name in read and item.name not in names:
                 info = original.info(original.inner, item)
                 body.value_info.extend([info] if info is not None and _describes(info, item._type) else [])
         return model

@@ -34,7 +34,6 @@ _RENAMES = {
     "bitwise_or": "BitwiseOr",
     "bitwise_xor": "BitwiseXor",
     "cos": "Cos",
-    "divide": "Div",
     "equal": "Equal",
     "exp": "Exp",
     "greater": "Greater",
@@ -51,7 +50,6 @@ _RENAMES = {
     "minimum": "Min",
     "multiply": "Mul",
     "negative": "Neg",
-    "reciprocal": "Reciprocal",
     "sigmoid": "Sigmoid",
     "sign": "Sign",
     "sin": "Sin",
@@ -116,6 +114,15 @@ def _where(target: Target, condition: Variable, x: Variable, y: Variable) -> Any
     if x.dtype == dtypes.BOOL:
         return (condition & x) | (~condition & y)
     return target.emit("Where", condition, x, y)
+
+
+@rule("divide")
+def _divide(target: Target, x: Variable, y: Variable) -> Any:
+    if x._array is not None and x._array.size == 1 and x._array.item() == 1:
+        # ONNX Runtime may break the graph when it merges 1 / y into a product.
+        inverse = target.emit("Reciprocal", y, type=y._type)
+        return x * inverse if x.name or x.shape else inverse
+    return target.emit("Div", x, y)
 
 
 @rule("power")

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
 import onnx
 
 from unfreeze import ops
-from unfreeze.core import dtypes
+from unfreeze.core import dtypes, sizes
 from unfreeze.core.body import Body
 from unfreeze.core.errors import OpError
 from unfreeze.core.types import TensorType
@@ -18,7 +19,9 @@ from unfreeze.core.variable import Variable
 from unfreeze.formats.deferred import Recipe
 from unfreeze.formats.onnx.export.target import (
     LOOP_HEAD,
+    OpsetError,
     Target,
+    computed,
     known,
     rule,
 )
@@ -116,16 +119,19 @@ def _scan(target: Target, values: Sequence[Variable], body: Body, carried: int, 
 
 def _with_sizes(stack: Variable, values: Sequence[Variable]) -> Any:
     """After no step at all, a runtime gives 0 for each size that is not a number. Operands may tell it."""
-    places = {
-        size: (value, axis)
+    if stack.shape is None or all(isinstance(size, int) for size in stack.shape[1:]):
+        return stack
+    extents = {
+        sizes.as_atom(size): ops.size(value, axis)
         for value in values
         if not value._type.containers
         for axis, size in enumerate(value._type.sizes or ())
     }
-    if stack.shape is None or all(isinstance(size, int) for size in stack.shape[1:]):
-        return stack
-    extents = [ops.size(*places.get(size, (stack, axis))) for axis, size in enumerate(stack._type.shape)]
-    return ops.reshape(stack, extents)
+    shape = [ops.size(stack, axis) for axis in range(len(stack.shape))]
+    for axis, size in enumerate(stack._type.shape):
+        with suppress(KeyError):
+            shape[axis] = computed(size, extents)
+    return ops.reshape(stack, shape)
 
 
 @rule("deferred")
@@ -135,7 +141,7 @@ def _deferred(target: Target, values: Sequence[Variable], recipe: Recipe) -> Any
     model = onnx.ModelProto.FromString(recipe.payload)
     dialect, (node,) = Dialect(model), model.graph.node
     if not dialect.fits(node, target.opset):
-        return None
+        raise OpsetError(f"needs the opset of the file that its {node.op_type} came from")
     names = {info.name: target.name_of(value) for info, value in zip(model.graph.input, values, strict=True)}
     made = {name: target.fresh_name(name) for name in node.output if name}
     dialect.write(target, node, names | made, keeps_shapes=False)

@@ -17,6 +17,7 @@ from unfreeze.formats.onnx.export.target import (
     InexpressibleError,
     Target,
     as_dtype,
+    computed,
     known,
     rule,
     vector,
@@ -267,31 +268,15 @@ def _non_max_suppression(
     return picks if is_batched else picks[:, 2], ops.gather_nd(scores, picks)
 
 
-def _computed(size: sizes.Size, extent: Any) -> Any:
-    """A size over one symbol, as ops on the variable that the symbol stands for."""
-
-    def atom_value(atom: sizes.Atom) -> Any:
-        if not isinstance(atom, sizes.Call):
-            return extent
-        function = {"floordiv": ops.floor_divide, "min": ops.minimum, "max": ops.maximum}[atom.function]
-        return function(*(_computed(arg, extent) for arg in atom.args))
-
-    total: Any = 0
-    for monomial, coefficient in sizes.terms(size):
-        term: Any = coefficient
-        for atom in monomial:
-            term = term * atom_value(atom)
-        total = total + term
-    return total
-
-
 def _tap_places(image: Variable, geometry: dict[str, Any]) -> list[tuple[Any, Any]]:
     """For each spatial axis, a `(windows, taps)` matrix of valid positions, and one of whether each is truly inside."""
     result = []
     sweep: Sweep
-    for axis, sweep in enumerate(sweeps([sizes.symbol() for _ in range(rank(image))], **geometry), 1):
+    symbols = [sizes.symbol() for _ in range(rank(image))]
+    extents = {sizes.as_atom(symbol): ops.size(image, axis) for axis, symbol in enumerate(symbols)}
+    for axis, sweep in enumerate(sweeps(symbols, **geometry), 1):
         extent = ops.size(image, axis)
-        starts = ops.iota(_computed(sweep.places, extent)) * sweep.stride - _computed(sweep.before, extent)
+        starts = ops.iota(computed(sweep.places, extents)) * sweep.stride - computed(sweep.before, extents)
         places = ops.expand_dims(starts, 1) + np.arange(sweep.taps) * sweep.dilation
         inside = (places >= 0) & (places < extent)
         result.append((ops.where(inside, places, 0), inside))

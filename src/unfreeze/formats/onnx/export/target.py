@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
+import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import replace
 from typing import Any, TypeAlias
 
@@ -13,6 +14,7 @@ import onnx
 
 from unfreeze import ops
 from unfreeze.core import dtypes, sizes
+from unfreeze.core.assumptions import DataDependentSizeError, UndecidedError
 from unfreeze.core.boxes import Box
 from unfreeze.core.dtypes import Array, DType
 from unfreeze.core.op import Composite, Op, type_of
@@ -69,6 +71,23 @@ def known(x: Variable) -> Array | None:
     if contents is not None and all(isinstance(item, int) for item in contents):
         return x._type.contents_array()
     return None if x.name and x.shape != () else x._array
+
+
+def computed(size: sizes.Size, extents: Mapping[Any, Any]) -> Any:
+    """A formula over sizes, as ops on the variables that its atoms stand for. Raises KeyError if one is missing."""
+    functions: dict[str, Callable[[Any, Any], Any]] = {
+        "floordiv": ops.floor_divide,
+        "min": ops.minimum,
+        "max": ops.maximum,
+        "broadcast": lambda a, b: ops.where(ops.equal(a, 1), b, a),
+    }
+
+    def value(atom: sizes.Atom) -> Any:
+        if atom in extents or not isinstance(atom, sizes.Call):
+            return extents[atom]
+        return functools.reduce(functions[atom.function], (computed(arg, extents) for arg in atom.args))
+
+    return sum(math.prod(map(value, monomial), start=coefficient) for monomial, coefficient in sizes.terms(size))
 
 
 def fresh_sizes(dtype: DType, ndim: int) -> TensorType:
@@ -219,10 +238,14 @@ class Target(Trace):
             if rule is None or (results := rule(self, *operands, **attributes)) is None:
                 raise InexpressibleError(f"ONNX has nothing for {op.name}")
             return results
-        with suppress(OpsetError):
-            if rule is not None and (results := rule(self, *operands, **attributes)) is not None:
-                return results
-        return op.expand(operands, attributes)
+        try:
+            results = None if rule is None else rule(self, *operands, **attributes)
+        except OpsetError as error:
+            try:
+                return op.expand(operands, attributes)
+            except (DataDependentSizeError, UndecidedError):
+                raise error from None
+        return op.expand(operands, attributes) if results is None else results
 
     def write(self, node_name: str, outputs: Sequence[str | None], compute: Callable[[], Sequence[Any]]) -> None:
         """Adds the nodes that `compute` needs for those of its results that have a name in `outputs`."""
@@ -231,7 +254,7 @@ class Target(Trace):
         try:
             wanted = [(name, result) for name, result in zip(outputs, compute(), strict=True) if name]
             names = self._own([result for _, result in wanted])
-            nodes = _needed(self.nodes, names)
+            nodes = needed_nodes(self.nodes, names)
         finally:
             self.nodes = outer
         final = {name: wanted_name for name, (wanted_name, _) in zip(names, wanted, strict=True)}
@@ -262,7 +285,7 @@ class Target(Trace):
         try:
             results = list(map(self.variable, function(*arguments)))
             names = self._own(results)
-            nodes = _needed(self.nodes, names)
+            nodes = needed_nodes(self.nodes, names)
         finally:
             self.nodes, self._literals = outer
         graph = onnx.helper.make_graph(
@@ -315,7 +338,7 @@ def _inner_info(name: str, type: TensorType) -> onnx.ValueInfoProto:
     return onnx.helper.make_value_info(name, tensors.type_proto(replace(type, sizes=shape)))
 
 
-def _needed(nodes: Sequence[onnx.NodeProto], outputs: Iterable[str]) -> list[onnx.NodeProto]:
+def needed_nodes(nodes: Sequence[onnx.NodeProto], outputs: Iterable[str]) -> list[onnx.NodeProto]:
     read, kept = set(outputs), []
     for node in reversed(nodes):
         if not read.isdisjoint(node.output):
