@@ -205,7 +205,7 @@ def _run(graph: GraphData, feeds: Mapping[str, Array]) -> list[Array]:
 
 def _verify(graph: GraphData, trial: GraphData, places: Mapping[str, int], examples: Mapping[Any, Any] | None) -> None:
     feeds = _made_up(graph, places) if examples is None else {graph.find(k).name: v for k, v in examples.items()}
-    counts = {np.shape(feeds.get(key))[axis : axis + 1] for key, axis in places.items()}
+    counts = {np.shape(feeds.get(key, ()))[axis : axis + 1] for key, axis in places.items()}
     if len(counts) != 1 or min(counts) < (2,):
         raise GraphError(f"expected examples with one batch size of at least 2 for {list(places)}")
     (count,) = counts.pop()

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from typing import Any
 
 import onnx
 
@@ -103,7 +104,8 @@ def _rename(target: Target, node: onnx.NodeProto, names: Mapping[str, str], keep
         inner = {**names, **{name: target.fresh_name(name) if name in target.taken else name for name in own}}
         target.inner_names.update(own)
         infos: Sequence[onnx.ValueInfoProto] = (*graph.input, *graph.output, *graph.value_info)
-        for item in (*infos, *graph.initializer, *(sparse.values for sparse in graph.sparse_initializer)):
+        named: list[Any] = [*infos, *graph.initializer, *(sparse.values for sparse in graph.sparse_initializer)]
+        for item in named:
             item.name = inner.get(item.name, item.name)
         for info in () if keeps_shapes else infos:
             if info.type.tensor_type.shape.dim:

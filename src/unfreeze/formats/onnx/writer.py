@@ -315,7 +315,7 @@ class _Writer:
     def _ir_version(self) -> int:
         if self.target.opset == self._original.opset:
             return max(int(self._original.shell.ir_version), _OPTIONAL_INPUTS_IR)
-        least = onnx.IR_VERSION
+        least: int = onnx.IR_VERSION
         with suppress(ValueError):
             least = onnx.helper.find_min_ir_version_for([onnx.helper.make_opsetid("", self.target.opset)])
         return max(least, self._original.shell.ir_version, _FUNCTIONS_IR) if self.target.functions else int(least)

@@ -236,7 +236,7 @@ def _pad_constant(target: Target, x: Variable, before: Variable, after: Variable
 
 @rule("pad_axes")
 def _pad_axes(target: Target, x: Variable, before: Variable, after: Variable, value: Any, axes: Any, mode: str) -> Any:
-    sides = [known(before), known(after)]
+    sides: list[Any] = [known(before), known(after)]
     if mode not in ("edge", "reflect") or not dtypes.is_float(x.dtype) or any(side is None for side in sides):
         return None
     widths = np.zeros((2, rank(x)), np.int64)
