@@ -416,3 +416,20 @@ def test_the_other_list_ops(tmp_path):
 def test_malformed_control_flow_is_explained(tmp_path, nodes, message):
     with pytest.raises(uf.ModelFileError, match=message):
         load(tmp_path, const("x", 1), *nodes)
+
+
+def test_a_default_predicate_can_be_fed_through_many_branches_in_a_row(tmp_path):
+    parts = [
+        const("no", False),
+        node("p", "PlaceholderWithDefault", "no", shape=shape()),
+        const("m0", 0),
+        const("one", 1),
+    ]
+    for place in range(150):
+        parts += [
+            node(f"s{place}", "Switch", f"m{place}", "p"),
+            node(f"a{place}", "Add", f"s{place}:1", "one"),
+            node(f"m{place + 1}", "Merge", f"s{place}", f"a{place}"),
+        ]
+    graph = load(tmp_path, *reversed(parts))
+    assert [graph.run(feeds, engine="reference")["m150"] for feeds in ({}, {"p": True})] == [0, 150]

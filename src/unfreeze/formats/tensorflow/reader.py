@@ -62,6 +62,8 @@ def explaining_errors(path: Path) -> Iterator[None]:
         raise UnsupportedOpError(f"{where}: {error}", error.ops) from None
     except NotImplementedError as error:
         raise UnsupportedOpError(f"{where}: {error}", tuple(filter(None, [getattr(error, "op_type", "")]))) from None
+    except RecursionError:
+        raise ModelFileError(f"{where}: expected loops and branches that do not contain themselves") from None
     except (ValueError, TypeError, OSError, MemoryError, DecodeError) as error:
         raise ModelFileError(f"{where}: {error}") from error
 
