@@ -15,6 +15,7 @@ REFUSED = {
     *("random_binomial", "random_gamma", "random_poisson"),
     *("binomial_quantile", "log_gamma_quantile", "poisson_quantile"),
     *("ctc_beam_search", "non_max_suppression"),
+    *("decode_blocks", "decode_image"),
     *("number_to_string", "string_length", "string_lower", "string_upper"),
 }
 """Ops of which ONNX can express no sample, or not all. docs/onnx-export.md lists them too."""

@@ -91,6 +91,8 @@ def test_attention_with_a_cache(new):
     check("Attention", x, normal(32, 96) / 4, normal(96), None, past, outputs="y,present", **settings)
     check("MultiHeadAttention", x, x * 2, x + 1, None, None, None, *past, outputs="y,keys,values", **settings)
     check("MultiHeadAttention", x, *past, num_heads=2)
+    check("MultiHeadAttention", x, *past, normal(96), num_heads=2)
+    check("MultiHeadAttention", x, normal(2, 4, 32), normal(2, 4, 32), **settings)
 
 
 @pytest.mark.parametrize(

@@ -16,7 +16,11 @@ with warnings.catch_warnings():
 DRAWN = ("bernoulli", "random", "multinomial", "training_dropout")
 """These recorded one generator's numbers, so only their dtypes and shapes are compared."""
 
-KNOWN_FAILURES = {}
+KNOWN_FAILURES = {
+    "test_averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True": (
+        "the record counts what ceil_mode overhangs as padding; ONNX Runtime, like us, does not"
+    ),
+}
 
 
 def plain(value):

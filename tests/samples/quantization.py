@@ -12,7 +12,7 @@ u8, i8 = np.uint8, np.int8
 sample(
     quantize,
     (u8([[0, 1], [5, 255]]), f32([[0, 1.5], [5.25, 255]])),
-    f32([[-9, 1], [9, 999]]),
+    f32([[-9, 1], [9, 9999]]),
     f32([2, 4]),
     u8([1, 3]),
     dtype="uint8",
@@ -20,7 +20,7 @@ sample(
     smooth=False,
 )
 sample(dynamic_quantize, (u8([0, 55, 255]), f32(2), u8(50), f32([0, 55.25, 255])), f32([-100, 10.5, 410]), smooth=False)
-sample(dequantize, f32([[0, 2, 3]]), i8([[1, 2, 3]]), f32([[2, 3]]), i8([[1, 2]]), dtype="float32", block_size=2)
+sample(dequantize, np.float64([[0, 2, 3]]), i8([[1, 2, 3]]), f32([[2, 3]]), i8([[1, 2]]), dtype="float64", block_size=2)
 sample(accumulator, np.int32([-7, -(2**31)]), np.float64([-7, 2**31]), smooth=False)
 sample(straight_through, f32([1, 4]), u8([1, 4]), f32([1.2, 3.9]), smooth=False)
 sample(decode_blocks, f32(np.arange(32) * 2), u8([0, 0x40, *range(32)]), format="q8_0", shape=(32,))

@@ -98,7 +98,7 @@ class _Rewriter:
     def _looked_up(self, node: Node) -> Call | None:
         """Rows are taken from a quantised table, and dequantised afterwards."""
         levels, *settings = node.operands
-        lookup = levels._node  # type: ignore[union-attr]
+        lookup = levels._node
         if lookup is None or lookup.op.name not in REARRANGING or lookup.op.schema.returns_many:
             return None
         table = lookup.inputs[0]
@@ -106,7 +106,7 @@ class _Rewriter:
             return None
 
         def compute() -> Any:
-            arrays = [None if item is None else _value(item).reshape(()) for item in settings]  # type: ignore[arg-type]
+            arrays = [None if item is None else _value(item).reshape(()) for item in settings]
             return dequantize(_value(table), *arrays, dtype=node.attributes["dtype"])
 
         return Call(lookup.op, (self._weight(node, table, compute), *lookup.operands[1:]), lookup.attributes)

@@ -39,7 +39,7 @@ def _scaled(levels: Array, scales: Array, offsets: Array | None = None) -> Any:
     return values if offsets is None else values + offsets[..., None]
 
 
-def _five_bits(data: Array) -> Array:
+def _five_bits(data: Array) -> Any:
     return _fields(data[:, 4:], 4, 16) | _fields(data[:, :4], 1) << 4
 
 

@@ -83,7 +83,7 @@ def quantize(
     if dtypes.is_float(dtype):
         import ml_dtypes
 
-        high = float(ml_dtypes.finfo(dtype).max)
+        high = float(ml_dtypes.finfo(dtype).max)  # type: ignore[no-untyped-call]
         return narrow_cast(twin, dtype, saturate or "float8" not in dtype.name), clip(twin, -high, high)
     low, high = dtypes.integer_limits(dtype)
     whole = clip(round(ratio) if shift is None else round(ratio) + shift, low, high)

@@ -70,10 +70,10 @@ def _deform_conv(
 @rule("Col2Im")
 def _col2im(node: Source, x: Variable, image_shape: Variable, block_shape: Variable) -> Any:
     settings, window = sliding(node), constant_list(block_shape)
-    count = len(window)
-    places = [_place_count(image_shape[n], window[n], *axis) for n, axis in enumerate(_per_axis(settings, count))]
+    image = constant_list(image_shape) if image_shape._type.contents is None else image_shape
+    places = [_place_count(image[n], window[n], *axis) for n, axis in enumerate(_per_axis(settings, len(window)))]
     blocks = ops.reshape(x, (ops.size(x, 0), ops.size(x, 1) // math.prod(window), *window, *places))
-    return ops.col2im(blocks, image_shape, **settings)
+    return ops.col2im(blocks, image, **settings)
 
 
 def _pooling(node: Source) -> dict[str, Any]:

@@ -53,12 +53,6 @@ def _quick_gelu(node: Source, x: Variable) -> Any:
     return x * ops.sigmoid(x * node.get("alpha", 1.702))
 
 
-@fused("BiasSplitGelu")
-def _bias_split_gelu(node: Source, x: Variable, bias: Variable) -> Any:
-    both, half = x + bias, ops.size(x, -1) // 2
-    return both[..., :half] * ops.gelu(both[..., half:])
-
-
 @fused("FusedMatMul")
 def _fused_matmul(node: Source, a: Variable, b: Variable) -> Any:
     def arranged(x: Any, side: str) -> Any:
@@ -126,8 +120,8 @@ def _attend(node: Source, query: Any, key: Any, value: Any, mask: Any, bias: Any
     causal = within_reach(
         q, k, 0 if past is None else ops.size(past, 2), -1, 0 if node.get("unidirectional", 0) else -1
     )
-    if causal and past is None:  # a lone query sees every key, which is how a decoder reads a cache that is fed whole
-        causal = [causal[0] | ops.equal(ops.size(q, 2), 1)]
+    if causal and past is None:  # the last query sees every key, which is how a decoder reads a cache fed whole
+        causal = [causal[0] | ops.equal(ops.iota(ops.size(q, 2))[:, None], ops.size(q, 2) - 1)]
     result = ops.attention(q, k, v, all_of(causal), bias, scale=node.get("scale", 0.0) or None)
     return join_heads(as_dtype(result, query.dtype))
 
