@@ -50,7 +50,7 @@ def _deform_conv(
     settings, parts, count = convolving(node, weight), node.get("offset_group", 1), rank(x) - 2
     (batch, channels, *spatial), (filters, depth, *window) = extents(x), extents(weight)
     axes, groups = _per_axis(settings, count), settings["groups"]
-    places = [_place_count(*sizes, *axis) for *sizes, axis in zip(spatial, window, axes, strict=True)]
+    places = [_place_count(extent, taps, *axis) for extent, taps, axis in zip(spatial, window, axes, strict=True)]
     images, taps = batch * parts, ops.size(weight, range(2, count + 2))
     shifts = ops.cast(ops.reshape(offset, (images, *window, count, *places)), "float64")
     points = []
