@@ -191,3 +191,14 @@ def test_a_graph_survives_conversion(tmp_path):
     for name in ("model.onnx", "model.ufz"):
         load(tmp_path, *LAYER).save(tmp_path / name)
         assert_allclose(uf.load(tmp_path / name).run({"x": [[2, 0]]}, "y:0")["y:0"], [[1, 2]])
+
+
+def test_outputs_of_a_function_used_as_an_op_are_told_apart_by_name(tmp_path):
+    graph = load(
+        tmp_path,
+        function("both", ["a"], ["a", "minus:y:0"], node("minus", "Neg", "a")),
+        function("second", ["b"], ["inner:out1:0"], node("inner", "both", "b")),
+        const("x", [1.0, 2.0]),
+        node("y", "second", "x"),
+    )
+    assert_array_equal(graph.run({}, "y")["y"], [-1, -2])

@@ -56,7 +56,12 @@ class NodeSet:
         if len(rest) > 2 or (len(rest) == 2 and not rest[1].isdecimal()):
             raise ValueError(f"expected the name of a tensor, such as 'y:0', got {reference!r}")
         index = int(rest.pop()) if rest and rest[-1].isdecimal() else 0
-        return name, output_index(self.nodes[name], rest[0], index) if rest and name in self.nodes else index
+        if not rest or name not in self.nodes:
+            return name, index
+        return name, self._output_index(self.nodes[name], rest[0], index)
+
+    def _output_index(self, node: Any, argument: str, index: int) -> int:
+        return output_index(node, argument, index)
 
     def inputs(self, name: str) -> list[Port]:
         return [self.port(reference) for reference in self.nodes[name].input if not reference.startswith("^")]
@@ -75,7 +80,8 @@ class NodeSet:
 
 
 class Function(NodeSet):
-    def __init__(self, definition: Any) -> None:
+    def __init__(self, definition: Any, library: Mapping[str, Any]) -> None:
+        self._library = library
         signature, nodes = definition.signature, by_name(definition.node_def)
         if missing := [item.name for item in signature.output_arg if item.name not in definition.ret]:
             raise ValueError(f"expected the function {signature.name!r} to return {missing}")
@@ -86,6 +92,15 @@ class Function(NodeSet):
         for name in map(node_name, [*self._returned, *self.controls]):
             if name not in nodes and name not in self.arguments:
                 raise ValueError(f"expected a node named {name!r}, which the function {self.name!r} returns")
+
+    def _output_index(self, node: Any, argument: str, index: int) -> int:
+        """A node whose op is a function has that function's outputs."""
+        if node.op not in self._library:
+            return super()._output_index(node, argument, index)
+        names = [item.name for item in self._library[node.op].signature.output_arg]
+        if argument not in names:
+            raise ValueError(f"expected {node.name!r} to have an output named {argument!r}")
+        return names.index(argument) + index
 
     @cached_property
     def results(self) -> list[Port]:
@@ -109,7 +124,7 @@ class Library:
         if name not in self:
             raise ValueError(f"expected the file to define the function {name!r}")
         if name not in self._functions:
-            self._functions[name] = Function(self._definitions[name])
+            self._functions[name] = Function(self._definitions[name], self._definitions)
         return self._functions[name]
 
     def called_by(self, node: Any) -> Iterator[str]:
