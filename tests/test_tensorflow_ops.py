@@ -1,10 +1,9 @@
 """TensorFlow's ordinary ops, each read from a GraphDef of one node."""
 
-import json
-
 import numpy as np
 import pytest
 import scipy.stats
+import tensorflow_text as text
 from helpers import assert_matches, normal
 from tensorflow_cases import ROWS, f32, i64, tensor
 
@@ -12,53 +11,37 @@ import unfreeze as uf
 from unfreeze.formats.tensorflow import reader
 
 _TYPES = {"float32": "FLOAT", "float64": "DOUBLE", "float16": "HALF", "object": "STRING"}
-_FIELDS = {bool: "b", int: "i", float: "f", str: "s"}
 
 
-def type_text(dtype):
+def type_name(dtype):
     return "DT_" + _TYPES.get(np.dtype(dtype).name, np.dtype(dtype).name.upper())
 
 
-def shape_text(shape):
-    return " ".join(f"dim {{ size: {-1 if size is None else size} }}" for size in shape)
+def attribute(value):
+    """A tuple is a shape."""
+    if isinstance(value, type | np.dtype):
+        return text.Raw(f"type: {type_name(value)}")
+    return text.shape(*value) if isinstance(value, tuple) else value
 
 
-def attribute_text(value):
-    if isinstance(value, np.ndarray):
-        content = 'tensor_content: "' + "".join(f"\\{byte:03o}" for byte in value.tobytes()) + '"'
-        if value.dtype == object:
-            content = " ".join(f'string_val: "{item}"' for item in value.flat)
-        return f"tensor {{ dtype: {type_text(value.dtype)} tensor_shape {{ {shape_text(value.shape)} }} {content} }}"
-    if isinstance(value, tuple):
-        return f"shape {{ {shape_text(value)} }}"
-    if isinstance(value, list):
-        return f"list {{ {' '.join(map(attribute_text, value))} }}"
-    return (
-        f"type: {type_text(value)}"
-        if isinstance(value, type | np.dtype)
-        else f"{_FIELDS[type(value)]}: {json.dumps(value)}"
-    )
-
-
-def node_text(name, op, inputs, attributes):
-    parts = [f'input: "{item}"' for item in inputs]
-    parts += [f'attr {{ key: "{key}" value {{ {attribute_text(value)} }} }}' for key, value in attributes.items()]
-    return f'node {{ name: "{name}" op: "{op}" {" ".join(parts)} }}\n'
+def constant(name, array):
+    if array.dtype == object:
+        content = " ".join(f'string_val: "{item}"' for item in array.flat)
+    else:
+        content = 'tensor_content: "' + "".join(f"\\{byte:03o}" for byte in array.tobytes()) + '"'
+    return text.stored(name, type_name(array.dtype), array.shape, content)
 
 
 def load(folder, op, inputs, attributes, feed=None):
     """With `feed`, each float tensor is a placeholder of unknown "batch" or unknown "rank"."""
-    text, feeds = "", {}
-    for number, array in enumerate(map(tensor, inputs)):
-        if feed and array.dtype.kind in "fc" and array.ndim:
-            feeds[f"in{number}"] = array
-            shape = {"shape": (None, *array.shape[1:])} if feed == "batch" else {}
-            text += node_text(f"in{number}", "Placeholder", [], {"dtype": array.dtype, **shape})
-        else:
-            text += node_text(f"in{number}", "Const", [], {"dtype": array.dtype, "value": array})
-    text += node_text("out", op, [f"in{number}" for number in range(len(inputs))], attributes)
-    (folder / "graph.pbtxt").write_text(text, encoding="utf-8")
-    return uf.load(folder / "graph.pbtxt"), feeds
+    arrays = {f"in{number}": tensor(item) for number, item in enumerate(inputs)}
+    feeds = {name: array for name, array in arrays.items() if feed and array.dtype.kind in "fc" and array.ndim}
+    nodes = [constant(name, array) for name, array in arrays.items() if name not in feeds]
+    for name, array in feeds.items():
+        shape = {"shape": text.shape(None, *array.shape[1:])} if feed == "batch" else {}
+        nodes.append(text.node(name, "Placeholder", dtype=attribute(array.dtype), **shape))
+    nodes.append(text.node("out", op, *arrays, **{name: attribute(value) for name, value in attributes.items()}))
+    return text.load(folder, *nodes), feeds
 
 
 @pytest.mark.parametrize("row", ROWS, ids=lambda row: row.op)
