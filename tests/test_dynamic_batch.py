@@ -19,6 +19,8 @@ MODELS = {
         q = Reshape(t, {2, 4, 3})  k = Transpose<perm = [0, 2, 1]>(q)  p = MatMul(q, k)  y = Reshape(p, {1, 32})""",
     "time first": """t = Transpose<perm = [1, 0, 2]>(x)  m = Reshape(t, {4, 6})  p = MatMul(m, w)
         r = Reshape(p, {4, 1, 6})  u = Transpose<perm = [1, 0, 2]>(r)  y = Reshape(u, {1, 24})""",
+    "time first with heads": """t = Transpose<perm = [1, 0, 2]>(x)  s = Reshape(t, {4, 2, 3})
+        q = Transpose<perm = [1, 0, 2]>(s)  y = Reshape(q, {1, 24})""",
     "class token": "c = Concat<axis = 1>(token, x)  y = Reshape(c, {1, 30})",
     "initial state": """t = Transpose<perm = [1, 0, 2]>(x)  o, last = LSTM<hidden_size = 2>(t, a, b, "", "", h, h)
         y = Reshape(last, {1, 2})""",

@@ -169,17 +169,14 @@ class _Tracker:
     def _reshaped_axis(self, x: Variable, axis: int, result: Variable) -> int | None:
         """The axis of `result` at which as many elements lie outside the batch as in `x`."""
         outside, shape = sizes.product(x._type.shape[:axis]) * self._outer.get(x, 1), result._type.shape
-        before = [sizes.product(shape[:place]) for place in range(len(shape))]
-        starting = [place for place, count in enumerate(before) if count == outside]
-        if starting and shape[starting[0]] == 1:
-            return starting[0]
-        for place, count in enumerate(before):
-            if count * shape[place] == outside and axis and (not starting or x not in self._outer):
-                if starting and x._type.shape[axis] != 1:
-                    break
-                self._outer[result] = shape[place]  # as in (time, batch, features) -> (time * batch, features)
-                return place
-        return starting[0] if starting else None
+        place = next((place for place in range(len(shape) + 1) if sizes.product(shape[:place]) == outside), None)
+        if place is None or place == 0 or (place < len(shape) and shape[place] == 1):
+            return place if shape else None
+        # The batch merges with a neighbour: (time, batch * heads, width), but (time * batch, features).
+        if place < len(shape) - 1 and x not in self._outer:
+            return place
+        self._outer[result] = shape[place - 1]
+        return place - 1
 
 
 def _made_up(graph: GraphData, places: Mapping[str, int]) -> dict[str, Array]:

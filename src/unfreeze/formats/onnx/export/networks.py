@@ -306,3 +306,8 @@ def _overlap_add(target: Target, x: Variable, like: Variable, **geometry: Any) -
         zeros = ops.broadcast_to(np.zeros((), x.dtype), (ops.shape(like)[: axis + 1], ops.shape(x)[axis + 2 :]))
         x = ops.scatter_add(zeros, places, x, axis)
     return x
+
+
+@rule("decode_image")
+def _decode_image(target: Target, stream: Variable, pixel_format: str) -> Any:
+    return target.emit("ImageDecoder", stream, pixel_format=pixel_format)
