@@ -12,7 +12,7 @@ for name in ("sin", "cos", "tan", "asin", "acos", "atan", "sinh", "cosh", "asinh
     case(name, [x], getattr(np, name)(x))
 for name in ("log1p", "Log1p", "sqrt", "Reciprocal"):
     case(name, [x], getattr(np, name.lower())(x))
-for name in ("abs", "ceil", "floor", "Floor", "rint", "round", "sign", "square"):
+for name in ("abs", "ceil", "floor", "Floor", "rint", "sign", "square"):
     case(name, [signed], getattr(np, name.lower())(signed))
 for name in ("isfinite", "isinf", "isnan"):
     case(name, [odd], getattr(np, name)(odd))
@@ -143,6 +143,7 @@ case("match_condition_transform", [signed], abs(signed) > 1, t_args=[1, 1e-5, 7]
 case("cas", [signed], f32([9, 9, 0, 2, 7.5]), t_args=[0, 9, 1e-5, 2])
 case("cas", [f32([-1, 1]), f32([5, -5])], f32([-1, -5]), t_args=[0, 9, 1e-5, 2])
 case("car", [f32([-1, 1]), f32([5, -5])], f32([5, 1]), t_args=[0, 9, 1e-5, 2])
+case("round", [f32([-2.5, -0.4, 0.5, 1.5, 2.6, np.inf])], f32([-3, 0, 1, 2, 3, np.inf]))
 case("setrange", [f32([1.5, 3.3])], f32([1.5, 7]), t_args=[1, 3])
 case("stabilize", [f32([-9, 1, 9])], f32([-1.8964889, 1, 1.8964889]), t_args=[2])
 case("clipbyvalue", [signed], signed.clip(-1, 3), t_args=[-1, 3])

@@ -67,7 +67,7 @@ def _part(content: bytes, start: int, length: int, what: str) -> memoryview:
 
 def _read_shard(content: bytes, values: dict[str, Array]) -> FlatGraph:
     header = arrays.Cursor(content)
-    if header.take(4) != b"SDNB" or header.number(">i") != 1:
+    if bytes(header.take(4)) != b"SDNB" or header.number(">i") != 1:
         raise ValueError(f"expected the header of version 1 of the SDNB format, got {content[:8]!r}")
     manifest_start, manifest_length, graph_start = (header.number(">q") for _ in range(3))
     places = _manifest(_part(content, manifest_start, manifest_length, "the manifest"))

@@ -90,6 +90,6 @@ class _Stream(Cursor):
 def read_object(content: Buffer) -> Any:
     """A JavaObject, a string or None. Raises ValueError for anything else."""
     stream = _Stream(content)
-    if stream.take(4) != b"\xac\xed\x00\x05":
+    if bytes(stream.take(4)) != b"\xac\xed\x00\x05":
         raise ValueError("expected a serialised Java object")
     return stream.item()

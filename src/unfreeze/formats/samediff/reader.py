@@ -31,6 +31,7 @@ from unfreeze.formats.samediff.links import LIST_WRITES, Links
 from unfreeze.formats.samediff.records import FlatGraph, FlatNode, FlatVariable
 from unfreeze.formats.samediff.settings import as_dtype, seeding
 from unfreeze.formats.samediff.table import DTYPE_NAMES, dtype_of
+from unfreeze.ops._lists import list_sizes
 
 
 class _NodeError(ValueError):
@@ -217,7 +218,7 @@ class _Reader:
             operands[place] = as_dtype(operands[place], items.dtype)
             return Outcome([cell] * count, effects.writing([cell], calls.call(entry, node, [items, *operands])))
         if "concat" in node.op_name.lower():
-            results = [ops.list_concatenate(items), ops.list_sizes(items)]
+            results = [ops.list_concatenate(items), list_sizes(items)]
         elif entry.name == "gather_list" and operands[0]._type.contents == (-1,):  # how SameDiff spells "all"
             results = [ops.list_stack(items)]
         else:

@@ -59,9 +59,9 @@ class _Translation:
             if result._array is None and not target.unsupported:
                 self._named(variable)
         self.unsupported = dict.fromkeys(target.unsupported, node) | self.unsupported
-        if "random" in node.op.name or "dropout" in node.op.name:
-            if any(target.wire(result).counts_runs for result in results):
-                self.unsupported.setdefault(f"{node.op.name} (with a new seed for each run)", node)
+        is_draw = node.op.name.startswith("random_") or node.op.name.endswith("dropout")
+        if is_draw and any(target.wire(result).counts_runs for result in results):
+            self.unsupported.setdefault(f"{node.op.name} (with a new seed for each run)", node)
 
     def _named(self, variable: Variable) -> Wire:
         wire = self.target.wire(self.twins[variable])

@@ -10,6 +10,7 @@ import numpy as np
 
 from unfreeze import ops
 from unfreeze.core.body import Body
+from unfreeze.core.types import TensorType
 from unfreeze.core.variable import Variable
 from unfreeze.formats.samediff.export.target import Scope, Target, Wire, rule
 from unfreeze.ops._flow_nodes import scan_parts
@@ -88,14 +89,16 @@ def _scan(target: Target, values: Sequence[Variable], body: Body, carried: int, 
         return [count + 1, *results[:carried], *joined, *map(ops.shape, results[carried:])]
 
     empty = [np.zeros(0, type.dtype) for type in stacked]
-    fixed = [np.array([size if isinstance(size, int) else 0 for size in type.shape[1:]], np.int64) for type in stacked]
-    _, *last = ops.while_loop(lambda count, *state: count < length, step, (np.int64(0), *start, *empty, *fixed))
-    flats, shapes = last[carried:][: len(stacked)], last[carried + len(stacked) :]
-    results = [
-        ops.reshape(
-            flat,
-            [length, *(size if isinstance(size, int) else shape[axis] for axis, size in enumerate(type.shape[1:]))],
-        )
-        for flat, shape, type in zip(flats, shapes, stacked, strict=True)
-    ]
-    return [*last[:carried], *results]
+    unknown = [np.zeros(type.ndim - 1, np.int64) for type in stacked]
+    _, *last = ops.while_loop(lambda count, *state: count < length, step, (np.int64(0), *start, *empty, *unknown))
+    # Without any step, only the operands can tell the sizes.
+    sources = {size: (item, axis) for item in values for axis, size in enumerate(item._type.sizes or ())}
+
+    def restored(flat: Variable, shape: Variable, type: TensorType) -> Any:
+        sizes = [
+            size if isinstance(size, int) else ops.size(*sources[size]) if size in sources else shape[axis]
+            for axis, size in enumerate(type.shape[1:])
+        ]
+        return ops.reshape(flat, [length, *sizes])
+
+    return [*last[:carried], *map(restored, last[carried:], last[carried + len(stacked) :], stacked)]

@@ -9,6 +9,7 @@ import numpy as np
 
 from unfreeze import ops
 from unfreeze.core import dtypes
+from unfreeze.core.types import normalize_axes
 from unfreeze.core.variable import Variable, rank
 from unfreeze.formats.samediff.export.target import Target, rule
 from unfreeze.ops._windows import fill_value, per_axis
@@ -62,6 +63,42 @@ def _log_loss(
     )
 
 
+@rule("batch_norm")
+def _batch_norm(target: Target, x: Variable, *vectors: Variable, axis: int, epsilon: float) -> Any:
+    scale, bias, mean, variance = vectors
+    axes = normalize_axes(axis, rank(x))
+    properties = {"applyGamma": True, "applyBeta": True, "epsilon": float(epsilon), "jaxis": np.array(axes, np.int32)}
+    arguments: dict[str, Any] = {"has_scale": 1, "has_offset": 1, "axes": axes, "epsilon": epsilon}
+    return target.emit("batchnorm", x, mean, variance, scale, bias, properties=properties, **arguments)
+
+
+@rule("lstm")
+def _lstm(
+    target: Target, x: Variable, *operands: Variable | None, direction: str, activations: Any, **options: Any
+) -> Any:
+    """SameDiff can train through its own layer, but not through a loop."""
+    weights, recurrent, bias, hidden, cell, lengths, peepholes, projection = operands
+    clip = options.pop("cell_clip")
+    is_plain = direction == "forward" and tuple(activations) == ("sigmoid", "tanh", "tanh") and clip != 0
+    if not is_plain or lengths is not None or projection is not None or any(options.values()):
+        return None
+    optional = {
+        "has_bias": bias,
+        "has_lengths": lengths,
+        "has_hidden": hidden,
+        "has_cell": cell,
+        "has_peepholes": peepholes,
+    }
+    arguments: dict[str, Any] = {flag: operand is not None for flag, operand in optional.items()}
+    arguments |= dict.fromkeys(("gives_sequence", "gives_hidden", "gives_cell"), True)
+    arguments |= {"data_format": 0, "direction": 0, "gate_activation": 2, "cell_activation": 0, "output_activation": 0}
+    numbers = {"LSTMDataFormat": 0, "LSTMDirectionMode": 0, "gateAct": 2, "cellAct": 0, "outAct": 0}
+    properties: dict[str, Any] = {name: np.int32(number) for name, number in numbers.items()}
+    properties |= dict.fromkeys(("retFullSequence", "retLastH", "retLastC"), True) | {"cellClip": float(clip or 0)}
+    given = [operand for operand in optional.values() if operand is not None]
+    return target.emit("lstmLayer", x, weights, recurrent, *given, clip=clip or 0.0, properties=properties, **arguments)
+
+
 def _pairs(padding: Any, count: int) -> list[tuple[int, ...]]:
     return [per_axis(pad, 2, "padding") for pad in per_axis(padding, count, "padding")]
 
@@ -101,7 +138,7 @@ def _conv(
             "strides": (1, *per_axis(strides, 1, "strides")),
             "dilations": (1, *per_axis(dilations, 1, "dilations")),
         }
-        pads = padding if isinstance(padding, str) else [(0, 0), *_pairs(padding, 1)]
+        pads: Any = padding if isinstance(padding, str) else [(0, 0), *_pairs(padding, 1)]
         result = ops.conv(ops.expand_dims(x, 2), ops.expand_dims(weight, 2), bias, padding=pads, groups=groups, **wider)
         return ops.squeeze(result, 2)
     if count and not isinstance(padding, str) and any(before != after for before, after in _pairs(padding, count)):

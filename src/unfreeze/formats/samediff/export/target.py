@@ -158,8 +158,8 @@ class Target(Trace):
     ) -> Any:
         """Adds a node, whose arguments are named as its kernel names them. By default it gives the op's results."""
         entry = catalogue.find(name, legacy=True)
-        kernel = entry and table.lookup(entry)
         assert entry is not None
+        kernel = table.lookup(entry)
         assert kernel is not None
         assert arguments.keys() <= {slot.name for slot in kernel.slots}, name
         lists = kernel.positional(arguments)

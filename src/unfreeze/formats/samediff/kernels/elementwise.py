@@ -61,6 +61,12 @@ def _rounding(function: Function) -> Function:
     return lambda x: function(x) if dtypes.is_float(x.dtype) else ops.identity(x)
 
 
+def _round_half_away(x: Any) -> Any:
+    """C's `round`. It is `rint` that takes halves to the even neighbour."""
+    whole = ops.trunc(x)
+    return ops.where(abs(x - whole) >= 0.5, whole + ops.sign(x), whole)
+
+
 def _swapped(function: Function) -> Function:
     return lambda x, y: function(y, x)
 
@@ -110,7 +116,7 @@ _UNARY: dict[str, Function] = {
     "floor": _rounding(ops.floor),
     "ceil": _rounding(ops.ceil),
     "rint": ops.round,
-    "round": ops.round,
+    "round": _rounding(_round_half_away),
     "abs": ops.abs,
     "neg": ops.negative,
     "sign": ops.sign,

@@ -237,7 +237,7 @@ def bincount(x: Variable, *others: Variable, least: I = 0, most: I = END, number
     weights = None if weights is None or 0 in (weights.shape or ()) else weights
     limits = [as_dtype(as_scalar(item), dtypes.INT64) for item in others[-2:]] if len(others) > 1 else [least, most]
     length = ops.minimum(ops.maximum(ops.maximum(ops.max(x), -1) + 1, limits[0]), limits[1])
-    return as_dtype(ops.bincount(x, weights, length), dtype_of(number) if number and weights is None else None)
+    return as_dtype(ops.bincount(x, weights, length), dtype_of(number or 9) if weights is None else None)
 
 
 @kernel("histogram")

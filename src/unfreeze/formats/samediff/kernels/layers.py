@@ -92,7 +92,9 @@ def batch_norm(
     x, mean, variance, *rest = floats(x, mean, variance, *learned)
     scale, offset = rest[0] if has_scale else ops.ones_like(mean), rest[-1] if has_offset else ops.zeros_like(mean)
     if len(axes) < 2:
-        vectors = (ops.reshape(vector, [-1]) for vector in (scale, offset, mean, variance))
+        vectors = (
+            item if len(item.shape or ()) == 1 else ops.reshape(item, [-1]) for item in (scale, offset, mean, variance)
+        )
         return ops.batch_norm(x, *vectors, axis=axes[0] if axes else -1, epsilon=epsilon)
     scale, offset, mean, variance = (_along(vector, x, axes) for vector in (scale, offset, mean, variance))
     return (x - mean) * (scale * ops.rsqrt(variance + epsilon)) + offset
