@@ -30,7 +30,7 @@ class _Health(IntEnum):
         return ("nothing", "an infinity", "NaN")[self]
 
 
-def first_non_finite(program: Program, inputs: Sequence[Array]) -> str:
+def first_non_finite(program: Program, inputs: Sequence[Array]) -> str | None:
     """Runs the program again, node by node and without its updates. Its first output is the loss.
 
     The trail is followed backwards, so that infinities which do no harm, such as a mask's, are not blamed.
@@ -39,7 +39,7 @@ def first_non_finite(program: Program, inputs: Sequence[Array]) -> str:
     forward = set(nodes_between(program.inputs, [loss]))
     variable = next((item for item in program.roots if health[item]), None)
     if variable is None:
-        return "only the compiled engine gives such a value here, so one is close to overflowing"
+        return None
 
     def described(node: Node) -> str:
         return f"the {node!r}" + ("" if node in forward else " of the backward pass")

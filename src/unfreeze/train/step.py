@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import functools
 import operator
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from typing import Protocol
 
 import numpy as np
 
@@ -24,6 +25,14 @@ from unfreeze.train.optim import Optimizer
 ACCUMULATED = "accumulated"
 
 
+class Split(Protocol):
+    """What a worker that sees only a part of each batch puts in place of the loss and of the gradients."""
+
+    def share(self, loss: Variable, trained: Collection[Variable]) -> Variable: ...
+
+    def exchange(self, gradients: Mapping[Variable, Variable]) -> dict[Variable, Variable]: ...
+
+
 def step_numbers(config: TrainingConfig, optimizers: Iterable[Optimizer]) -> Array:
     """The step's last input: whether this batch completes an update, and then the scalars of each optimiser."""
     numbers: list[float] = [config.pending + 1 == config.accumulate]
@@ -38,6 +47,7 @@ def prepare_step(
     parameters: Sequence[Variable],
     groups: Mapping[Optimizer, Sequence[Variable]],
     scalar_only: bool,
+    split: Split | None = None,
 ) -> Prepared:
     """Takes `step_numbers` last. Gives the loss, whether it updated, and which parameters' gradients were finite."""
     fed, graph, twins = cut_out(feeds, config.losses)
@@ -45,6 +55,7 @@ def prepare_step(
     if scalar_only and losses[0].shape != ():
         raise TrainingError(f"expected a scalar loss, got {losses[0]!r}; reduce it with ops.mean")
     loss = _total([item if item.shape == () else ops.sum(item) for item in losses])
+    loss = split.share(loss, [twins[item] for item in parameters if item in twins]) if split else loss
     seed = -ops.ones_like(loss) if config.maximize else ops.ones_like(loss)
     found = backpropagate([(loss, seed)], [twins[item] for item in parameters if item in twins and item not in feeds])
     if cut_off := [item.name for item in parameters if twins.get(item) not in found]:
@@ -63,6 +74,7 @@ def prepare_step(
     numbers = graph.add_placeholder(graph.fresh_name("optimizer"), TensorType(dtypes.FLOAT64, shape))
     completes = numbers[0] > 0
 
+    gradients = split.exchange(gradients) if split else gradients
     updates: dict[Variable, Variable] = {}
     if config.accumulate > 1:
         for item in parameters:

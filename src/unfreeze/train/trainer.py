@@ -33,7 +33,7 @@ from unfreeze.train.interrupts import uninterrupted
 from unfreeze.train.metrics import Metric
 from unfreeze.train.optim import Optimizer
 from unfreeze.train.progress import without_progress
-from unfreeze.train.step import prepare_step, step_numbers
+from unfreeze.train.step import Split, prepare_step, step_numbers
 
 _NAMES_SHOWN = 8
 
@@ -121,6 +121,7 @@ class Trainer:
         self._config.state = setup.own_state(self._config, self._groups)
         self._programs = ProgramCache(self._graph)
         self._runs = Graph._of(graph)
+        self._split: Split | None = None
         self._stepping = threading.Lock()
         graph.training = self._config
 
@@ -165,7 +166,9 @@ class Trainer:
         self._require_same_parameters()
         arrays = checked_feeds(self._graph, feeds)
         prepared = self._programs.get(
-            (), arrays, lambda: prepare_step(arrays, self._config, self._trained, self._groups, self._scalar_only)
+            (),
+            arrays,
+            lambda: prepare_step(arrays, self._config, self._trained, self._groups, self._scalar_only, self._split),
         )
         return prepared, [*prepared.inputs(arrays), step_numbers(self._config, self._groups)]
 
@@ -177,16 +180,19 @@ class Trainer:
             if not updated:
                 bad = [variable for variable, is_finite in zip(self._trained, finite, strict=True) if not is_finite]
                 culprits = f" and the gradients of {_listed(bad)} are not finite" if bad else ""
-                cause = first_non_finite(prepared.runner.program, inputs)
+                cause = first_non_finite(prepared.runner.program, inputs) or "only compiled code overflows"
                 raise TrainingError(
                     f"step {self.steps + 1} made no update: the loss is {float(loss)}{culprits}; {cause}"
                 )
-            config = self._graph.training = self._config
-            config.pending += 1
-            if config.pending == config.accumulate:
-                config.steps, config.pending = config.steps + 1, 0
-            self._graph.parameters_changed()
+            self._count_batch()
             return float(loss)
+
+    def _count_batch(self) -> None:
+        config = self._graph.training = self._config
+        config.pending += 1
+        if config.pending == config.accumulate:
+            config.steps, config.pending = config.steps + 1, 0
+        self._graph.parameters_changed()
 
     def explain(self, feeds: Feeds) -> PlanSummary:
         """Compiles a step without making it, and says how the compiled engine will run it."""

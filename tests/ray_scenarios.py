@@ -1,0 +1,71 @@
+"""Tests on a real Ray. test_workers.py runs them in a network namespace, as Ray probes outside addresses."""
+
+import os
+import signal
+import socket
+
+import numpy as np
+import pytest
+from test_fit import DATA, At, X, classifier
+from unfreeze.callbacks import Checkpoint
+
+import unfreeze as uf
+
+OPTIONS = {"batch_size": 7, "validation": DATA}  # parts of 3 and 4 examples, and at last of 0 and 1
+
+
+@pytest.fixture(scope="module", autouse=True)
+def ray():
+    assert [name for _, name in socket.if_nameindex()] == ["lo"], "run test_workers.py instead"
+    import ray
+
+    ray.init(address="local", num_cpus=2, include_dashboard=False, object_store_memory=100 * 2**20)
+    yield ray
+    ray.shutdown()
+
+
+def process_ids(ray, run):
+    return ray.get([worker.__ray_call__.remote(lambda _: os.getpid()) for worker in run._stepper._workers])
+
+
+def test_two_workers_match_one_though_they_are_killed(ray, tmp_path):
+    (graph, trainer), (twin, alone) = (classifier(engine="compiled", accumulate=2, clip_norm=0.5) for _ in range(2))
+    expected, seen = alone.fit(DATA, 4, **OPTIONS), set()
+
+    def die_in_the_next_update(worker):
+        worker._phases.update = lambda *_: os.kill(os.getpid(), signal.SIGKILL)
+
+    callbacks = [
+        At(1, lambda run: seen.update(process_ids(ray, run))),
+        At(5, lambda run: os.kill(process_ids(ray, run)[0], signal.SIGKILL)),
+        At(10, lambda run: run._stepper._workers[1].__ray_call__.remote(die_in_the_next_update)),
+        At(13, lambda run: seen.update(process_ids(ray, run))),
+        Checkpoint(tmp_path / "run.ufz"),
+    ]
+    history = trainer.fit(DATA, 4, workers=2, callbacks=callbacks, **OPTIONS)
+    assert len(seen) == 4
+    assert history.step_losses == pytest.approx(expected.step_losses, rel=1e-12)
+    assert history.validation[-1] == pytest.approx(expected.validation[-1], rel=1e-12)
+    assert graph["w"].value == pytest.approx(twin["w"].value, rel=1e-12)
+    resumed = uf.Trainer.from_config(uf.load(tmp_path / "run.ufz"), "reference")
+    assert resumed.fit(DATA, 3).step_losses == pytest.approx(alone.fit(DATA, 3).step_losses, rel=1e-12)
+
+
+def test_losing_all_workers_costs_the_steps_since_the_checkpoint(ray, tmp_path):
+    (graph, trainer), (twin, alone) = classifier(), classifier()
+    checkpoint = Checkpoint(tmp_path / "run.ufz", steps=5)
+    kill = At(7, lambda run: os.kill(*process_ids(ray, run), signal.SIGKILL))
+    with pytest.raises(uf.TrainingError, match="all workers were lost; the trainer is at step 5"):
+        trainer.fit(DATA, 3, workers=1, callbacks=[checkpoint, kill], **OPTIONS)
+    trainer.fit(DATA, 3, resume=checkpoint.path, **OPTIONS)
+    alone.fit(DATA, 3, **OPTIONS)
+    assert graph["w"].value == pytest.approx(twin["w"].value, rel=1e-12)
+
+
+def test_a_non_finite_loss_on_one_worker_stops_all():
+    (graph, trainer), (twin, alone) = classifier(), classifier()
+    with pytest.raises(uf.TrainingError, match=r"step 2 made no update.*the feed for 'x' holds NaN"):
+        trainer.fit([DATA, DATA | {"x": np.vstack([X[:-1], [np.nan] * 3])}], workers=2)
+    alone.step(DATA)
+    assert trainer.steps == 1
+    assert graph["w"].value == pytest.approx(twin["w"].value, rel=1e-12)
