@@ -38,7 +38,7 @@ def test_two_workers_match_one_though_they_are_killed(ray, tmp_path):
     callbacks = [
         At(1, lambda run: seen.update(process_ids(ray, run))),
         At(5, lambda run: os.kill(process_ids(ray, run)[0], signal.SIGKILL)),
-        At(10, lambda run: run._stepper._workers[1].__ray_call__.remote(die_in_the_next_update)),
+        At(10, lambda run: run._stepper._workers[0].__ray_call__.remote(die_in_the_next_update)),
         At(13, lambda run: seen.update(process_ids(ray, run))),
         Checkpoint(tmp_path / "run.ufz"),
     ]
@@ -62,10 +62,11 @@ def test_losing_all_workers_costs_the_steps_since_the_checkpoint(ray, tmp_path):
     assert graph["w"].value == pytest.approx(twin["w"].value, rel=1e-12)
 
 
-def test_a_non_finite_loss_on_one_worker_stops_all():
+def test_a_non_finite_loss_on_one_worker_stops_all(ray):
+    ray.shutdown()  # so that fit starts a Ray of its own
     (graph, trainer), (twin, alone) = classifier(), classifier()
     with pytest.raises(uf.TrainingError, match=r"step 2 made no update.*the feed for 'x' holds NaN"):
         trainer.fit([DATA, DATA | {"x": np.vstack([X[:-1], [np.nan] * 3])}], workers=2)
     alone.step(DATA)
-    assert trainer.steps == 1
+    assert (trainer.steps, ray.is_initialized()) == (1, False)
     assert graph["w"].value == pytest.approx(twin["w"].value, rel=1e-12)

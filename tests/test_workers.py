@@ -2,6 +2,7 @@ import importlib.util
 import os
 import pickle
 import shutil
+import site
 import subprocess
 import sys
 import tempfile
@@ -97,7 +98,8 @@ def test_on_a_local_ray():
     # Ray leaves files open, and warns of its own future.
     arguments = ["-q", "--tb=short", "-pno:cacheprovider", "-Wdefault", "-Werror::RuntimeWarning", "ray_scenarios.py"]
     with tempfile.TemporaryDirectory() as folder:  # short, as the paths of sockets are limited
-        settings = os.environ | {"RAY_TMPDIR": folder, "RAY_USAGE_STATS_ENABLED": "0"}
+        settings = os.environ | {"RAY_TMPDIR": folder, "RAY_ADDRESS": "local", "RAY_USAGE_STATS_ENABLED": "0"}
+        settings |= {"HOME": folder, "PYTHONUSERBASE": site.getuserbase()}  # Ray writes to the home folder
         settings["RAY_worker_niceness"] = "0"  # or they starve on a busy machine
         child = subprocess.run(
             [*isolated, code, *arguments, f"--basetemp={folder}/pytest"],

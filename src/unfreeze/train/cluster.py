@@ -84,6 +84,9 @@ class Team:
         try:
             return self._ray.get(references)
         except errors.RayError as error:
+            for other in references if isinstance(references, list) else ():
+                with suppress(errors.RayError):  # or Ray would log it as unhandled
+                    self._ray.get(other)
             cause: BaseException = error
             while isinstance(cause, errors.RayTaskError):
                 cause = cause.cause
