@@ -20,7 +20,7 @@ lint: $(VENV)/.lint
 
 benchmark: $(VENV)/.benchmark
 	$(BIN)/python -m pip uninstall --quiet --yes openvino-telemetry
-	$(BIN)/python benchmarks/run.py
+	set -e; for name in run startup peak scaling loading fitting; do $(BIN)/python benchmarks/$$name.py; done
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

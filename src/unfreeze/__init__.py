@@ -5,18 +5,9 @@ are the public interface. All else may change.
 """
 
 import importlib
-import sys
 from typing import TYPE_CHECKING
 
-from unfreeze import nd4j, ops
 from unfreeze._version import __version__
-from unfreeze.api import init
-from unfreeze.api.custom_ops import op
-from unfreeze.api.derivatives import hvp, jacobian, jvp
-from unfreeze.api.differentiation import grad
-from unfreeze.api.gradient_check import GradientMismatch, GradientReport, check_gradients
-from unfreeze.api.graph import Graph, load
-from unfreeze.api.patterns import Match
 from unfreeze.core.errors import (
     EngineError,
     FeedError,
@@ -32,30 +23,55 @@ from unfreeze.core.errors import (
     UnsupportedOpError,
     UntrainedParameterWarning,
 )
-from unfreeze.core.public_node import Node
-from unfreeze.core.variable import Variable
-from unfreeze.engine.profile import Profile, profile
-from unfreeze.engine.summary import PlanSummary
-from unfreeze.engine.threads import get_threads, set_threads
-from unfreeze.train import callbacks, losses, metrics, optim, schedules
-from unfreeze.train.evaluation import evaluate
-from unfreeze.train.fitting import History
-from unfreeze.train.trainer import Trainer
-
-# So that `from unfreeze.optim import AdamW` works as well as `unfreeze.optim.AdamW`.
-sys.modules[f"{__name__}.losses"], sys.modules[f"{__name__}.optim"] = losses, optim
-sys.modules[f"{__name__}.init"], sys.modules[f"{__name__}.schedules"] = init, schedules
-sys.modules[f"{__name__}.metrics"], sys.modules[f"{__name__}.callbacks"] = metrics, callbacks
-del sys
 
 if TYPE_CHECKING:
+    from unfreeze import callbacks, init, losses, metrics, nd4j, ops, optim, schedules
     from unfreeze import onnx as onnx
+    from unfreeze.api.custom_ops import op
+    from unfreeze.api.derivatives import hvp, jacobian, jvp
+    from unfreeze.api.differentiation import grad
+    from unfreeze.api.gradient_check import GradientMismatch, GradientReport, check_gradients
+    from unfreeze.api.graph import Graph, load
+    from unfreeze.api.patterns import Match
+    from unfreeze.core.public_node import Node
+    from unfreeze.core.variable import Variable
+    from unfreeze.engine.profile import Profile, profile
+    from unfreeze.engine.summary import PlanSummary
+    from unfreeze.engine.threads import get_threads, set_threads
+    from unfreeze.train.evaluation import evaluate
+    from unfreeze.train.fitting import History
+    from unfreeze.train.trainer import Trainer
 else:
+    # Each name loads on first use, so that importing the package costs next to nothing.
+    _MODULES = ("callbacks", "init", "losses", "metrics", "nd4j", "onnx", "ops", "optim", "schedules")
+    _HOMES = {
+        "api.custom_ops": ("op",),
+        "api.derivatives": ("hvp", "jacobian", "jvp"),
+        "api.differentiation": ("grad",),
+        "api.gradient_check": ("GradientMismatch", "GradientReport", "check_gradients"),
+        "api.graph": ("Graph", "load"),
+        "api.patterns": ("Match",),
+        "core.public_node": ("Node",),
+        "core.variable": ("Variable",),
+        "engine.profile": ("Profile", "profile"),
+        "engine.summary": ("PlanSummary",),
+        "engine.threads": ("get_threads", "set_threads"),
+        "train.evaluation": ("evaluate",),
+        "train.fitting": ("History",),
+        "train.trainer": ("Trainer",),
+    }
 
     def __getattr__(name: str) -> object:
-        if name == "onnx":  # on first use, as it imports the onnx package
-            return importlib.import_module(f"{__name__}.onnx")
+        if name in _MODULES:
+            return importlib.import_module(f"{__name__}.{name}")
+        for home, names in _HOMES.items():
+            if name in names:
+                globals()[name] = getattr(importlib.import_module(f"{__name__}.{home}"), name)
+                return globals()[name]
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+    def __dir__() -> list[str]:
+        return [*__all__, "onnx"]
 
 
 __all__ = [

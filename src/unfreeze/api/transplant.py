@@ -163,7 +163,9 @@ def _declarable(size: sizes.Size) -> sizes.Size:
 
 def _empty_like(source: GraphData) -> GraphData:
     target = GraphData()
-    target.origin = copy.deepcopy(source.origin)
+    # What an ONNX origin says about single nodes holds for the source's own nodes only.
+    target.origin = {name: copy.copy(origin) for name, origin in source.origin.items()}
+    target.origin.get("onnx", {}).update(nodes=[], constant_nodes={})
     if source.eager is not None:
         target.eager = EagerValues(target)
     return target

@@ -12,6 +12,7 @@ from unfreeze.core.dtypes import DType
 from unfreeze.core.variable import Variable
 from unfreeze.formats.onnx.import_rules import Source, as_dtype, rule
 from unfreeze.formats.onnx.tensors import bits_of, dtype_of
+from unfreeze.ops._quantization import differentiable
 
 
 @rule("Cast")
@@ -28,6 +29,8 @@ def _converted(node: Source, x: Variable, dtype: DType) -> Any:
     saturate, round_mode, kind = bool(node.get("saturate", 1)), node.get("round_mode", "up"), dtypes.kind(dtype)
     if x.dtype == dtype:
         return x
+    if kind == "f":  # the product of MatMulInteger or ConvInteger takes up its gradient again here
+        x = differentiable(x)
     if x.dtype == dtypes.STRING:
         x = ops.string_to_number(x, dtype if kind in "iu" and bits_of(dtype) >= 8 else "float64")
     if dtypes.is_float(x.dtype) and x.dtype.itemsize == 1:  # NumPy cannot convert between all of the narrow types

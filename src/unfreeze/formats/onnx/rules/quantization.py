@@ -12,7 +12,6 @@ from unfreeze.core import dtypes
 from unfreeze.core.dtypes import DType
 from unfreeze.core.variable import Variable, rank
 from unfreeze.formats.onnx.import_rules import Source, as_dtype, rule
-from unfreeze.formats.onnx.rules import casts
 from unfreeze.formats.onnx.rules._reading import MICROSOFT, convolving, filled
 from unfreeze.formats.onnx.tensors import dtype_of
 from unfreeze.ops._packed_blocks import FORMATS, decode_blocks
@@ -60,12 +59,6 @@ def _dequantize_packed(node: Source, data: Variable) -> Any:
 @rule("DynamicQuantizeLinear")
 def _dynamic_quantize(node: Source, x: Variable) -> Any:
     return dynamic_quantize(x)[:3]
-
-
-@rule("Cast")
-def _cast(node: Source, x: Variable) -> Any:
-    """A Cast to floats is where the product of MatMulInteger or ConvInteger takes up its gradient again."""
-    return casts._cast(node, differentiable(x) if dtypes.is_float(dtype_of(node.require("to"))) else x)
 
 
 def _exact_dtype(terms: Any) -> DType:
