@@ -96,10 +96,7 @@ def test_values_agree_with_onnxruntime(text, feeds, engine, tmp_path):
 
 @engines
 @pytest.mark.parametrize(("text", "feeds"), MODELS.values(), ids=MODELS)
-def test_gradients_predict_onnxruntime(text, feeds, engine, tmp_path, request):
-    if text in (RANKS, FED_AXES):
-        reason = "the gradient of a product needs ranks, which only the data tells here"
-        request.applymarker(pytest.mark.xfail(reason=reason, raises=uf.GradientError, strict=True))
+def test_gradients_predict_onnxruntime(text, feeds, engine, tmp_path):
     graph, wanted = uf.load(path := write_onnx(tmp_path / "a.onnx", text)), run_in_onnxruntime(path, feeds)
     cotangents, direction = [normal(*y.shape, seed=1) for y in wanted], normal(*feeds["x"].shape, seed=2)
     ends = [run_in_onnxruntime(path, feeds | {"x": feeds["x"] + step * direction}) for step in (2e-3, -2e-3)]
@@ -188,3 +185,19 @@ def test_a_function_that_calls_itself_is_refused(tmp_path):
         <domain: "local", opset_import: ["local" : 1]> Again (a) => (b) {{ b = local.Again(a) }}"""
     with pytest.raises(uf.ModelFileError, match="call themselves"):
         uf.load(write_onnx(tmp_path / "a.onnx", text))
+
+
+def test_statistics_inside_a_branch_are_not_weights(tmp_path):
+    text = """g (bool c, float[n, 2] x) => (float[n, 2] y) { y = If(c) <
+        then_branch = t () => (r) { r = BatchNormalization(x, scale, bias, mean, variance) },
+        else_branch = e () => (r) { r = Neg(x) }> }"""
+    stored = {name: np.float32([2, 3]) for name in ("scale", "bias", "mean", "variance")}
+    graph = uf.load(write_onnx(tmp_path / "a.onnx", text, **stored))
+    assert [weight.name for weight in graph.unfreeze()] == ["scale", "bias"]
+
+
+def test_a_shape_that_chose_a_branch_cannot_change_silently(tmp_path):
+    text = """g (float[1] x) => (float[n] y) { s = Size(x)  one = Constant<value_int = 1>()  c = Equal(s, one)
+        y = If(c) <then_branch = t () => (r) { r = Tanh(x) }, else_branch = e () => (r) { r = Neg(x) }> }"""
+    with pytest.raises(uf.GraphError, match="decided a node"):
+        uf.load(write_onnx(tmp_path / "a.onnx", text)).set_shape("x", ("n",))

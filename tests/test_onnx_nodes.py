@@ -27,8 +27,6 @@ KNOWN_FAILURES = {
         for axis in (-1, 0, 1)
         for version in ("", "_ver18")
     },
-    "test_affine_grid_2d_expanded": "sizes of unknown rank cannot be joined into a vector",
-    "test_affine_grid_2d_align_corners_expanded": "sizes of unknown rank cannot be joined into a vector",
 }
 
 

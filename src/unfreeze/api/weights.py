@@ -9,6 +9,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from unfreeze.core import dtypes
+from unfreeze.core.body import Body
 from unfreeze.core.errors import GraphError
 from unfreeze.core.graph import GraphData
 from unfreeze.core.schema import Role
@@ -34,8 +35,21 @@ class WeightFinder:
         self._readers: defaultdict[Variable, list[tuple[Node, Role]]] = defaultdict(list)
         self._reads_data: set[Node] = set()
         """The nodes that depend on the values of the inputs, and not just on their shapes."""
-        for node in graph.nodes:
-            for role, operand in node.op.schema.paired(node.operands):
+        self._outer: dict[Variable, Variable] = {}
+        self._index(graph.nodes)
+
+    def _index(self, nodes: Sequence[Node]) -> None:
+        for node in nodes:
+            paired = [(role, self._outer.get(item, item)) for role, item in node.op.schema.paired(node.operands)]
+            bodies = [item.program for item in node.attributes.values() if isinstance(item, Body)]
+            if bodies and (captured := node.attributes.get("captured")):  # what a body does with them counts
+                self._reads_data.add(node)
+                for body in bodies:
+                    for (_, outer), inner in zip(paired[-captured:], body.inputs[-captured:], strict=True):
+                        self._outer[inner] = outer
+                    self._index(body.nodes)
+                paired = paired[:-captured]
+            for role, operand in paired:
                 if role.use == "data":
                     self._readers[operand].append((node, role))
                     if operand.kind == "placeholder" or operand._node in self._reads_data:

@@ -18,7 +18,7 @@ from unfreeze.core.graph import GraphData
 from unfreeze.core.op import Composite
 from unfreeze.core.schema import Anything, Tensor
 from unfreeze.core.types import TensorType
-from unfreeze.core.variable import Attributes, Node, Operands, Variable
+from unfreeze.core.variable import Attributes, Node, Operands, Variable, flatten, map_operands
 from unfreeze.ops._flow_nodes import call_node, cond_node, scan_node, scan_parts, while_loop_node
 from unfreeze.ops._lists import add_values, zeros_for
 
@@ -67,6 +67,16 @@ def _places(flags: Sequence[object], start: int = 0) -> list[int]:
 def _spread(count: int, places: Sequence[int], gradients: Sequence[Variable]) -> list[Variable | None]:
     by_place = dict(zip(places, gradients, strict=True))
     return [by_place.get(place) for place in range(count)]
+
+
+def pull_back_when_run(node: Node, cotangents: list[Variable | None], needed: Sequence[bool]) -> list[Variable | None]:
+    """For a node whose gradient needs a rank that only the data tells, such as that of a branch's result."""
+    graph = GraphData()
+    operands = map_operands(lambda item: graph.add_placeholder(graph.fresh_name("operand"), item._type), node.operands)
+    body = Body(flatten(operands), graph.apply(node.op, operands, node.attributes))
+    of, wrt = _places(cotangents), _places(needed)
+    values = [*node.inputs, *(cotangents[place] for place in of)]
+    return _spread(len(node.inputs), wrt, pull_back_node(values, body=body, of=of, wrt=wrt))
 
 
 def _cond_pullback(node: Node, cotangents: list[Variable | None], needed: Sequence[bool]) -> list[Variable | None]:

@@ -12,7 +12,7 @@ from unfreeze.core.errors import GradientError
 from unfreeze.core.op import Composite, Op, no_gradient
 from unfreeze.core.schema import Role
 from unfreeze.core.variable import Node, Variable, map_operands
-from unfreeze.core.walk import nodes_between
+from unfreeze.core.walk import leaves, nodes_between
 from unfreeze.ops._lists import add_values, zeros_for
 from unfreeze.ops._shapes import check_shape
 
@@ -82,10 +82,15 @@ def _pull_back(
         else:
             parts = (node.op.gradient is not None and _by_rule(node, totals)) or _through_body(node, totals, needed)
     except UndecidedError:
-        raise GradientError(
-            f"the gradient of {node} depends on a rank that is not known yet; "
-            "declare it with set_shape, or use graph.gradients"
-        ) from None
+        from unfreeze.autodiff.control_flow import pull_back_when_run
+
+        sources = leaves(nodes_between((), node.outputs), node.outputs)
+        if any(item._type.sizes is None and not item._type.containers for item in sources):
+            raise GradientError(
+                f"the gradient of {node} depends on a rank that is not known yet; "
+                "declare it with set_shape, or use graph.gradients"
+            ) from None
+        parts = pull_back_when_run(node, [totals.get(output) for output in node.outputs], needed)
     return [
         (operand, ops.sum_like(part, operand) if node.op.broadcasts else part)
         for operand, part, is_needed in zip(node.inputs, parts, needed, strict=True)

@@ -129,6 +129,7 @@ def _size_vector(data: Any, trace: Trace) -> Variable:
         if item.dtype.kind not in "iu":
             raise ValueError(f"expected integers, got {item!r}")
         item = item if item.dtype == dtypes.INT64 else OPS["cast"](item, dtypes.INT64)
+        item = OPS["reshape"](item, (-1,)) if item.shape is None else item
         parts.append(OPS["expand_dims"](item, 0) if item.shape == () else item)
     vector: Variable = parts[0] if len(parts) == 1 else OPS["concatenate"](parts)
     return trace.lift(vector)

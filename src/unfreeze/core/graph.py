@@ -307,6 +307,9 @@ class GraphData(Trace):
                 changed.update(
                     (item, new) for item, new in zip(node.outputs, inferred, strict=True) if new != item._type
                 )
+        for item, new in changed.items():
+            if item in self.baked and item._type.contents not in (None, new.contents):
+                raise GraphError(f"expected {item.name!r} to keep its value, which decided a node on loading")
         for item, new in changed.items() if self.relies_on_ranks else ():
             if item._type.sizes is not None and (new.sizes is None or new.ndim != item._type.ndim):
                 raise GraphError(
