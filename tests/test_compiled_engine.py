@@ -111,6 +111,14 @@ def test_products_across_block_boundaries(dtype):
 
 
 @pytest.mark.usefixtures("any_width")
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_blocks_whose_width_is_no_power_of_two(dtype):
+    columns = 7 * 3 * target.host().vector_bytes // np.dtype(dtype).itemsize
+    x, w = normal(40, 300, dtype=dtype), normal(300, columns, dtype=dtype)
+    assert_matches(run(lambda x: x @ w + 1, x), x @ w + 1)
+
+
+@pytest.mark.usefixtures("any_width")
 def test_models_at_every_vector_width(tmp_path):
     for write, feeds in [(transformer, tokens(3, 37)), (residual_network, {"image": normal(2, 3, 19, 23)})]:
         graph = uf.load(write(tmp_path / "a.onnx"))

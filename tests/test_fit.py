@@ -8,10 +8,10 @@ from pathlib import Path
 import numpy as np
 import pytest
 from helpers import ENGINES, normal
-from unfreeze.callbacks import Callback, Checkpoint, CSVLog, EarlyStopping, TensorBoard
 
 import unfreeze as uf
 from unfreeze import ops
+from unfreeze.callbacks import Callback, Checkpoint, CSVLog, EarlyStopping, TensorBoard
 from unfreeze.train import events
 
 X = normal(22, 3, dtype=float)

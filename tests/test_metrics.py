@@ -4,9 +4,9 @@ from scipy.special import expit, softmax
 from scipy.stats import pearsonr
 from sklearn import metrics as judge
 from sklearn.calibration import calibration_curve
-from unfreeze.metrics import ROC, Binary, Calibration, Classification, Mean, Regression
 
 import unfreeze as uf
+from unfreeze.metrics import ROC, Binary, Calibration, Classification, Mean, Regression
 
 RANDOM = np.random.default_rng(0)
 LABELS = RANDOM.integers(0, 4, 200)

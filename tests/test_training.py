@@ -129,3 +129,27 @@ def test_a_file_is_fine_tuned_alike_by_both_engines_and_saved(tmp_path):
     assert trainer.explain(feeds).fallbacks == ()
     graph.save(tmp_path / "tuned.onnx", logits)
     assert run_in_onnxruntime(tmp_path / "tuned.onnx", feeds)[0].argmax(1).tolist() == feeds["labels"].tolist()
+
+
+@pytest.mark.parametrize("write", [transformer, residual_network])
+def test_recomputing_changes_no_step(write, tmp_path):
+    feeds, losses = tokens(3, 9) if write is transformer else {"image": normal(2, 3, 12, 12)}, []
+    for recompute in (False, True):
+        graph = uf.load(write(tmp_path / "a.onnx"))
+        graph.unfreeze()
+        trainer = uf.Trainer(ops.mean(ops.tanh(graph.outputs[0] - 1)), uf.optim.SGD(lr=0.05), recompute=recompute)
+        losses.append(trainer.fit([feeds], epochs=4).step_losses)
+    assert losses[1] == pytest.approx(losses[0], rel=1e-5)
+    assert losses[0][-1] < losses[0][0]
+
+
+def test_recomputing_keeps_fewer_activations():
+    graph = uf.Graph()
+    y = graph.placeholder("x", "float32", (None, 16))
+    for layer in range(36):
+        y = ops.tanh(y @ graph.parameter(f"w{layer}", normal(16, 16, seed=layer)))
+    kept, recomputed = (
+        uf.Trainer(ops.mean(y), uf.optim.SGD(), recompute=flag).explain({"x": normal(4096, 16)}).arena_bytes
+        for flag in (False, True)
+    )
+    assert recomputed < 0.6 * kept

@@ -11,10 +11,10 @@ from pathlib import Path
 import numpy as np
 import pytest
 from helpers import ENGINES, normal
-from unfreeze.losses import cross_entropy
 
 import unfreeze as uf
 from unfreeze import ops
+from unfreeze.losses import cross_entropy
 from unfreeze.train.replica import Replica, Task
 
 DATA = {"x": normal(7, 30, dtype=float), "labels": np.array([0, 0, 1, 2, 0, 3, 1]), "weights": np.arange(7.0)}

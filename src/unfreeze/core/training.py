@@ -38,6 +38,7 @@ class TrainingConfig:
     """Each parameter's slots, which its optimiser names. They have its shape and dtype. Empty means a fresh start."""
     mappings: dict[str, list[str]] = field(default_factory=dict)
     """The names of the placeholders that take "features", "labels", "feature_masks" and "label_masks"."""
+    recompute: bool = False
 
     def within(self, variables: Container[Variable]) -> TrainingConfig | None:
         """What applies to a part of the graph, which is nothing without the losses or any trained parameter."""

@@ -11,6 +11,7 @@ import numpy as np
 
 from unfreeze import ops
 from unfreeze.api.execution import Prepared, cut_out
+from unfreeze.autodiff.recompute import backpropagate_recomputing
 from unfreeze.autodiff.reverse import backpropagate
 from unfreeze.core import dtypes
 from unfreeze.core.dtypes import Array
@@ -57,7 +58,8 @@ def prepare_step(
     loss = _total([item if item.shape == () else ops.sum(item) for item in losses])
     loss = split.share(loss, [twins[item] for item in parameters if item in twins]) if split else loss
     seed = -ops.ones_like(loss) if config.maximize else ops.ones_like(loss)
-    found = backpropagate([(loss, seed)], [twins[item] for item in parameters if item in twins and item not in feeds])
+    differentiate = backpropagate_recomputing if config.recompute else backpropagate
+    found = differentiate([(loss, seed)], [twins[item] for item in parameters if item in twins and item not in feeds])
     if cut_off := [item.name for item in parameters if twins.get(item) not in found]:
         raise TrainingError(
             f"the feeds cut the loss off from the parameters {cut_off}; freeze those, or do not feed past them"

@@ -50,7 +50,8 @@ class Trainer:
 
     Those that get no gradient cause an `UntrainedParameterWarning`, are listed in `untrained`, and stay as they are.
     `groups` maps patterns to another optimiser, or to the settings that differ. An update is made from the mean
-    gradient of `accumulate` batches, clipped by value and then by the norm over all parameters.
+    gradient of `accumulate` batches, clipped by value and then by the norm over all parameters. With `recompute`, most
+    activations are computed again in the backward pass instead of being kept.
     """
 
     def __init__(
@@ -64,6 +65,7 @@ class Trainer:
         clip_norm: float | None = None,
         accumulate: int = 1,
         maximize: bool = False,
+        recompute: bool = False,
     ) -> None:
         if not (isinstance(loss, Variable) and dtypes.is_float(loss.dtype) and loss.shape in ((), None)):
             raise TrainingError(f"expected the loss to be a float variable of shape (), got {loss!r}")
@@ -78,6 +80,7 @@ class Trainer:
             clip_value=clip_value,
             clip_norm=clip_norm,
             accumulate=accumulate,
+            recompute=recompute,
             mappings=without_progress(graph.training.mappings) if graph.training else {},
         )
         self._start(graph, config, engine, scalar_only=True)
