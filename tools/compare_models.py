@@ -1,6 +1,6 @@
 """Runs real ONNX models on the compiled engine, and prints a table of how they agree with ONNX Runtime and PyTorch.
 
-Needs the extra `models`, and downloads about 1 GB. Exits with 1 if a model fails.
+Needs the extra `benchmark` and `timm`, and downloads about 1 GB. Exits with 1 if a model fails.
 """
 
 import argparse
@@ -89,7 +89,10 @@ def paired_weight_gradients(weights, gradients, recorded):
     want, got = defaultdict(int), defaultdict(int)
     for name, value in recorded["weight"].items():
         want[fingerprint(value)] += np.squeeze(recorded["weight_gradient"][name])
+    named = {fingerprint(weight.value) for weight in weights if weight.name in recorded["weight"]}
     for weight in weights:
+        if weight.name not in recorded["weight"] and fingerprint(weight.value) in named:
+            continue  # a folded piece of one weight can equal another, as DINOv2's first position does its class token
         for orient in (np.asarray, np.transpose):
             if (key := fingerprint(orient(weight.value))) in want:
                 got[key] += np.squeeze(orient(gradients[weight.name]))

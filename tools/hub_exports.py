@@ -106,12 +106,16 @@ def whisper(repository):
     encoder = model.model.encoder
     encoder.embed_positions = torch.nn.Embedding.from_pretrained(encoder.embed_positions.weight[:positions].clone())
     model.config.max_source_positions = positions
-    return Case(
-        model,
-        lambda model, mel, ids: (model(input_features=mel, decoder_input_ids=ids, use_cache=False).logits,),
-        lambda batch, length: {"mel": torch.randn(batch, 80, 2 * positions) / 2, "ids": tokens(batch, length)},
-        {"mel": {0: "batch"}, "ids": {0: "batch", 1: "length"}},
-    )
+
+    def call(model, mel, ids, mask):
+        return (model(input_features=mel, decoder_input_ids=ids, decoder_attention_mask=mask, use_cache=False).logits,)
+
+    def inputs(batch, length):
+        mel = torch.randn(batch, 80, 2 * positions) / 2
+        return {"mel": mel, "ids": tokens(batch, length), "mask": mask(batch, length)}
+
+    text = {0: "batch", 1: "length"}
+    return Case(model, call, inputs, {"mel": {0: "batch"}, "ids": text, "mask": text})
 
 
 CASES = {
