@@ -52,7 +52,7 @@ def test_two_workers_match_one_though_they_are_killed(ray, tmp_path):
 
 
 def test_losing_all_workers_costs_the_steps_since_the_checkpoint(ray, tmp_path):
-    (graph, trainer), (twin, alone) = classifier(), classifier()
+    (graph, trainer), (twin, alone) = classifier(dropout=0.3), classifier(dropout=0.3)
     checkpoint = Checkpoint(tmp_path / "run.ufz", steps=5)
     kill = At(7, lambda run: os.kill(*process_ids(ray, run), signal.SIGKILL))
     with pytest.raises(uf.TrainingError, match="all workers were lost; the trainer is at step 5"):

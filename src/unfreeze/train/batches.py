@@ -34,8 +34,9 @@ def as_array(value: Any, transposed: bool = False) -> Array:
         value = value.detach().cpu()
         value = (value.float() if "bfloat16" in str(value.dtype) else value).numpy()
     elif transposed and isinstance(value, list) and value and not isinstance(value[0], str | bytes):
-        return np.stack([as_array(item, transposed) for item in value], axis=1)
-    return np.asanyarray(value)
+        value = np.stack([as_array(item, transposed) for item in value], axis=1)
+    array: Array = np.asanyarray(value)
+    return array
 
 
 def examples_in(batch: Batch) -> int:

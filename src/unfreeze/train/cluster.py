@@ -184,8 +184,9 @@ class Team:
         slices = [worker.learn.options(num_returns=size).remote(*counts) for worker in workers]
         columns = zip(*slices, strict=True) if size > 1 else [slices]
         sums = [worker.add.remote(*column) for worker, column in zip(workers, columns, strict=True)]
-        self._latest = self._get([worker.update.remote(*sums) for worker in workers])[0]
-        return self._latest
+        outcome: Outcome = self._get([worker.update.remote(*sums) for worker in workers])[0]
+        self._latest = outcome
+        return outcome
 
     def _check_independence(self, feeds: dict[str, Array]) -> None:
         """Tries on two examples whether the loss can be split, unless random numbers hide the answer."""

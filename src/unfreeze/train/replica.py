@@ -123,7 +123,7 @@ class Replica:
         if portion:
             results = phases.learn(self._given, self._engine)
             first = len(results) - len(phases.statistics)
-            results[first:] = [portion * array.astype(dtype) for array in results[first:]]
+            results[first:] = [np.multiply(array.astype(dtype), portion) for array in results[first:]]
             flat = np.concatenate([np.ravel(array).astype(dtype, copy=False) for array in results])
         else:
             flat = np.zeros(sum(math.prod(shape) for shape, _ in phases.layout), dtype)

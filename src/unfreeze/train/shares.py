@@ -48,7 +48,8 @@ class Shares:
 
     def _share(self, variable: Variable) -> Variable:
         if self._is_factor(variable):
-            return self._whole(variable) * ops.cast(self.portion, variable.dtype)
+            part: Variable = self._whole(variable) * ops.cast(self.portion, variable.dtype)
+            return part
         node = variable._node
         assert node is not None
         if self._adds_examples(node):
