@@ -39,6 +39,8 @@ class TrainingConfig:
     mappings: dict[str, list[str]] = field(default_factory=dict)
     """The names of the placeholders that take "features", "labels", "feature_masks" and "label_masks"."""
     recompute: bool = False
+    progress: str = ""
+    """How far the latest call of `fit` has come, as JSON. Empty before any."""
 
     def within(self, variables: Container[Variable]) -> TrainingConfig | None:
         """What applies to a part of the graph, which is nothing without the losses or any trained parameter."""

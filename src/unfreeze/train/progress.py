@@ -15,8 +15,6 @@ from unfreeze.core.errors import TrainingError
 from unfreeze.core.graph import GraphData
 from unfreeze.core.training import TrainingConfig
 
-_KEY = "fit"
-
 
 @dataclass
 class Progress:
@@ -32,18 +30,14 @@ class Progress:
     callbacks: dict[str, dict[str, Any]] = field(default_factory=dict)
 
     def store(self, config: TrainingConfig) -> None:
-        config.mappings = config.mappings | {_KEY: [json.dumps(vars(self))]}
+        config.progress = json.dumps(vars(self))
 
     @classmethod
     def stored_in(cls, config: TrainingConfig) -> Progress | None:
         try:
-            return cls(**json.loads(config.mappings[_KEY][0])) if _KEY in config.mappings else None
-        except (TypeError, ValueError, IndexError) as error:
+            return cls(**json.loads(config.progress)) if config.progress else None
+        except (TypeError, ValueError) as error:
             raise TrainingError(f"the training config's record of progress is damaged: {error}") from None
-
-
-def without_progress(mappings: dict[str, list[str]]) -> dict[str, list[str]]:
-    return {key: names for key, names in mappings.items() if key != _KEY}
 
 
 def changing_arrays(graph: GraphData, config: TrainingConfig) -> dict[tuple[str, str], Array]:
@@ -58,15 +52,15 @@ class Counters:
     epochs: int
     pending: int
     runs: int
-    mappings: dict[str, list[str]]
+    progress: str
 
     @classmethod
     def of(cls, graph: GraphData, config: TrainingConfig) -> Counters:
-        return cls(config.steps, config.epochs, config.pending, pickling.position(graph.runs), config.mappings)
+        return cls(config.steps, config.epochs, config.pending, pickling.position(graph.runs), config.progress)
 
     def put(self, graph: GraphData, config: TrainingConfig) -> None:
         config.steps, config.epochs, config.pending = self.steps, self.epochs, self.pending
-        graph.runs, config.mappings = itertools.count(self.runs), self.mappings
+        graph.runs, config.progress = itertools.count(self.runs), self.progress
 
 
 def restore(graph: GraphData, config: TrainingConfig, saved: GraphData, source: str) -> None:

@@ -32,7 +32,6 @@ from unfreeze.train.fitting import History, Run
 from unfreeze.train.interrupts import uninterrupted
 from unfreeze.train.metrics import Metric
 from unfreeze.train.optim import Optimizer
-from unfreeze.train.progress import without_progress
 from unfreeze.train.step import Split, prepare_step, step_numbers
 
 _NAMES_SHOWN = 8
@@ -81,7 +80,7 @@ class Trainer:
             clip_norm=clip_norm,
             accumulate=accumulate,
             recompute=recompute,
-            mappings=without_progress(graph.training.mappings) if graph.training else {},
+            mappings=dict(graph.training.mappings) if graph.training else {},
         )
         self._start(graph, config, engine, scalar_only=True)
 

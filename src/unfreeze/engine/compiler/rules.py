@@ -141,11 +141,10 @@ def _broadcast_to(site: Site, x: Value, shape: Value) -> Value:
 
 @rule("barrier")
 def _barrier(site: Site, x: Value) -> Value:
-    if (source := x.source("transpose")) and x.view:
-        return values.transpose(_barrier(site, source), x.view[1])
-    result = values.copy(x)
+    source = x.source("transpose")
+    result = values.copy(source or x)
     result.starts_group = True
-    return result
+    return values.transpose(result, x.view[1]) if source and x.view else result
 
 
 @rule("iota")

@@ -30,8 +30,6 @@ RENAMES = {
     "Tanh": "tanh",
     "Where": "where",
 }
-REDUCTIONS = {"ReduceSum": "sum", "ReduceMean": "mean", "ReduceMax": "max", "ReduceMin": "min"}
-PADDINGS = {"SAME_UPPER": "same", "SAME_LOWER": "same_lower"}
 
 
 def takes_axes_as_input(op_type: str, opset: int) -> bool:

@@ -10,6 +10,7 @@ from unfreeze.core.dtypes import DType
 from unfreeze.core.variable import Variable
 from unfreeze.formats.constants import NotConstantError, constant_list
 from unfreeze.formats.onnx.import_rules import Source, as_dtype
+from unfreeze.formats.onnx.rules._operands import choice
 
 T = TypeVar("T")
 MICROSOFT = "com.microsoft"
@@ -17,10 +18,7 @@ MICROSOFT = "com.microsoft"
 
 def one_of(node: Source, name: str, meanings: Mapping[Any, T]) -> T:
     """What the value of an attribute stands for. The first entry is the default."""
-    value = node.get(name, next(iter(meanings)))
-    if value not in meanings:
-        raise ValueError(f"expected {name} to be one of {list(meanings)}, got {value!r}")
-    return meanings[value]
+    return choice(node, name, next(iter(meanings)), meanings)
 
 
 def known_list(operand: Variable) -> Any:

@@ -27,7 +27,7 @@ def _split(node: Source, x: Variable) -> Any:
 
 @rule("RegexFullMatch")
 def _match(node: Source, x: Variable) -> Any:
-    return ops.regex_full_match(x, node.require("pattern"))
+    return ops.regex_full_match(x, "(?a)" + node.require("pattern"))  # ONNX's \w, \d and \s are ASCII only
 
 
 @rule("StringNormalizer")
