@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
@@ -13,4 +14,8 @@ USER_OPS: dict[str, Op] = {}
 
 
 def built_in(name: str) -> Op:
+    """A graph may be unpickled in a process that has not loaded the modules which define its ops."""
+    for module in ("unfreeze.ops", "unfreeze.formats.deferred"):
+        if name not in OPS:
+            importlib.import_module(module)
     return OPS[name]

@@ -44,9 +44,12 @@ def _converted(node: Source, x: Variable, dtype: DType) -> Any:
         if dtype.name.endswith("fnuz") and node.opset < 24:
             x = ops.where(ops.isinf(x), np.nan, x)
         return ops.narrow_cast(x, dtype, saturate, round_mode)
-    if bits_of(dtype) < 8 and dtypes.is_float(x.dtype):  # out of range is undefined, and the onnx package gives 0
+    if bits_of(dtype) < 8 and dtypes.is_float(x.dtype):
+        # Out of range is undefined. The onnx package leaves it to ml_dtypes, which wraps or gives 0, by its version.
         low, high = dtypes.integer_limits(dtype)
-        x = ops.where((x > low - 1) & (x < high + 1), x, 0)
+        with np.errstate(invalid="ignore"):
+            wraps = np.float32([high + 2]).astype(dtype)[0] != 0
+        x = ops.cast(x, "int32") if wraps else ops.where((x > low - 1) & (x < high + 1), x, 0)
     return as_dtype(x, dtype)
 
 
