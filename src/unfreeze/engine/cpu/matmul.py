@@ -34,6 +34,7 @@ _PANEL_BLOCK_BYTES = 192 * 1024
 _ROW_BLOCK = 144
 _TASKS_PER_THREAD = 4
 _CACHE_LINE = 64
+_ROWS_AHEAD = 16
 
 
 def _even_block(total: Size, limit: Size) -> Size:
@@ -112,6 +113,11 @@ class _Nest:
             lambda column: plan.right(self.read, self.at, self.k, column), panel, lane, plan.columns
         )
         body: list[Statement] = [Loop(lane, [Store(packed, offset + lane.size(), element)], lanes=self.lanes)]
+        for load in loops.walk(element):  # rows this far apart are beyond the processor's own prefetcher
+            if not isinstance(load, Load) or sizes.coefficient_of(load.offset, lane) != 1:
+                continue
+            if (step := sizes.coefficient_of(load.offset, self.depth)) is not None:
+                body.insert(0, Prefetch(load.buffer, load.offset - lane.size() + _ROWS_AHEAD * step))
         nested = [(self.tap, self.taps), (self.depth, self.depths)]
         nested.insert(0 if reads_along(element, self.depth) else 2, (self.panel, self.panels))
         for counter, span in reversed(nested):

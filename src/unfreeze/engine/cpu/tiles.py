@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
@@ -42,25 +43,28 @@ def _row_start(emitter: Emitter, tile: Tile, row: object) -> tuple[Register, Reg
 
 
 def emit_tile(emitter: Emitter, tile: Tile) -> None:
-    """The last tile of a matrix has a lower variant, with just enough sums to hide the latency of a multiply-add."""
-    lanes = emitter.native_lanes * 4 // tile.panel.dtype.itemsize
-    height = -(-_SUMS_IN_FLIGHT * lanes // tile.width)
-    if tile.wanted_rows is None or height >= len(tile.rows):
+    """The last tile of a matrix has lower variants: one that just hides the latency of a multiply-add, and one row."""
+    if tile.wanted_rows is None:
         _emit(emitter, tile)
         return
-    for test, variant in (("icmp sgt", tile), ("icmp sle", replace(tile, rows=tile.rows[:height]))):
-        with (
-            emitter.code.when(emitter.code.binary(test, emitter.index(tile.wanted_rows), integer(height))),
-            emitter.scope(),
-        ):
-            _emit(emitter, variant)
+    code, lanes = emitter.code, emitter.native_lanes * 4 // tile.panel.dtype.itemsize
+    heights = sorted({1, min(-(-_SUMS_IN_FLIGHT * lanes // tile.width), len(tile.rows)), len(tile.rows)})
+    wanted = code.intrinsic("smin", emitter.index(tile.wanted_rows), integer(len(tile.rows)))
+    for lower, height in itertools.pairwise([0, *heights]):
+        fits = code.binary("icmp ult", code.binary("sub", wanted, integer(lower + 1)), integer(height - lower))
+        with code.when(fits), emitter.scope():
+            _emit(emitter, replace(tile, rows=tile.rows[:height]))
 
 
 def _emit(emitter: Emitter, tile: Tile) -> None:
     code, scalar = emitter.code, scalar_type(tile.panel.dtype)
     lanes = emitter.native_lanes * 4 // tile.panel.dtype.itemsize
     columns = range(0, tile.width, lanes)
-    sums = [[code.variable(constant(scalar, 0, lanes)) for _ in columns] for _ in tile.rows]
+    # A single row has too few sums to keep the processor busy, so each step of the unrolled loop gets its own.
+    ways = _UNROLL if len(tile.rows) == 1 else 1
+    sums, *spare = (
+        [[code.variable(constant(scalar, 0, lanes)) for _ in columns] for _ in tile.rows] for _ in range(ways)
+    )
 
     def at(start: Register, step: Register, position: Register, ahead: int = 0, extra: int = 0) -> Register:
         moving = code.address(scalar, start, code.binary("mul nsw", position, step))
@@ -75,7 +79,7 @@ def _emit(emitter: Emitter, tile: Tile) -> None:
 
         def multiply(position: Register, ahead: int) -> None:
             vectors = [code.load(scalar, lanes, at(panel, panel_step, position, ahead, column)) for column in columns]
-            for (start, step), cells in zip(rows, sums, strict=True):
+            for (start, step), cells in zip(rows, [sums, *spare][ahead % ways], strict=True):
                 factor = code.splat(code.load(scalar, 1, at(start, step, position, ahead)), lanes)
                 for vector, cell in zip(vectors, cells, strict=True):
                     code.store(code.intrinsic("fmuladd", factor, vector, code.load(scalar, lanes, cell)), cell)
@@ -98,6 +102,9 @@ def _emit(emitter: Emitter, tile: Tile) -> None:
         with code.loop(unrolled, length) as position:
             multiply(position, 0)
 
+    for (cells,) in spare:
+        for total, part in zip(sums[0], cells, strict=True):
+            code.store(code.binary("fadd", code.load(scalar, lanes, total), code.load(scalar, lanes, part)), total)
     corner = emitter.address(tile.target.buffer, emitter.index(tile.target.offset))
     places = [
         (cell, code.address(scalar, corner, emitter.index(row * tile.target_stride + column)))
