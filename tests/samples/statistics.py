@@ -35,6 +35,7 @@ sample(linear_recurrence, f32([0, 1, 5, 23]), f32([9, 3, 4, 9]), f32([1, 2, 3, 9
 sample(ops.logsumexp, scipy.special.logsumexp, floats(3, 9), axis=1)
 sample(ops.logsumexp, f32([1e3, -np.inf, np.inf]), f32([[1e3, 0], [-np.inf] * 2, [np.inf, 0]]), axis=1, smooth=False)
 sample(ops.var, np.var, floats(3, 4, 2), axis=(0, 2), ddof=1)
+sample(ops.std, f32(np.sqrt(13)), f32(range(12)).reshape(3, 4), ddof=1)
 sample(ops.std, np.std, floats(3, 9), axis=1, keepdims=True)
 sample(ops.std, np.float16(500), np.float16([-500, 500]), smooth=False)
 sample(ops.moments, lambda x, axis: (x.mean(axis), x.var(axis)), floats(5, 3), axis=0)
