@@ -48,7 +48,7 @@ def _converted(node: Source, x: Variable, dtype: DType) -> Any:
         # Out of range is undefined. The onnx package leaves it to ml_dtypes, which wraps or gives 0, by its version.
         low, high = dtypes.integer_limits(dtype)
         with np.errstate(invalid="ignore"):
-            wraps = np.float32([high + 2]).astype(dtype)[0] != 0
+            wraps = np.array(high + 2, np.float32).astype(dtype) != 0
         x = ops.cast(x, "int32") if wraps else ops.where((x > low - 1) & (x < high + 1), x, 0)
     return as_dtype(x, dtype)
 
