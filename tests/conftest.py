@@ -1,5 +1,8 @@
 import os
+import sys
 import tempfile
+
+import pytest
 
 # Two threads, so that the pool is at work on any machine; and a cache of the tests' own, shared by their processes.
 os.environ.setdefault("UNFREEZE_THREADS", "2")
@@ -12,3 +15,12 @@ if "UNFREEZE_CACHE_DIR" not in os.environ:
 def pytest_unconfigure():
     if "_cache" in globals():
         _cache.cleanup()
+
+
+@pytest.fixture(autouse=True)
+def data_that_does_not_depend_on_the_order_of_tests():
+    import numpy as np  # only now, as its threads are set above
+
+    for name in ("onnx_layers", "samples"):
+        if name in sys.modules:
+            sys.modules[name]._random = np.random.default_rng(0)

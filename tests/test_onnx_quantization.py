@@ -23,7 +23,7 @@ def test_long_integer_products_are_exact():
 
 
 def test_quantized_layers():
-    x, ends = (levels(u8, 2, 4, 5, 5), f32(0.02), u8(120)), (f32(0.11), u8(100))
+    x, ends = (levels(u8, 2, 4, 5, 5), f32(0.02), u8(120)), (f32(0.111), u8(100))  # no sum is a tie
     weight = levels(u8, 6, 2, 3, 3), f32([1, 2, 3, 1, 2, 3]) / 700, u8([128] * 6)
     graph, _ = check_layer(
         "QLinearConv", 10, *x, *weight, *ends, levels(np.int32, 6, low=-999, high=999), group=2, pads=[1] * 4
