@@ -1,4 +1,60 @@
-"""Losses. Like ops, they compute at once on arrays and add nodes on variables."""
+"""Losses. Like ops, they compute at once on arrays and add nodes on variables.
 
-from unfreeze.train.losses import *  # noqa: F403
-from unfreeze.train.losses import __all__ as __all__
+`weights` broadcast to the unreduced losses and multiply them. `reduction` is "none", "sum", "mean" (divided by the
+total weight) or "nonzero_mean" (divided by the number of weights that are not 0, which is SameDiff's default).
+
+A loss that takes logits and is given the result of its own softmax or sigmoid uses the logits behind that.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any, Literal, TypeVar, cast
+
+from unfreeze import ops
+from unfreeze.api.scores import undone
+from unfreeze.ops import (
+    binary_cross_entropy,
+    cosine_distance_loss,
+    ctc_loss,
+    hinge_loss,
+    huber_loss,
+    l1_loss,
+    l2_penalty,
+    mse_loss,
+    pairwise_mse_loss,
+    poisson_loss,
+)
+
+__all__ = [
+    "binary_cross_entropy",
+    "binary_cross_entropy_with_logits",
+    "cosine_distance_loss",
+    "cross_entropy",
+    "ctc_loss",
+    "hinge_loss",
+    "huber_loss",
+    "l1_loss",
+    "l2_penalty",
+    "mse_loss",
+    "pairwise_mse_loss",
+    "poisson_loss",
+    "soft_cross_entropy",
+]
+
+
+_Loss = TypeVar("_Loss", bound=Callable[..., Any])
+
+
+def _on_logits(op: _Loss, activation: Literal["softmax", "sigmoid"]) -> _Loss:
+    """`op` applies the activation itself, and a second one would give a plausible and wrong loss."""
+
+    @functools.wraps(op, assigned=("__name__", "__qualname__", "__doc__"), updated=())
+    def loss(logits: Any, *args: Any, **kwargs: Any) -> Any:
+        return op(undone(logits, activation, kwargs.get("axis", -1)), *args, **kwargs)
+
+    return cast(_Loss, loss)
+
+
+binary_cross_entropy_with_logits = _on_logits(ops.binary_cross_entropy_with_logits, "sigmoid")
+cross_entropy = _on_logits(ops.cross_entropy, "softmax")
+soft_cross_entropy = _on_logits(ops.soft_cross_entropy, "softmax")

@@ -1,1 +1,0 @@
-"""HTML, SVG and images. Whatever came from a file or a user goes through `markup.text`."""
