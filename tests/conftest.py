@@ -21,6 +21,6 @@ def pytest_unconfigure():
 def data_that_does_not_depend_on_the_order_of_tests():
     import numpy as np  # only now, as its threads are set above
 
-    for name in ("onnx_layers", "samples"):
+    for name in ("tests.support.onnx_layers", "tests.ops.samples"):
         if name in sys.modules:
             sys.modules[name]._random = np.random.default_rng(0)

@@ -19,10 +19,10 @@ import traceback
 from pathlib import Path
 from random import Random
 
-sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
+sys.path.insert(0, str(Path(__file__).parents[1]))
 
-from fuzz_mutants import mutant, verdict, write_files
-from fuzz_seeds import SEEDS, one_op
+from tests.formats.fuzz_mutants import mutant, verdict, write_files
+from tests.formats.fuzz_seeds import SEEDS, one_op
 
 ONE_OP = [f"op-{kind}" for kind in ("onnx", "graphdef", "fb", "ufz")]
 MEMORY, MUCH_MEMORY, SECONDS_EACH, MUTANTS_PER_SEED = 3 * 2**30, 2**30, 5, 20

@@ -24,8 +24,8 @@ def ops_of(case):
 
 
 def table():
-    sys.path.insert(0, str(ROOT / "tests"))
-    from nd4j_cases import CASES
+    sys.path.insert(0, str(ROOT))
+    from tests.nd4j.cases import CASES
 
     shortest = {}
     for case in CASES:

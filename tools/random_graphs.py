@@ -22,7 +22,7 @@ import zlib
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-TESTS = Path(__file__).parents[1] / "tests"
+ROOT = Path(__file__).parents[1]
 SHARES = {"types": 1, "compiled": 1, "finite_differences": 3, "ufz": 4, "onnx_file": 8, "fb": 8, "onnx_runtime": 4}
 """Each comparison is made on one graph in this many."""
 GRAPHS_PER_WORKER = 500
@@ -36,7 +36,7 @@ def is_due(name, seed):
 
 def work(seeds, only, channel):
     """Says what it is about to do before each step, so that the parent knows where a crash happened."""
-    from differential import comparisons, graphs
+    from tests.engine.differential import comparisons, graphs
 
     warnings.simplefilter("error", RuntimeWarning)
 
@@ -117,7 +117,7 @@ class Tally:
 
 
 def show(seed, only):
-    from differential import comparisons, graphs
+    from tests.engine.differential import comparisons, graphs
 
     case = graphs.from_seed(seed)
     print(case, flush=True)
@@ -142,7 +142,7 @@ def main():
     parser.add_argument("--show", type=int, metavar="SEED", help="print one graph and run it in this process")
     parser.add_argument("--worker", action="store_true", help=argparse.SUPPRESS)
     options = parser.parse_args()
-    sys.path.insert(0, str(TESTS))
+    sys.path.insert(0, str(ROOT))
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     # A cache of its own, which would otherwise push the user's kernels out.
     os.environ.setdefault("UNFREEZE_CACHE_DIR", str(Path(tempfile.gettempdir()) / "random_graphs_code"))

@@ -7,8 +7,8 @@ The names here, and those in `ops`, `init`, `losses`, `optim`, `schedules`, `met
 import importlib
 from typing import TYPE_CHECKING
 
-from unfreeze._version import __version__
-from unfreeze.core.errors import (
+from unfreeze._util import hooks as _hooks
+from unfreeze._util.errors import (
     DataError,
     EngineError,
     FeedError,
@@ -25,6 +25,15 @@ from unfreeze.core.errors import (
     UnknownVariableError,
     UnsupportedOpError,
     UntrainedParameterWarning,
+)
+from unfreeze._version import __version__
+
+_hooks.register(
+    node_view="unfreeze.core.public_node:Node",
+    subscript="unfreeze.ops.indexing.subscript:subscript",
+    variable_html="unfreeze.pictures.notebook:variable_html",
+    graph_html="unfreeze.pictures.notebook:graph_html",
+    training_report="unfreeze.pictures.training_report:report",
 )
 
 if TYPE_CHECKING:
@@ -48,13 +57,13 @@ if TYPE_CHECKING:
     from unfreeze.api.differentiation import grad
     from unfreeze.api.gradient_check import GradientMismatch, GradientReport, check_gradients
     from unfreeze.api.graph import Graph, load
-    from unfreeze.api.patterns import Match
     from unfreeze.core.public_node import Node
     from unfreeze.core.variable import Variable
     from unfreeze.engine.device import Device
     from unfreeze.engine.profile import Profile, profile
     from unfreeze.engine.summary import PlanSummary
     from unfreeze.engine.threads import get_threads, set_threads
+    from unfreeze.passes.patterns import Match
     from unfreeze.train.evaluation import evaluate
     from unfreeze.train.fitting import History
     from unfreeze.train.trainer import Trainer
@@ -81,7 +90,7 @@ else:
         "api.differentiation": ("grad",),
         "api.gradient_check": ("GradientMismatch", "GradientReport", "check_gradients"),
         "api.graph": ("Graph", "load"),
-        "api.patterns": ("Match",),
+        "passes.patterns": ("Match",),
         "core.public_node": ("Node",),
         "core.variable": ("Variable",),
         "engine.device": ("Device",),

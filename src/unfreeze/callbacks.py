@@ -15,13 +15,14 @@ from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 
+from unfreeze._util import events
+from unfreeze._util.arguments import require_count
+from unfreeze._util.atomic import replacing
+from unfreeze._util.errors import ModelFileError, TrainingError
+from unfreeze._util.text import spreadsheet_text
+from unfreeze.api.graph import data_of
 from unfreeze.core.dtypes import Array
-from unfreeze.core.errors import ModelFileError, TrainingError
-from unfreeze.core.text import spreadsheet_text
 from unfreeze.formats.files import loading, open_file, unpacked
-from unfreeze.formats.saving import replacing
-from unfreeze.train import events
-from unfreeze.train.batches import require_count
 
 if TYPE_CHECKING:
     from unfreeze.train.fitting import Run
@@ -117,7 +118,7 @@ class EarlyStopping(Callback):
         if run.finished and self._weights:
             for array, best in zip(run._weights(), self._weights, strict=True):
                 np.copyto(array, best.view(array.dtype).reshape(array.shape))
-            run.graph._data.parameters_changed()
+            data_of(run.graph).parameters_changed()
 
     def _file(self, run: Run, checkpoint: Path) -> Path:
         return _beside(checkpoint, f"best-{run._name_of(self)}-{self.best_epoch}")

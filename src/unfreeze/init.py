@@ -13,9 +13,9 @@ from typing import Any, Literal, Protocol, TypeAlias
 
 import numpy as np
 
+from unfreeze._util.errors import OpError
 from unfreeze.core import dtypes
 from unfreeze.core.dtypes import Array
-from unfreeze.core.errors import OpError
 
 __all__ = [
     "constant", "distribution", "he_normal", "he_uniform", "identity", "lecun_normal", "lecun_uniform", "normal",

@@ -11,7 +11,6 @@ from collections.abc import Callable
 from typing import Any, Literal, TypeVar, cast
 
 from unfreeze import ops
-from unfreeze.api.scores import undone
 from unfreeze.ops import (
     binary_cross_entropy,
     cosine_distance_loss,
@@ -24,6 +23,7 @@ from unfreeze.ops import (
     pairwise_mse_loss,
     poisson_loss,
 )
+from unfreeze.passes.scores import undone
 
 __all__ = [
     "binary_cross_entropy",

@@ -14,10 +14,10 @@ from typing import Any, Literal
 
 import numpy as np
 
-from unfreeze.api.feeds import Key
+from unfreeze._util.arguments import as_array, require_count
+from unfreeze._util.errors import TrainingError
 from unfreeze.core.dtypes import Array
-from unfreeze.core.errors import TrainingError
-from unfreeze.train.batches import as_array, require_count
+from unfreeze.core.feeds import Key
 
 __all__ = ["ROC", "Binary", "Calibration", "Classification", "Mean", "Metric", "Regression"]
 

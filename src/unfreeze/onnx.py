@@ -13,9 +13,9 @@ from typing import Any, TypeVar
 import onnx
 from onnx.backend import base
 
-from unfreeze.api.graph import Graph
+from unfreeze._util.errors import EngineError, FeedError, ModelFileError
+from unfreeze.api.graph import Graph, graph_around
 from unfreeze.core import dtypes
-from unfreeze.core.errors import EngineError, FeedError, ModelFileError
 from unfreeze.core.types import TensorType
 from unfreeze.core.variable import Variable
 from unfreeze.engine.choice import Engine
@@ -41,7 +41,7 @@ def from_model(model: onnx.ModelProto) -> Graph:
     """What `unfreeze.load` gives for a file, for a model in memory. The model is left as it is."""
     if not isinstance(model, onnx.ModelProto):
         raise ModelFileError(f"expected an onnx.ModelProto, got {type(model).__name__}; unfreeze.load opens files")
-    return Graph._of(reader.read_model(model))
+    return graph_around(reader.read_model(model))
 
 
 def register(op_type: str, *, domain: str = "") -> Callable[[_Handler], _Handler]:

@@ -9,10 +9,10 @@ from dataclasses import KW_ONLY, dataclass
 from typing import Literal, TypeAlias
 
 from unfreeze import ops
-from unfreeze.core.errors import TrainingError
+from unfreeze._util.configurable import Configurable
+from unfreeze._util.errors import TrainingError
 from unfreeze.core.variable import Variable
-from unfreeze.train.schedules import Schedule, value_at
-from unfreeze.train.settings import Configurable
+from unfreeze.schedules import Schedule, value_at
 
 __all__ = [
     "SGD",

@@ -12,7 +12,7 @@ from dataclasses import KW_ONLY, dataclass
 from numbers import Real
 from typing import Literal
 
-from unfreeze.train.settings import Configurable
+from unfreeze._util.configurable import Configurable
 
 __all__ = [
     "Cosine",

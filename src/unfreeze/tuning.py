@@ -1,7 +1,7 @@
 """Edits that prepare a loaded model for fine-tuning."""
 
-from unfreeze.api.adapters import add_lora, merge_lora
-from unfreeze.api.heads import replace_head
-from unfreeze.api.scores import logits
+from unfreeze.passes.heads import replace_head
+from unfreeze.passes.lora import add_lora, merge_lora
+from unfreeze.passes.scores import logits
 
 __all__ = ["add_lora", "logits", "merge_lora", "replace_head"]

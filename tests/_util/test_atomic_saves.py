@@ -17,11 +17,12 @@ from pathlib import Path
 import numpy as np
 import onnx
 import pytest
-from helpers import ENGINES, run_in_onnxruntime
 
 import unfreeze as uf
+from tests.support.helpers import ENGINES, run_in_onnxruntime
+from unfreeze._util import atomic
 from unfreeze.core import mapped
-from unfreeze.formats import atomic, files
+from unfreeze.formats import files
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs fork, locks and permissions")
 KINDS = {"onnx": "m.onnx", "external": "m.onnx", "ufz": "m.ufz", "fb": "m.fb", "array": "m.bin"}

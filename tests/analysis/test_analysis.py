@@ -8,13 +8,13 @@ from pathlib import Path
 import numpy as np
 import onnx
 import pytest
-import small_models
-import tensorflow_text as tf
-from command_line import call, call_json, failure
-from helpers import assert_matches, normal, run_in_onnxruntime, write_onnx
-from test_tensorflow_saved_model import signature, write
 
 import unfreeze as uf
+from tests.formats.tensorflow import tensorflow_text as tf
+from tests.formats.tensorflow.test_tensorflow_saved_model import signature, write
+from tests.support import small_models
+from tests.support.command_line import call, call_json, failure
+from tests.support.helpers import assert_matches, normal, run_in_onnxruntime, write_onnx
 from unfreeze import analysis, ops
 from unfreeze.formats.samediff import records
 

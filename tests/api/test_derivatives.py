@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
-from helpers import ENGINES, assert_matches, normal
 
 import unfreeze as uf
+from tests.support.helpers import ENGINES, assert_matches, normal
 from unfreeze import ops
 
 X, W, V = (normal(*shape, seed=seed, dtype=np.float64) for seed, shape in enumerate([(2, 4), (4, 3), (2, 4)]))

@@ -1,13 +1,13 @@
 import runpy
 import sys
-from pathlib import Path
 
 import numpy as np
 import pytest
-from helpers import ENGINES, normal, run_in_onnxruntime
 from PIL import Image
 
 import unfreeze as uf
+from tests import ROOT
+from tests.support.helpers import ENGINES, normal, run_in_onnxruntime
 from unfreeze import ops
 from unfreeze.attribution import grad_cam, integrated_gradients, saliency
 
@@ -213,7 +213,7 @@ def test_the_adversarial_example_fools_a_model_within_its_budget(layout, tmp_pat
     monkeypatch.chdir(tmp_path)
     target = np.argsort(chances(photo)[0])[-2]
     monkeypatch.setattr(sys, "argv", ["", "model.onnx", "photo.png", f"--target={target}", "--budget=20"])
-    runpy.run_path(str(Path(__file__).parent.parent / "examples/adversarial.py"))
+    runpy.run_path(str(ROOT / "examples/adversarial.py"))
     with Image.open("build/adversarial.png") as saved:
         changed = np.asarray(saved, int)
     assert chances(changed).argmax() == target

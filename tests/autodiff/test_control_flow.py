@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
-from helpers import ENGINES, assert_matches, normal
 
 import unfreeze as uf
+from tests.support.helpers import ENGINES, assert_matches, normal
 from unfreeze import ops
 from unfreeze.core.op import Primitive
 

@@ -10,13 +10,13 @@ from types import SimpleNamespace
 import numpy as np
 import onnx
 import pytest
-from command_line import call, call_json, failure
-from helpers import normal
 
 import unfreeze as uf
+from tests.support.command_line import call, call_json, failure
+from tests.support.helpers import normal
 from unfreeze.cli import options, output, sources
 from unfreeze.cli.main import _COMMANDS
-from unfreeze.tasks.images import PIXELS
+from unfreeze.finetune.images import PIXELS
 
 HOSTILE = "a\x1b[2J\x9b\r\n\u202eb"
 

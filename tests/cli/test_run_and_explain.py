@@ -4,14 +4,14 @@ import csv
 
 import numpy as np
 import pytest
-from command_line import call, call_json, failure
-from helpers import assert_matches, normal
 from PIL import Image
 from scipy.special import softmax
 
 import unfreeze as uf
+from tests.support.command_line import call, call_json, failure
+from tests.support.helpers import assert_matches, normal
 from unfreeze import ops
-from unfreeze.tasks.description import Description, Feature, ImageFormat
+from unfreeze.finetune.description import Description, Feature, ImageFormat
 
 W, LABELS = normal(3, 3), ["=cat", "dog", "7"]
 

@@ -6,9 +6,9 @@ import sys
 
 import numpy as np
 import pytest
-from helpers import ENGINES, assert_matches, normal, run_in_onnxruntime
 
 import unfreeze as uf
+from tests.support.helpers import ENGINES, assert_matches, normal, run_in_onnxruntime
 from unfreeze import ops
 
 X, W = normal(5, 4), normal(4, 3)

@@ -2,9 +2,9 @@
 
 import numpy as np
 import pytest
-from helpers import ENGINES, assert_matches, normal
 
 import unfreeze as uf
+from tests.support.helpers import ENGINES, assert_matches, normal
 from unfreeze import ops
 
 engines = pytest.mark.parametrize("engine", ENGINES)

@@ -4,9 +4,9 @@ import array
 
 import numpy as np
 import pytest
-from helpers import ENGINES, assert_matches
 
 import unfreeze as uf
+from tests.support.helpers import ENGINES, assert_matches
 from unfreeze import ops
 
 X = np.arange(6, dtype=np.float32).reshape(2, 3)

@@ -9,10 +9,10 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 import scipy.special
-from helpers import assert_matches, normal
-from small_models import residual_network, tokens, transformer
 
 import unfreeze as uf
+from tests.support.helpers import assert_matches, normal
+from tests.support.small_models import residual_network, tokens, transformer
 from unfreeze import ops
 from unfreeze.engine.cpu import jit, plan, target
 

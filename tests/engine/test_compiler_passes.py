@@ -2,9 +2,9 @@
 
 import numpy as np
 import pytest
-from helpers import assert_matches, normal
 
 import unfreeze as uf
+from tests.support.helpers import assert_matches, normal
 from unfreeze import ops
 
 

@@ -8,10 +8,10 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from helpers import assert_matches, normal
-from test_compiled_engine import PROGRAM, in_new_process
 
 import unfreeze as uf
+from tests.engine.test_compiled_engine import PROGRAM, in_new_process
+from tests.support.helpers import assert_matches, normal
 from unfreeze import ops
 from unfreeze.engine import cache
 

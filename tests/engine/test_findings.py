@@ -2,9 +2,9 @@
 
 import numpy as np
 import pytest
-from helpers import ENGINES, assert_matches, normal, run_in_onnxruntime
 
 import unfreeze as uf
+from tests.support.helpers import ENGINES, assert_matches, normal, run_in_onnxruntime
 from unfreeze import ops
 from unfreeze.core.dtypes import as_dtype
 

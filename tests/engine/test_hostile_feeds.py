@@ -1,11 +1,11 @@
 """Feeds and attributes that would take a careless kernel out of its buffers. Every test runs under guard pages."""
 
-import guard_pages
 import numpy as np
 import pytest
-from helpers import assert_matches, normal
 
 import unfreeze as uf
+from tests.support import guard_pages
+from tests.support.helpers import assert_matches, normal
 from unfreeze import ops
 
 INTEGERS = [np.dtype(f"{kind}{size}") for kind in "iu" for size in (1, 2, 4, 8)]

@@ -1,23 +1,22 @@
 import os
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
-from helpers import ENGINES, normal
-from test_hostile_feeds import HUGE, compiled
 
 import unfreeze as uf
+from tests import ROOT
+from tests.engine.test_hostile_feeds import HUGE, compiled
+from tests.support.helpers import ENGINES, normal
 from unfreeze import ops
 
-TESTS = Path(__file__).parent
 posix = pytest.mark.skipif(os.name != "posix", reason="needs mprotect")
 
 
 def fenced(*arguments, **settings):
-    paths = os.pathsep.join(filter(None, [str(TESTS), os.environ.get("PYTHONPATH")]))
+    paths = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
     environment = os.environ | settings | {"PYTHONPATH": paths}
-    return subprocess.run([sys.executable, *arguments], cwd=TESTS, env=environment, capture_output=True, text=True)
+    return subprocess.run([sys.executable, *arguments], cwd=ROOT, env=environment, capture_output=True, text=True)
 
 
 @posix
@@ -31,7 +30,8 @@ def test_kernels_stay_inside_their_buffers():
 @posix
 def test_the_fences_catch_a_kernel_that_strays():
     code = """
-import guard_pages, unfreeze as uf
+import unfreeze as uf
+from tests.support import guard_pages
 from unfreeze.engine.compiler import fusion
 offset = fusion.flat_offset
 fusion.flat_offset = lambda index, shape: offset(index, shape) + 1

@@ -4,9 +4,9 @@ import re
 
 import llvmlite.binding as llvm
 import pytest
-from small_models import tokens, transformer
 
 import unfreeze as uf
+from tests.support.small_models import tokens, transformer
 from unfreeze.engine.cpu import driver, jit, pool, target
 
 

@@ -9,12 +9,13 @@ from unittest import mock
 
 import numpy as np
 import pytest
-from differential import comparisons, graphs, moves
-from differential.oracle import judge
-from helpers import normal
 from hypothesis import HealthCheck, Phase, given, settings
 
 import unfreeze as uf
+from tests import ROOT
+from tests.engine.differential import comparisons, graphs, moves
+from tests.engine.differential.oracle import judge
+from tests.support.helpers import normal
 from unfreeze import ops
 from unfreeze.core.op import Primitive
 from unfreeze.core.registry import OPS
@@ -126,7 +127,7 @@ def test_a_long_run_survives_a_crash(tmp_path):
         "seed = random.Random.seed\n"
         "random.Random.seed = lambda self, a=None, *rest: os._exit(9) if a == 71 else seed(self, a, *rest)\n"
     )
-    tool, log = Path(__file__).parents[1] / "tools" / "random_graphs.py", tmp_path / "log"
+    tool, log = ROOT / "tools" / "random_graphs.py", tmp_path / "log"
     command = [sys.executable, tool, "--first-seed=70", "--count=3", "--only=types", f"--log={log}"]
     paths = os.pathsep.join(filter(None, [str(tmp_path), os.environ.get("PYTHONPATH")]))
     done = subprocess.run(command, env=os.environ | {"PYTHONPATH": paths}, capture_output=True, text=True)

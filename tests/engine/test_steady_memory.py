@@ -8,11 +8,11 @@ import weakref
 
 import numpy as np
 import pytest
-from helpers import assert_matches, normal
-from small_models import tokens, transformer
-from test_compiled_engine import in_new_process
 
 import unfreeze as uf
+from tests.engine.test_compiled_engine import in_new_process
+from tests.support.helpers import assert_matches, normal
+from tests.support.small_models import tokens, transformer
 from unfreeze import ops
 from unfreeze.engine import compiled
 from unfreeze.engine.cpu import jit, plan

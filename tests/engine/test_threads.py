@@ -3,9 +3,9 @@ import threading
 
 import numpy as np
 import pytest
-from helpers import assert_matches, normal
 
 import unfreeze as uf
+from tests.support.helpers import assert_matches, normal
 from unfreeze import ops
 from unfreeze.engine.threads import cgroup_limits
 

@@ -7,14 +7,14 @@ import onnxruntime
 import pytest
 from PIL import Image
 from tokenizers import Tokenizer, models, pre_tokenizers
-from tuning_cases import Tuned, blobs, invoke, mlp, random_weights, save_model, value, write_table
 
 import unfreeze as uf
-from unfreeze.tasks.batching import split
-from unfreeze.tasks.description import Description
-from unfreeze.tasks.labels import Targets, column_labels, targets_of
-from unfreeze.tasks.reading import read_examples, text_examples
-from unfreeze.tasks.tables import Table
+from tests.finetune.tuning_cases import Tuned, blobs, invoke, mlp, random_weights, save_model, value, write_table
+from unfreeze.finetune.batching import split
+from unfreeze.finetune.description import Description
+from unfreeze.finetune.labels import Targets, column_labels, targets_of
+from unfreeze.finetune.reading import read_examples, text_examples
+from unfreeze.finetune.tables import Table
 
 X, CLASSES = blobs()
 X32, NAMES = X.astype(np.float32), np.array(["cat", "ant", "bee"])[CLASSES]

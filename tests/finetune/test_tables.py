@@ -5,8 +5,8 @@ import pyarrow.parquet
 import pytest
 
 import unfreeze as uf
-from unfreeze.tasks.labels import column_labels
-from unfreeze.tasks.tables import read_table
+from unfreeze.finetune.labels import column_labels
+from unfreeze.finetune.tables import read_table
 
 CLEAN = "size,price,kind\n1.5,1234.5,café\n-2,1000,tea\n0.25,12,café\n"
 GERMAN = "size;price;kind\n1,5;1.234,5;café\n-2;1.000;tea\n0,25;12;café\n"

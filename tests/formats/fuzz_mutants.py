@@ -13,7 +13,7 @@ import numpy as np
 from google.protobuf.message import Message
 
 import unfreeze as uf
-from unfreeze.core import limits
+from unfreeze._util import limits
 
 NUMBERS = (0, 1, 2, 3, 5, 7, -1, -2, -7, 64, 65, 255, 10**5, 2**31 - 1, -(2**31), 2**40, 2**62, 2**63 - 1, -(2**63))
 FLOATS = (0.0, -1.0, 0.5, 1e30, 1e-30, math.inf, math.nan)

@@ -7,16 +7,16 @@ import zipfile
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-import flat_files
 import numpy as np
 import onnx
-import tensorflow_text as text
 from google.protobuf import text_format
-from helpers import normal, write_onnx
-from tensorflow_text import BOOL, FLOAT, INT, STRING, const, func, function, node, placeholder
-from test_tensorflow_saved_model import signature, write
 
 import unfreeze as uf
+from tests.formats.samediff import flat_files
+from tests.formats.tensorflow import tensorflow_text as text
+from tests.formats.tensorflow.tensorflow_text import BOOL, FLOAT, INT, STRING, const, func, function, node, placeholder
+from tests.formats.tensorflow.test_tensorflow_saved_model import signature, write
+from tests.support.helpers import normal, write_onnx
 from unfreeze import ops
 from unfreeze.formats.samediff import records
 from unfreeze.formats.tensorflow import schemas
@@ -198,8 +198,7 @@ def saved_model(folder):
 
 def variables(folder):
     """The tree is the checkpoint's index, whose checksums are made anew."""
-    from test_tensorflow_saved_model import masked, varints
-
+    from tests.formats.tensorflow.test_tensorflow_saved_model import masked, varints
     from unfreeze.formats.tensorflow import checkpoint
 
     seed = saved_model(folder)
@@ -257,15 +256,15 @@ SEEDS = {
 def one_op(kind, folder, random):
     """A file of one op, drawn from the samples that the other tests use. None if the format cannot hold it."""
     if kind == "graphdef":
-        from tensorflow_cases import ROWS
-        from test_tensorflow_ops import load
+        from tests.formats.tensorflow.tensorflow_cases import ROWS
+        from tests.formats.tensorflow.test_tensorflow_ops import load
 
         row = random.choice(ROWS)
         _, feeds = load(folder, row.op, row.inputs, row.attributes, random.choice([None, "batch", "rank"]))
         content = text_format.Parse((folder / "graph.pbtxt").read_text(), schemas.Graph())
         return proto_seed({"m.pb": content.SerializeToString(deterministic=True)}, "m.pb", schemas.Graph, feeds=feeds)
     if kind == "onnx":
-        from test_onnx_nodes import CASES, plain
+        from tests.formats.onnx.test_onnx_nodes import CASES, plain
 
         case = CASES[random.choice(sorted(name for name in CASES if "expanded" not in name))]
         model = onnx.ModelProto.FromString(case.model.SerializeToString())
@@ -274,8 +273,8 @@ def one_op(kind, folder, random):
             if isinstance(item, np.ndarray) and item.size < 9 and random.random() < 0.7:
                 model.graph.initializer.append(onnx.numpy_helper.from_array(feeds.pop(name), name))
         return proto_seed({"m.onnx": model.SerializeToString()}, "m.onnx", onnx.ModelProto, feeds=feeds)
-    from sample_graphs import build
-    from samples import SAMPLES
+    from tests.ops.samples import SAMPLES
+    from tests.support.sample_graphs import build
 
     graph, feeds, outputs = build(random.choice(SAMPLES), random.choice(["static", "symbolic"]))
     try:

@@ -3,17 +3,17 @@
 import collections
 from random import Random
 
-import fuzz_seeds
 import ml_dtypes
 import numpy as np
 import onnx
 import pytest
-import tensorflow_text as text
-from fuzz_mutants import mutant, verdict, write_files
-from helpers import write_onnx
-from tensorflow_text import FLOAT, const, func, function, node, placeholder
 
 import unfreeze as uf
+from tests.formats import fuzz_seeds
+from tests.formats.fuzz_mutants import mutant, verdict, write_files
+from tests.formats.tensorflow import tensorflow_text as text
+from tests.formats.tensorflow.tensorflow_text import FLOAT, const, func, function, node, placeholder
+from tests.support.helpers import write_onnx
 
 
 @pytest.mark.parametrize("kind", fuzz_seeds.SEEDS)

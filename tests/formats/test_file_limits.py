@@ -6,18 +6,18 @@ import struct
 import sys
 import zipfile
 
-import fuzz_seeds
 import numpy as np
 import onnx
 import pytest
-import tensorflow_text as text
-from fuzz_mutants import write_files
-from helpers import ENGINES, write_onnx
-from tensorflow_text import FLOAT, const, func, function, node, placeholder
 
 import unfreeze as uf
+from tests.formats import fuzz_seeds
+from tests.formats.fuzz_mutants import write_files
+from tests.formats.tensorflow import tensorflow_text as text
+from tests.formats.tensorflow.tensorflow_text import FLOAT, const, func, function, node, placeholder
+from tests.support.helpers import ENGINES, write_onnx
 from unfreeze import ops
-from unfreeze.core import limits
+from unfreeze._util import limits
 
 posix = pytest.mark.skipif(os.name != "posix", reason="needs links, pipes and timers")
 HEADER = '<ir_version: 10, opset_import: ["" : 21, "local" : 1]>'

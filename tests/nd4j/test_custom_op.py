@@ -4,9 +4,9 @@ import copy
 
 import numpy as np
 import pytest
-from helpers import assert_matches, normal
 
 import unfreeze as uf
+from tests.support.helpers import assert_matches, normal
 from unfreeze.core.op import Primitive
 from unfreeze.nd4j import DynamicCustomOp, describe
 

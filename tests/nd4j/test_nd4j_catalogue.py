@@ -2,10 +2,10 @@
 
 import numpy as np
 import pytest
-from helpers import assert_matches
-from nd4j_cases import CASES
 
 import unfreeze as uf
+from tests.nd4j.cases import CASES
+from tests.support.helpers import assert_matches
 from unfreeze.formats.samediff import catalogue
 from unfreeze.nd4j import DynamicCustomOp
 

@@ -2,10 +2,10 @@
 
 import numpy as np
 import pytest
-from helpers import assert_matches, normal
-from test_ops import check_derivative
 
 import unfreeze as uf
+from tests.ops.test_ops import check_derivative
+from tests.support.helpers import assert_matches, normal
 from unfreeze import ops
 
 SINGULAR = np.arange(1.0, 10).reshape(3, 3) / 10

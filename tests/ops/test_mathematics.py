@@ -4,11 +4,11 @@ import operator
 
 import numpy as np
 import pytest
-from helpers import ENGINES, assert_matches
 
 import unfreeze as uf
+from tests.support.helpers import ENGINES, assert_matches
 from unfreeze import ops
-from unfreeze.core.errors import OpError
+from unfreeze._util.errors import OpError
 
 
 def gradients(function, *values, engine="reference"):

@@ -2,12 +2,12 @@
 
 import numpy as np
 import pytest
-from helpers import ENGINES, normal
-from samples.activations import JUDGES, OPTIONS
 
 import unfreeze as uf
+from tests.ops.samples.activations import JUDGES, OPTIONS
+from tests.support.helpers import ENGINES, normal
 from unfreeze import ops
-from unfreeze.core.errors import OpError
+from unfreeze._util.errors import OpError
 
 
 @pytest.mark.parametrize("name", JUDGES)

@@ -4,11 +4,11 @@ import dataclasses
 
 import numpy as np
 import pytest
-from helpers import ENGINES, assert_matches
-from sample_graphs import as_tuple, build, is_float, map_arrays
-from samples import SAMPLES
 
 import unfreeze as uf
+from tests.ops.samples import SAMPLES
+from tests.support.helpers import ENGINES, assert_matches
+from tests.support.sample_graphs import as_tuple, build, is_float, map_arrays
 from unfreeze.core.registry import OPS
 
 

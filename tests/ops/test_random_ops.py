@@ -4,10 +4,10 @@ import itertools
 
 import numpy as np
 import pytest
-from helpers import ENGINES, assert_matches
 from scipy import special, stats
 
 import unfreeze as uf
+from tests.support.helpers import ENGINES, assert_matches
 from unfreeze import ops
 
 N = 20_000

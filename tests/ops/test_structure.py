@@ -3,9 +3,9 @@
 import ml_dtypes
 import numpy as np
 import pytest
-from helpers import ENGINES
 
 import unfreeze as uf
+from tests.support.helpers import ENGINES
 from unfreeze import ops
 
 REFUSALS = [

@@ -2,9 +2,9 @@
 
 import numpy as np
 import pytest
-from helpers import assert_matches, normal, run_in_onnxruntime, write_onnx
 
 import unfreeze as uf
+from tests.support.helpers import assert_matches, normal, run_in_onnxruntime, write_onnx
 
 WEIGHTS = {
     "w": normal(6, 6),

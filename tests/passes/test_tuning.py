@@ -6,13 +6,13 @@ import ml_dtypes
 import numpy as np
 import onnx
 import pytest
-from helpers import ENGINES
 from onnx.reference import ReferenceEvaluator
-from test_heads import load, normal
 
 import unfreeze as uf
+from tests.passes.test_heads import load, normal
+from tests.support.helpers import ENGINES
 from unfreeze import ops, tuning
-from unfreeze.ops._tuning import running_statistic
+from unfreeze.ops.nn.tuning import running_statistic
 from unfreeze.train.replica import Replica, Task
 
 

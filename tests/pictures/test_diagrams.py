@@ -4,11 +4,11 @@ from xml.etree import ElementTree
 
 import numpy as np
 import pytest
-from test_pictures import AWKWARD, SHOWN, Parsed
 
 import unfreeze as uf
+from tests.pictures.test_pictures import AWKWARD, SHOWN, Parsed
 from unfreeze import ops, pictures
-from unfreeze.drawing import layout
+from unfreeze.pictures import layout
 
 SVG = "{http://www.w3.org/2000/svg}"
 

@@ -6,13 +6,15 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
-from helpers import normal, write_onnx
 from PIL import Image
-from small_models import residual_network
 from tokenizers import Tokenizer, models, pre_tokenizers
-from tuning_cases import blobs, mlp, write_table
 
-MESSAGES = Path(__file__).parent.parent / "examples" / "shop_messages.tsv"
+from tests import ROOT
+from tests.finetune.tuning_cases import blobs, mlp, write_table
+from tests.support.helpers import normal, write_onnx
+from tests.support.small_models import residual_network
+
+MESSAGES = ROOT / "examples" / "shop_messages.tsv"
 
 
 def hub():

@@ -8,13 +8,13 @@ import re
 import shlex
 import subprocess
 import sys
-from pathlib import Path
 
-import manual_files
 import pytest
-from command_line import call
 
-ROOT = Path(__file__).parent.parent
+from tests import ROOT
+from tests.project import manual_files
+from tests.support.command_line import call
+
 PAGES = {
     page.relative_to(ROOT).as_posix(): page.read_text(encoding="utf-8")
     for page in [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -27,7 +27,7 @@ RUN_BY_CI = {
     "make package": "make package",
     "pip install .": "make package",
     "pip install '.[hub,text]'": "make package",
-    "pytest tests/test_random_graphs.py": "make test",
+    "pytest tests/engine/test_random_graphs.py": "make test",
 }
 """Commands that another line of .ci/run stands for."""
 EXEMPT = {
@@ -54,7 +54,7 @@ def commands(code):
 
 
 def run_python(*arguments):
-    path = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(ROOT / "tests")]))
+    path = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(ROOT)]))
     result = subprocess.run(
         [sys.executable, *arguments], env=os.environ | {"PYTHONPATH": path}, text=True, capture_output=True
     )

@@ -7,19 +7,18 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from command_line import failure
-from helpers import ENGINES, write_onnx
 from PIL import Image
-from tuning_cases import mlp
 
 import unfreeze as uf
-from unfreeze.core.extras import import_extra
+from tests import ROOT
+from tests.finetune.tuning_cases import mlp
+from tests.support.command_line import failure
+from tests.support.helpers import ENGINES, write_onnx
+from unfreeze._util.extras import import_extra
 from unfreeze.engine.cuda import gpu, nvrtc
 
 PACKAGE = Path(uf.__file__).parent
-EXTRAS = tomllib.loads((Path(__file__).parent.parent / "pyproject.toml").read_text())["project"][
-    "optional-dependencies"
-]
+EXTRAS = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"]
 PROVIDES = {
     "cuda": {"cuda": "cuda-bindings", "cupy": "cupy-cuda", "nvmath": "nvmath-python"},
     "hub": {"huggingface_hub": "huggingface_hub"},

@@ -3,11 +3,12 @@
 import runpy
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 
-TOOL = Path(__file__).parent.parent / "tools" / "public_api.py"
+from tests import ROOT
+
+TOOL = ROOT / "tools" / "public_api.py"
 tool = runpy.run_path(str(TOOL))
 
 

@@ -1,7 +1,8 @@
 """Small files with the structure that exporters give a transformer and a residual network."""
 
 import numpy as np
-from helpers import normal, write_onnx
+
+from tests.support.helpers import normal, write_onnx
 
 
 def transformer(path):

@@ -6,10 +6,10 @@ import socket
 
 import numpy as np
 import pytest
-from test_fit import DATA, At, X, classifier
-from tuning_cases import Tuned, blobs, mlp, write_table
 
 import unfreeze as uf
+from tests.finetune.tuning_cases import Tuned, blobs, mlp, write_table
+from tests.train.test_fit import DATA, At, X, classifier
 from unfreeze.callbacks import Checkpoint
 
 OPTIONS = {"batch_size": 7, "validation": DATA}  # parts of 3 and 4 examples, and at last of 0 and 1

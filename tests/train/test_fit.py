@@ -7,12 +7,13 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from helpers import ENGINES, normal
 
 import unfreeze as uf
+from tests import ROOT
+from tests.support.helpers import ENGINES, normal
 from unfreeze import ops
+from unfreeze._util import events
 from unfreeze.callbacks import Callback, Checkpoint, CSVLog, EarlyStopping, TensorBoard
-from unfreeze.train import events
 
 X = normal(22, 3, dtype=float)
 Y = (X @ [1, -1, 2] > 0).astype(int)
@@ -159,8 +160,10 @@ def test_early_stopping_ends_with_the_best_weights(tmp_path):
 def test_a_killed_run_ends_like_an_unbroken_one(when, tmp_path):
     die = "os.kill(os.getpid(), signal.SIGKILL)"
     action = die if when == "in an epoch" else f"setattr(os, 'fsync', lambda file: {die})"
-    code = f"from test_fit import *; whole_run(sys.argv[1], At(13, lambda run: {action}), engine='compiled')"
-    child = subprocess.run([sys.executable, "-c", code, tmp_path / "killed"], cwd=Path(__file__).parent)
+    code = (
+        f"from tests.train.test_fit import *; whole_run(sys.argv[1], At(13, lambda run: {action}), engine='compiled')"
+    )
+    child = subprocess.run([sys.executable, "-c", code, tmp_path / "killed"], cwd=ROOT)
     assert child.returncode == -signal.SIGKILL
     left = uf.Trainer.from_config(uf.load(tmp_path / "killed" / "run.ufz"))
     assert (left.steps, left.epochs) == (6, 2)

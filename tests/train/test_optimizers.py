@@ -6,10 +6,10 @@ import pickle
 
 import numpy as np
 import pytest
-from helpers import ENGINES, assert_matches
-from test_training import batch, regression
 
 import unfreeze as uf
+from tests.support.helpers import ENGINES, assert_matches
+from tests.train.test_training import batch, regression
 from unfreeze import optim, schedules
 
 START = np.array([0.5, -1, 2, 0.25])

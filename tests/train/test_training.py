@@ -1,9 +1,9 @@
 import numpy as np
 import pytest
-from helpers import ENGINES, assert_matches, normal, run_in_onnxruntime
-from small_models import residual_network, tokens, transformer
 
 import unfreeze as uf
+from tests.support.helpers import ENGINES, assert_matches, normal, run_in_onnxruntime
+from tests.support.small_models import residual_network, tokens, transformer
 from unfreeze import ops
 
 engines = pytest.mark.parametrize("engine", ENGINES)

@@ -6,13 +6,13 @@ import site
 import subprocess
 import sys
 import tempfile
-from pathlib import Path
 
 import numpy as np
 import pytest
-from helpers import ENGINES, normal
 
 import unfreeze as uf
+from tests import ROOT
+from tests.support.helpers import ENGINES, normal
 from unfreeze import ops
 from unfreeze.losses import cross_entropy
 from unfreeze.train.replica import Replica, Task
@@ -96,14 +96,21 @@ def test_on_a_local_ray():
         pytest.skip(f"Ray runs only in a network namespace, and none can be made: {trial.stderr.strip()}")
     code = f"{LOOPBACK_UP}; import pytest, sys; sys.exit(pytest.main(sys.argv[1:]))"
     # Ray leaves files open, and warns of its own future.
-    arguments = ["-q", "--tb=short", "-pno:cacheprovider", "-Wdefault", "-Werror::RuntimeWarning", "ray_scenarios.py"]
+    arguments = [
+        "-q",
+        "--tb=short",
+        "-pno:cacheprovider",
+        "-Wdefault",
+        "-Werror::RuntimeWarning",
+        "tests/train/ray_scenarios.py",
+    ]
     with tempfile.TemporaryDirectory() as folder:  # short, as the paths of sockets are limited
         settings = os.environ | {"RAY_TMPDIR": folder, "RAY_ADDRESS": "local", "RAY_USAGE_STATS_ENABLED": "0"}
         settings |= {"HOME": folder, "PYTHONUSERBASE": site.getuserbase()}  # Ray writes to the home folder
         settings["RAY_worker_niceness"] = "0"  # or they starve on a busy machine
         child = subprocess.run(
             [*isolated, code, *arguments, f"--basetemp={folder}/pytest"],
-            cwd=Path(__file__).parent,
+            cwd=ROOT,
             env=settings,
             capture_output=True,
             text=True,

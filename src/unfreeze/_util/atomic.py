@@ -20,7 +20,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
-from unfreeze.core.errors import ModelFileError
+from unfreeze._util.errors import ModelFileError
 
 _CHUNK_SIZE = 2**22
 _LARGEST_COPY = 2**28

@@ -6,12 +6,17 @@ import dataclasses
 import math
 from collections.abc import Mapping
 from numbers import Integral, Real
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, Self, TypeAlias
 
 import numpy as np
 
-from unfreeze.core.errors import TrainingError
-from unfreeze.core.training import Settings
+from unfreeze._util.errors import TrainingError
+
+Settings: TypeAlias = dict[str, Any]
+"""An optimiser or schedule as JSON: its class under "type", and its arguments. Those left out have their defaults.
+
+For example `{"type": "Adam", "variant": "samediff", "lr": {"type": "Exponential", "start": 0.1, "gamma": 0.9}}`.
+"""
 
 
 @dataclasses.dataclass(frozen=True)

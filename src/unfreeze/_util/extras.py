@@ -3,7 +3,7 @@
 import importlib
 from typing import Any
 
-from unfreeze.core.errors import MissingExtraError
+from unfreeze._util.errors import MissingExtraError
 
 
 def import_extra(module: str, extra: str, purpose: str, failure: type[MissingExtraError] = MissingExtraError) -> Any:

@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from unfreeze.core.errors import DataError
-from unfreeze.core.extras import import_extra
+from unfreeze._util.errors import DataError
+from unfreeze._util.extras import import_extra
 
 
 def pillow(module: str = "Image") -> Any:

@@ -14,7 +14,7 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import NoReturn, TypeVar
 
-from unfreeze.core.errors import UnfreezeError
+from unfreeze._util.errors import UnfreezeError
 
 DEFAULTS = {
     "UNFREEZE_MAX_DEPTH": 100,

@@ -84,7 +84,7 @@ def own_ops() -> list[OwnOp]:
         declared = inspect.signature(function)
         parameters = [item.replace(annotation=item.empty) for item in declared.parameters.values()]
         signature = declared.replace(parameters=parameters, return_annotation=declared.empty)
-        family = function.__module__.rpartition(".")[2].strip("_").replace("_", " ")
+        family = function.__module__.rpartition(".")[2].replace("_", " ")
         found.append(OwnOp(name, family, f"{name}{signature}", inspect.getdoc(function) or ""))
     return found
 

@@ -9,16 +9,16 @@ from typing import Any
 
 import numpy as np
 
+from unfreeze._util.errors import FeedError, GraphError, OpError, UnfreezeError
 from unfreeze.analysis import pairing
 from unfreeze.analysis.difference import Difference, difference
 from unfreeze.analysis.samples import Sizes, sample_feeds
 from unfreeze.api.differentiation import as_list
-from unfreeze.api.feeds import Feeds
-from unfreeze.api.graph import Graph, Keys
+from unfreeze.api.graph import Graph, Keys, data_of
 from unfreeze.core import dtypes
 from unfreeze.core.dtypes import Array
-from unfreeze.core.errors import FeedError, GraphError, OpError, UnfreezeError
-from unfreeze.core.variable import Variable
+from unfreeze.core.feeds import Feeds
+from unfreeze.core.variable import Variable, array_of, graph_of, is_stored, producer, type_of
 from unfreeze.core.walk import nodes_between
 from unfreeze.engine.choice import Engine
 
@@ -45,8 +45,8 @@ class Comparison:
 class _Side:
     def __init__(self, graph: Graph, feeds: Mapping[Variable, Any], label: str) -> None:
         self._graph, self.feeds, self._label = graph, dict(feeds), label
-        if graph._data.run_counter is not None:  # so that each run draws the same random numbers
-            self.feeds.setdefault(graph._data.run_counter, 0)
+        if (counter := data_of(graph).run_counter) is not None:  # so that each run draws the same random numbers
+            self.feeds.setdefault(counter, 0)
 
     def run(self, wanted: list[Variable], engine: Engine, device: str = "cpu") -> list[Any]:
         try:
@@ -97,7 +97,7 @@ def compare(
         raise type(error)(f"{error}{advice}") from None
     if made_up and all(entry.agrees for entry in found) and any(entry.nans for entry in found):
         # NaN proves nothing, and values from 0 to 1 suit roots and logarithms. Both models read the same arrays.
-        for array in (fed[item] for item in made_up if dtypes.is_float(item.dtype) and item._type.is_plain):
+        for array in (fed[item] for item in made_up if dtypes.is_float(item.dtype) and type_of(item).is_plain):
             array[...] = np.abs(np.tanh(array))
         found = differences()
     differing = {item: entry for item, entry in zip(results, found, strict=True) if not entry.agrees}
@@ -157,7 +157,7 @@ def _common_sizes(inputs: Mapping[Variable, Variable], given: list[Variable], si
     for ours, theirs in inputs.items():
         if ours in given or theirs.shape is None:
             continue
-        if theirs._type.static_shape is not None and ours._type.static_shape is None:
+        if type_of(theirs).static_shape is not None and type_of(ours).static_shape is None:
             found[ours.name] = theirs.shape
         else:
             pairs = zip(ours.shape or (), theirs.shape, strict=False)
@@ -176,7 +176,7 @@ def _first_difference(
     ours = nodes_between(sides[0].feeds, differing)
     theirs = nodes_between(sides[1].feeds, [results[item] for item in differing])
     pairs = pairing.inner_pairs(ours, theirs, inputs) | {item: results[item] for item in differing}
-    hidden = pairing.steps_within_nodes(next(iter(differing))._graph).difference(differing)
+    hidden = pairing.steps_within_nodes(graph_of(next(iter(differing)))).difference(differing)
     pending = [item for node in ours for item in node.outputs if item in pairs and item not in hidden]
     count = 32
     while pending:  # a few at a time, as all the tensors of a large model may not fit in memory
@@ -192,15 +192,16 @@ def _first_difference(
 
 
 def _stored_that_differ(ours: Variable, theirs: Variable, hidden: set[Variable]) -> tuple[str, ...]:
-    twins = {item.name: item for item in theirs._graph.variables.values()}
-    if ours._node and theirs._node and ours._node.op is theirs._node.op:
-        twins |= {x.name: y for x, y in zip(ours._node.inputs, theirs._node.inputs, strict=False) if x.shape == y.shape}
-    found, pending = [], list(ours._node.inputs if ours._node else ())
+    twins = {item.name: item for item in graph_of(theirs).variables.values()}
+    our_node, their_node = producer(ours), producer(theirs)
+    if our_node and their_node and our_node.op is their_node.op:
+        twins |= {x.name: y for x, y in zip(our_node.inputs, their_node.inputs, strict=False) if x.shape == y.shape}
+    found, pending = [], list(our_node.inputs if our_node else ())
     for item in pending:
-        if item in hidden and item._node is not None:
-            pending.extend(operand for operand in item._node.inputs if operand not in pending)
-        elif item._array is not None and item._type.is_plain and item.name in twins:
+        if item in hidden and (node := producer(item)) is not None:
+            pending.extend(operand for operand in node.inputs if operand not in pending)
+        elif is_stored(item) and type_of(item).is_plain and item.name in twins:
             twin = twins[item.name]
-            if twin._array is not None and not difference(item, twin, item._array, twin._array, None, None).agrees:
+            if is_stored(twin) and not difference(item, twin, array_of(item), array_of(twin), None, None).agrees:
                 found.append(item.name)
     return tuple(dict.fromkeys(found))

@@ -5,15 +5,15 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 
+from unfreeze._util.errors import OpError
 from unfreeze.core import sizes
 from unfreeze.core.assumptions import DataDependentSizeError, UndecidedError
 from unfreeze.core.body import Body
-from unfreeze.core.errors import OpError
-from unfreeze.core.op import Composite, Op, TypeTrace, type_of
+from unfreeze.core.op import Composite, Op, TypeTrace
 from unfreeze.core.sizes import Size
 from unfreeze.core.types import TensorType
-from unfreeze.core.variable import Attributes, Operands, Variable, map_operands
-from unfreeze.ops._flow_nodes import scan_parts, step_type
+from unfreeze.core.variable import Attributes, Operands, Variable, map_operands, type_of
+from unfreeze.ops.control.flow_nodes import scan_parts, step_type
 
 
 class _Counter(TypeTrace):
@@ -30,7 +30,7 @@ class _Counter(TypeTrace):
             self.total, self.is_whole = before, False
         results = super().apply(op, operands, attributes)
         try:
-            self._add(self._cost(op.name, types, results[0]._type if results else types[0], attributes))
+            self._add(self._cost(op.name, types, type_of(results[0]) if results else types[0], attributes))
         except UndecidedError:
             self.is_whole = False
         return results

@@ -10,7 +10,7 @@ import numpy as np
 
 from unfreeze.core import dtypes
 from unfreeze.core.dtypes import Array, DType
-from unfreeze.core.variable import Variable
+from unfreeze.core.variable import Variable, producer
 
 _TOLERANCES = {"float64": 1e-9, "complex128": 1e-9, "float32": 1e-4, "complex64": 1e-4, "float16": 2e-2}
 _COARSEST_TOLERANCE = 1e-1
@@ -61,7 +61,7 @@ def _flattened(value: Any) -> tuple[Array, Any]:
 
 def difference(ours: Variable, theirs: Variable, a: Any, b: Any, rtol: float | None, atol: float | None) -> Difference:
     (a, layout), (b, other_layout) = _flattened(a), _flattened(b)
-    names = ours.name, theirs.name, None if ours._node is None else repr(ours._node), a.shape, b.shape
+    names = ours.name, theirs.name, None if producer(ours) is None else repr(producer(ours)), a.shape, b.shape
     if layout != other_layout or (a.dtype == dtypes.STRING) != (b.dtype == dtypes.STRING):
         return Difference(*names, max(a.size, b.size, 1), math.inf, 0.0, 0.0)
     shape, a, b, nans = a.shape, a.ravel(), b.ravel(), 0

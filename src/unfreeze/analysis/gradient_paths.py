@@ -6,12 +6,12 @@ from collections.abc import Collection, Hashable, Sequence
 from dataclasses import dataclass
 
 from unfreeze import ops
+from unfreeze._util.errors import GradientError, OpError
 from unfreeze.autodiff import control_flow, reverse  # noqa: F401  # the first registers rules
 from unfreeze.core import dtypes
 from unfreeze.core.assumptions import DataDependentSizeError, UndecidedError
-from unfreeze.core.errors import GradientError, OpError
 from unfreeze.core.graph import GraphData
-from unfreeze.core.variable import Node, Variable, map_operands
+from unfreeze.core.variable import Node, Variable, graph_of, map_operands, type_of
 from unfreeze.core.walk import nodes_between
 
 
@@ -28,7 +28,7 @@ def _passed_to(node: Node, asked: Sequence[bool]) -> list[bool]:
     graph = GraphData()
 
     def stand_in(item: Variable) -> Variable:
-        return graph.add_placeholder(graph.fresh_name("input"), item._type)
+        return graph.add_placeholder(graph.fresh_name("input"), type_of(item))
 
     operands = map_operands(stand_in, node.operands)
     inputs = graph.of_kind("placeholder")
@@ -48,7 +48,7 @@ def _only_selects(node: Node, outputs: Sequence[Variable]) -> bool:
     return all(
         item.dtype == dtypes.BOOL
         and item not in outputs
-        and all(x.op.name == "where" for x in item._graph.readers(item))
+        and all(x.op.name == "where" for x in graph_of(item).readers(item))
         for item in node.outputs
     )
 

@@ -9,15 +9,16 @@ from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 
+from unfreeze._util.errors import FeedError, GraphError, OpError, UnsupportedOpError
 from unfreeze.analysis import costs, gradient_paths, pairing
 from unfreeze.analysis.samples import Shapes, Sizes
-from unfreeze.api.graph import Graph, load
-from unfreeze.api.weights import WeightFinder
+from unfreeze.api.graph import Graph, data_of, load
 from unfreeze.core import dtypes, sizes
-from unfreeze.core.errors import FeedError, GraphError, OpError, UnsupportedOpError
 from unfreeze.core.types import TensorType
+from unfreeze.core.variable import is_stored, type_of
 from unfreeze.formats.outline import Outline, outline
 from unfreeze.formats.saving import as_path
+from unfreeze.passes.weights import WeightFinder
 
 
 @dataclass(frozen=True)
@@ -79,8 +80,8 @@ def tensor_info(name: str, type: TensorType | None) -> TensorInfo:
 
 def named_tensors(graph: Graph) -> list[tuple[TensorInfo, str]]:
     """The results that the file has names for, in running order, each with its op."""
-    hidden = pairing.steps_within_nodes(graph._data)
-    return [(tensor_info(x.name, x._type), node.op) for node in graph.nodes for x in node.outputs if x not in hidden]
+    hidden = pairing.steps_within_nodes(data_of(graph))
+    return [(tensor_info(x.name, type_of(x)), node.op) for node in graph.nodes for x in node.outputs if x not in hidden]
 
 
 def _overview(source: Outline, weights: Mapping[str, TensorType]) -> Overview:
@@ -113,11 +114,11 @@ def inspect(
 
 
 def _of_graph(graph: Graph, source: Outline, wanted: Sizes | None) -> Overview:
-    source.inputs = {item.name: item._type for item in graph.inputs}
-    source.outputs = {item.name: item._type for item in graph.outputs}
-    source.stored = {item.name: item._type for item in graph.variables if item._array is not None}
-    weights = list(filter(WeightFinder(graph._data).is_weight, graph.variables))
-    result = _overview(source, {item.name: item._type for item in weights})
+    source.inputs = {item.name: type_of(item) for item in graph.inputs}
+    source.outputs = {item.name: type_of(item) for item in graph.outputs}
+    source.stored = {item.name: type_of(item) for item in graph.variables if is_stored(item)}
+    weights = list(filter(WeightFinder(data_of(graph)).is_weight, graph.variables))
+    result = _overview(source, {item.name: type_of(item) for item in weights})
     result.graph = graph
     _add_flops(result, graph, wanted)
     paths = gradient_paths.follow([*(x for x in graph.inputs if dtypes.is_float(x.dtype)), *weights], graph.outputs)
@@ -128,11 +129,11 @@ def _of_graph(graph: Graph, source: Outline, wanted: Sizes | None) -> Overview:
 
 
 def _add_flops(result: Overview, graph: Graph, wanted: Sizes | None) -> None:
-    declared = {item: item._type for item in graph._data.of_kind("placeholder")}
+    declared = {item: type_of(item) for item in data_of(graph).of_kind("placeholder")}
     shapes = Shapes(graph, wanted, {})
     try:
-        chosen = {item: shapes.of(item) for item in graph.inputs if not item._type.containers}
-        fixed = {item: item._type.with_shape(shape) for item, shape in chosen.items()}
+        chosen = {item: shapes.of(item) for item in graph.inputs if not type_of(item).containers}
+        fixed = {item: type_of(item).with_shape(shape) for item, shape in chosen.items()}
         count, is_whole = costs.flops(declared | fixed, graph.outputs)
     except (FeedError, OpError) as error:
         if wanted and isinstance(error, OpError):

@@ -7,10 +7,10 @@ from collections.abc import Hashable, Mapping, Sequence
 
 import numpy as np
 
+from unfreeze._util.errors import GraphError
 from unfreeze.core import dtypes
-from unfreeze.core.errors import GraphError
 from unfreeze.core.graph import GraphData
-from unfreeze.core.variable import Node, Variable
+from unfreeze.core.variable import Node, Variable, array_of, is_stored, producer, type_of
 
 
 def _kind(variable: Variable) -> Hashable:
@@ -44,7 +44,7 @@ def pair_up(
 
 def _has_made_up_name(variable: Variable) -> bool:
     """Such a name holds a count, and so may mean something else in another graph."""
-    node = variable._node
+    node = producer(variable)
     if node is None or variable.name.partition(":")[0] == node.name:
         return False
     return re.fullmatch(rf"(.*/)?{node.op.name}(_\d+)?", variable.name) is not None
@@ -68,14 +68,14 @@ def _distance(ours: Node, theirs: Node, pairs: Mapping[Variable, Variable]) -> t
         return None
     gap = 0.0
     for x, y in zip(ours.inputs, theirs.inputs, strict=True):
-        if x._array is None or y._array is None:
+        if not is_stored(x) or not is_stored(y):
             if pairs.get(x) is not y:
                 return None
         elif x.shape != y.shape:
             return None
-        elif dtypes.kind(x.dtype) in "biuf" and x._type.is_plain and y._type.is_plain:
+        elif dtypes.kind(x.dtype) in "biuf" and type_of(x).is_plain and type_of(y).is_plain:
             with np.errstate(all="ignore"):
-                a, b = (array.flat[:256].astype(float) for array in (x._array, y._array))
+                a, b = (array.flat[:256].astype(float) for array in (array_of(x), array_of(y)))
                 gap += float(np.nansum(np.abs(a - b)))
     return repr(ours.attributes) != repr(theirs.attributes), gap
 
@@ -96,9 +96,9 @@ def inner_pairs(
     pairs, taken = {**inputs, **by_name}, set(by_name.values())
     readers: dict[Variable | None, list[Node]] = {}
     for node in theirs:
-        readers.setdefault(next((item for item in node.inputs if item._array is None), None), []).append(node)
+        readers.setdefault(next((item for item in node.inputs if not is_stored(item)), None), []).append(node)
     for node in ours:
-        computed = next((item for item in node.inputs if item._array is None), None)
+        computed = next((item for item in node.inputs if not is_stored(item)), None)
         if not pairs.keys().isdisjoint(node.outputs) or (computed is not None and computed not in pairs):
             continue
         free = [

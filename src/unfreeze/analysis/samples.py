@@ -10,14 +10,14 @@ from typing import TypeAlias
 
 import numpy as np
 
-from unfreeze.api.feeds import Feeds, converted_feed
-from unfreeze.api.graph import Graph, Keys
-from unfreeze.api.scores import KEEPS_VALUES, PERMUTES, RESHAPES
+from unfreeze._util.errors import FeedError
+from unfreeze.api.graph import Graph, Keys, find_all
 from unfreeze.core import dtypes
 from unfreeze.core.dtypes import Array
-from unfreeze.core.errors import FeedError
-from unfreeze.core.variable import Variable
+from unfreeze.core.feeds import Feeds, converted_feed
+from unfreeze.core.variable import Variable, graph_of, rank, type_of
 from unfreeze.core.walk import leaves, nodes_between
+from unfreeze.passes.scores import KEEPS_VALUES, PERMUTES, RESHAPES
 
 Sizes: TypeAlias = Mapping[str, int | Sequence[int]]
 """A number under the name of a size, or a whole shape under the name of an input."""
@@ -52,7 +52,7 @@ class Shapes:
                 choices = f"a number for one of the sizes {list(names)}, or " if names else ""
                 raise FeedError(f"expected {choices}a shape for one of the inputs {inputs}, got {name!r}")
         for item, shape in [*self._whole.items(), *((item, array.shape) for item, array in given.items())]:
-            if item.shape is not None and not item._type.containers:
+            if item.shape is not None and not type_of(item).containers:
                 self._learn(item, item.shape, shape)
         for axis, size in (pair for item in graph.inputs for pair in enumerate(item.shape or ())):
             if isinstance(size, str) and size in self.named:
@@ -71,7 +71,7 @@ class Shapes:
     def _size(self, item: Variable, axis: int, size: int | str | None) -> int:
         if isinstance(size, int):
             return size
-        is_picture = dtypes.is_float(item.dtype) and item._type.ndim == 4 and 3 in (item.shape or ())[1::2]
+        is_picture = dtypes.is_float(item.dtype) and rank(item) == 4 and 3 in (item.shape or ())[1::2]
         is_batch = axis == 0 and not any("batch" in str(other).lower() for other in (item.shape or ())[1:])
         usual = self._by_axis.get(axis, self._batch if is_batch else 224 if is_picture else _OTHERWISE)
         if size is None:
@@ -98,7 +98,7 @@ def _table_length(indices: Variable) -> int:
     """That of the shortest table in which they are looked up, or 2."""
     lengths, pending = [], [indices]
     while pending:
-        for node in indices._graph.readers(variable := pending.pop()):
+        for node in graph_of(indices).readers(variable := pending.pop()):
             table = node.inputs[0]
             if node.op.name in _PASSES_ON and table is variable:
                 pending.extend(node.outputs)
@@ -145,11 +145,11 @@ def sample_feeds(
     """
     feeds = {graph[key]: data for key, data in (given or {}).items()}
     shapes = Shapes(graph, sizes, {item: converted_feed(item, data) for item, data in feeds.items()}, batch)
-    wanted = graph._find_all(outputs)
+    wanted = find_all(graph, outputs)
     needed = set(leaves(nodes_between(feeds, wanted), wanted))
     for item in graph.inputs:
         if item in needed and item not in feeds:
-            containers = item._type.containers
+            containers = type_of(item).containers
             if containers and containers[0] == "optional" and item.shape is None:
                 feeds[item] = None
             else:

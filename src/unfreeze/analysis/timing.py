@@ -8,9 +8,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from unfreeze.api.feeds import Feeds
+from unfreeze._util.errors import GraphError
 from unfreeze.api.graph import Graph, Keys
-from unfreeze.core.errors import GraphError
+from unfreeze.core.feeds import Feeds
 from unfreeze.engine.choice import Engine
 
 _FEWEST_RUNS, _MOST_RUNS = 5, 100_000

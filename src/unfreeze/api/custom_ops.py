@@ -10,11 +10,11 @@ from typing import Any, overload
 
 import numpy as np
 
+from unfreeze._util.errors import GradientError, OpError
 from unfreeze.api.custom_types import Described, declared_type
 from unfreeze.core import dtypes
 from unfreeze.core.assumptions import UndecidedError
 from unfreeze.core.dtypes import Array
-from unfreeze.core.errors import GradientError, OpError
 from unfreeze.core.op import Composite, Op, Primitive
 from unfreeze.core.registry import OPS, USER_OPS
 from unfreeze.core.schema import Role, Schema

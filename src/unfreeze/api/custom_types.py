@@ -7,9 +7,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+from unfreeze._util.errors import OpError
 from unfreeze.core import assumptions, dtypes, sizes
 from unfreeze.core.dtypes import DType
-from unfreeze.core.errors import OpError
 from unfreeze.core.types import TensorType
 
 

@@ -6,10 +6,10 @@ from collections.abc import Sequence
 from typing import Any
 
 from unfreeze import ops
+from unfreeze._util.errors import GradientError
 from unfreeze.api.differentiation import as_seeds, check_request, deriving, find_request
 from unfreeze.autodiff import reverse
-from unfreeze.core.errors import GradientError
-from unfreeze.core.variable import Variable
+from unfreeze.core.variable import Variable, graph_of
 
 
 def _like(request: Any, results: list[Variable]) -> Any:
@@ -32,7 +32,7 @@ def jvp(of: Any, wrt: Any, tangents: Any) -> Any:
     outputs, inputs = find_request(of, wrt)
     check_request(outputs, inputs, None)
     results: list[Variable] = []
-    with deriving(outputs, inputs), outputs[0]._graph.keeping_only(results):
+    with deriving(outputs, inputs), graph_of(outputs[0]).keeping_only(results):
         # A gradient is linear in its cotangent, so differentiating it by that transposes it, whatever the value.
         cotangents = [ops.zeros_like(output) for output in outputs]
         pulled_back = reverse.gradients(outputs, inputs, cotangents)
@@ -45,7 +45,7 @@ def hvp(of: Any, wrt: Any, tangents: Any) -> Any:
     outputs, inputs = find_request(of, wrt)
     ones = check_request(outputs, inputs, None)
     results: list[Variable] = []
-    with deriving(outputs, inputs), outputs[0]._graph.keeping_only(results):
+    with deriving(outputs, inputs), graph_of(outputs[0]).keeping_only(results):
         slopes = reverse.gradients(outputs, inputs, ones)
         results.extend(reverse.gradients(slopes, inputs, _tangents(tangents, wrt, inputs)))
     return _like(wrt, results)
@@ -60,7 +60,7 @@ def jacobian(of: Variable | str, wrt: Any) -> Any:
         raise GradientError(f"expected one variable to differentiate, got {type(of).__name__}")
     (output,), inputs = find_request(of, wrt)
     check_request([output], inputs, None)
-    graph = output._graph
+    graph = graph_of(output)
     results: list[Variable] = []
     with deriving([output], inputs), graph.keeping_only(results):
         positions = ops.iota(ops.size(output))

@@ -6,13 +6,13 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, cast, overload
 
+from unfreeze._util.errors import GradientError
 from unfreeze.autodiff import reverse
 from unfreeze.core import dtypes
 from unfreeze.core.dtypes import Array
-from unfreeze.core.errors import GradientError
 from unfreeze.core.graph import Derivation
 from unfreeze.core.residency import Lent
-from unfreeze.core.variable import Variable
+from unfreeze.core.variable import Variable, graph_of
 from unfreeze.core.walk import nodes_between
 
 
@@ -70,7 +70,7 @@ def find_request(of: Any, wrt: Any) -> tuple[list[Variable], list[Variable]]:
     anchor = next((item for item in (*outputs, *inputs) if isinstance(item, Variable)), None)
     if anchor is None:
         raise GradientError("expected at least one variable, as names alone do not tell the graph")
-    return list(map(anchor._graph.find, outputs)), list(map(anchor._graph.find, inputs))
+    return list(map(graph_of(anchor).find, outputs)), list(map(graph_of(anchor).find, inputs))
 
 
 def as_seeds(given: Sequence[Any], variables: Sequence[Variable], what: str) -> list[Variable | None]:
@@ -78,11 +78,11 @@ def as_seeds(given: Sequence[Any], variables: Sequence[Variable], what: str) -> 
     seeds = []
     for variable, seed in zip(variables, given, strict=True):
         if isinstance(seed, Variable | str):
-            seed = variable._graph.find(seed)
+            seed = graph_of(variable).find(seed)
             if seed.dtype != variable.dtype:
                 raise GradientError(f"the {what} of {variable.name!r}: expected {variable.dtype}, got {seed!r}")
         elif seed is not None:
-            seed = variable._graph.literal(cotangent_array(seed, variable, what))
+            seed = graph_of(variable).literal(cotangent_array(seed, variable, what))
         seeds.append(seed)
     return seeds
 
@@ -90,7 +90,7 @@ def as_seeds(given: Sequence[Any], variables: Sequence[Variable], what: str) -> 
 @contextmanager
 def deriving(of: Sequence[Variable], wrt: Sequence[Variable]) -> Iterator[None]:
     """Records the nodes added meanwhile as derivatives, so that no edit can leave them stale."""
-    graph = of[0]._graph
+    graph = graph_of(of[0])
     first = len(graph.nodes)
     with graph.undoing_on_error():
         yield

@@ -6,14 +6,14 @@ import copy
 import warnings
 from typing import Any
 
-from unfreeze.api.feeds import check_shapes, converted_feed
-from unfreeze.core.errors import GraphError, StandInWarning
+from unfreeze._util.errors import GraphError, StandInWarning
+from unfreeze.core.feeds import check_shapes, converted_feed
 from unfreeze.core.types import TensorType
-from unfreeze.core.variable import Variable
+from unfreeze.core.variable import Variable, graph_of
 
 
 def attach(placeholder: Variable, example: Any) -> None:
-    eager = placeholder._graph.eager
+    eager = graph_of(placeholder).eager
     if eager is None:
         if example is not None:
             raise GraphError(f"placeholder {placeholder.name!r}: only a Graph(eager=True) takes an example")
@@ -30,7 +30,7 @@ def attach(placeholder: Variable, example: Any) -> None:
 
 def require_fit(placeholder: Variable, declared: TensorType) -> None:
     """Raises FeedError if the placeholder has an example that would no longer fit."""
-    eager = placeholder._graph.eager
+    eager = graph_of(placeholder).eager
     if eager is not None and placeholder in eager.examples:
-        redeclared = placeholder._graph._stand_in(placeholder, declared)
+        redeclared = graph_of(placeholder)._stand_in(placeholder, declared)
         check_shapes({redeclared if item is placeholder else item: array for item, array in eager.examples.items()})

@@ -8,15 +8,15 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from unfreeze.api.feeds import feed_type, needed_feeds
+from unfreeze._util.building import building
 from unfreeze.autodiff import reverse
 from unfreeze.core import sizes
-from unfreeze.core.building import building
 from unfreeze.core.dtypes import Array
+from unfreeze.core.feeds import feed_type, needed_feeds
 from unfreeze.core.graph import GraphData
 from unfreeze.core.program import Program, copy_between
 from unfreeze.core.types import TensorType
-from unfreeze.core.variable import Variable
+from unfreeze.core.variable import Variable, type_of
 from unfreeze.engine.choice import Runner
 
 _KEPT_PROGRAMS = 16
@@ -86,9 +86,13 @@ def prepare_gradients(
         of
     )
     # A variable that is neither reached nor fed gets zeros, and needs no feeds for that if its shape is known.
-    blank = {item for item in wrt if item not in reached and item not in feeds and item._type.static_shape is not None}
+    blank = {
+        item for item in wrt if item not in reached and item not in feeds and type_of(item).static_shape is not None
+    }
     fed, graph, twins = cut_out(feeds, [*of, *(item for item in wrt if item not in blank)])
-    twins |= {item: graph.adopt(graph.literal(np.zeros(item._type.static_shape or (), item.dtype))) for item in blank}
+    twins |= {
+        item: graph.adopt(graph.literal(np.zeros(type_of(item).static_shape or (), item.dtype))) for item in blank
+    }
     cotangents = [
         None
         if rank is None

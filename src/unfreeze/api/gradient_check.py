@@ -8,19 +8,19 @@ from typing import Any
 
 import numpy as np
 
-from unfreeze.api import transplant
+from unfreeze._util.errors import GradientError
 from unfreeze.api.differentiation import check_request, find_request
-from unfreeze.api.feeds import Feeds, checked_feeds, needed_feeds
 from unfreeze.autodiff import reverse
 from unfreeze.core import dtypes, editing
 from unfreeze.core.dtypes import Array
-from unfreeze.core.errors import GradientError
+from unfreeze.core.feeds import Feeds, checked_feeds, needed_feeds
 from unfreeze.core.graph import GraphData
 from unfreeze.core.program import Program, copy_between
 from unfreeze.core.types import TensorType
-from unfreeze.core.variable import Node, Variable
+from unfreeze.core.variable import Node, Variable, graph_of, type_of
 from unfreeze.core.walk import nodes_between
 from unfreeze.engine.reference import Interpreter
+from unfreeze.passes import copying
 
 _DIRECTIONS = 3
 _ROUNDING = 16 * float(np.finfo(np.float64).eps)
@@ -129,7 +129,7 @@ class _Check:
 
 
 def _is_float_tensor(variable: Variable) -> bool:
-    return dtypes.is_float(variable.dtype) and variable._type.is_plain
+    return dtypes.is_float(variable.dtype) and type_of(variable).is_plain
 
 
 def _values(feeds: Mapping[Variable, Array], outputs: Sequence[Variable]) -> list[Array]:
@@ -155,10 +155,10 @@ def check_gradients(
     check_request(outputs, inputs, None)
     if not inputs or not isinstance(order, int) or order < 1 or not step > 0:
         raise GradientError("expected at least one variable in wrt, an order of at least 1 and a positive step")
-    source = outputs[0]._graph
+    source = graph_of(outputs[0])
     arrays = checked_feeds(source, feeds)
     fed = needed_feeds(arrays, [*outputs, *inputs])
-    graph = transplant.convert(transplant.extract(source, [*outputs, *inputs], fed), dtypes.FLOAT64)
+    graph = copying.convert(copying.extract(source, [*outputs, *inputs], fed), dtypes.FLOAT64)
     point = checked_feeds(graph, {item.name: arrays[item] for item in fed})
     outputs, inputs = ([graph.find(item.name) for item in dict.fromkeys(side)] for side in (outputs, inputs))
     check = _Check(order, step, tolerance, np.random.default_rng(seed))

@@ -11,18 +11,15 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from unfreeze import formats
-from unfreeze.api import dynamic_batch, examples, execution, factoring, listing, transplant
-from unfreeze.api import patterns as matching
-from unfreeze.api.dequantization import dequantize_graph
+from unfreeze._util.errors import GraphError
+from unfreeze._util.hooks import hook
+from unfreeze.api import examples, execution, listing
 from unfreeze.api.differentiation import as_list, check_request, cotangent_array
-from unfreeze.api.feeds import Feeds, Key, checked_feeds
-from unfreeze.api.patterns import Match
-from unfreeze.api.weights import WeightFinder
 from unfreeze.core import dtypes, editing, sizes
 from unfreeze.core.boxes import unbox
 from unfreeze.core.dtypes import Array
 from unfreeze.core.eager import EagerValues
-from unfreeze.core.errors import GraphError
+from unfreeze.core.feeds import Feeds, Key, checked_feeds
 from unfreeze.core.graph import GraphData
 from unfreeze.core.public_node import Node
 from unfreeze.core.types import TensorType
@@ -30,7 +27,12 @@ from unfreeze.core.variable import Kind, Variable
 from unfreeze.engine.choice import Engine, checked_device
 from unfreeze.engine.device import Device, lent_to
 from unfreeze.engine.summary import PlanSummary
-from unfreeze.ops._tuning import statistics_in
+from unfreeze.ops.nn.tuning import statistics_in
+from unfreeze.passes import copying, dynamic_batch, factoring
+from unfreeze.passes import patterns as matching
+from unfreeze.passes.dequantization import dequantize_graph
+from unfreeze.passes.patterns import Match
+from unfreeze.passes.weights import WeightFinder
 
 Keys: TypeAlias = Key | Iterable[Key]
 DeclaredShape: TypeAlias = Sequence[int | str | None] | None
@@ -46,12 +48,6 @@ class Graph:
         self._use(GraphData())
         if eager:
             self._data.eager = EagerValues(self._data)
-
-    @classmethod
-    def _of(cls, data: GraphData) -> Graph:
-        graph = cls()
-        graph._use(data)
-        return graph
 
     def __getstate__(self) -> GraphData:
         return self._data
@@ -77,9 +73,7 @@ class Graph:
         return f"<Graph of {counts}, from {inputs} to {outputs}>"
 
     def _repr_html_(self) -> str:
-        from unfreeze.drawing.notebook import graph_html
-
-        return graph_html(self._data)
+        return str(hook("graph_html")(self._data))
 
     @property
     def variables(self) -> list[Variable]:
@@ -107,7 +101,7 @@ class Graph:
 
     @outputs.setter
     def outputs(self, keys: Keys) -> None:
-        self._data.outputs = self._find_all(keys)
+        self._data.outputs = find_all(self, keys)
 
     @property
     def metadata(self) -> dict[str, str]:
@@ -117,9 +111,6 @@ class Graph:
     @metadata.setter
     def metadata(self, entries: Mapping[str, str]) -> None:
         self._data.metadata = dict(entries)
-
-    def _find_all(self, keys: Keys | None) -> list[Variable]:
-        return self.outputs if keys is None else [self._data.find(key) for key in as_list(keys)]
 
     def placeholder(self, name: str, dtype: Any, shape: DeclaredShape = None, *, example: Any = None) -> Variable:
         """An input. Each size is an int, a name or None; a shape of None leaves even the rank open.
@@ -187,7 +178,7 @@ class Graph:
 
     def prune(self, outputs: Keys | None = None) -> list[str]:
         """Removes all that `outputs` (by default the graph's) do not depend on. Returns the names of what went."""
-        return editing.prune(self._data, self._find_all(outputs))
+        return editing.prune(self._data, find_all(self, outputs))
 
     def match(self, pattern: Callable[..., Variable]) -> list[Match]:
         """The places that compute what the function `pattern` does, with any variables for its arguments."""
@@ -213,7 +204,7 @@ class Graph:
 
     def extract(self, outputs: Keys, inputs: Keys = ()) -> Graph:
         """A new graph of what `outputs` depend on. It is cut at `inputs`, which become placeholders."""
-        return self._of(transplant.extract(self._data, self._find_all(outputs), self._find_all(inputs)))
+        return graph_around(copying.extract(self._data, find_all(self, outputs), find_all(self, inputs)))
 
     def join(self, other: Graph, inputs: Mapping[Any, Key] | None = None, *, scope: str = "") -> list[Variable]:
         """Adds a copy of `other`, with its names in `scope`, and returns the copies of its outputs.
@@ -223,11 +214,11 @@ class Graph:
         if not isinstance(other, Graph):
             raise GraphError(f"expected a graph to join, got {type(other).__name__}")
         connections = {other[key]: self[value] for key, value in (inputs or {}).items()}
-        return transplant.join(self._data, other._data, connections, scope)
+        return copying.join(self._data, other._data, connections, scope)
 
     def astype(self, dtype: Any) -> Graph:
         """A new graph in which every float has this dtype. A mapping from old to new dtypes converts just those."""
-        return self._of(transplant.convert(self._data, dtype))
+        return graph_around(copying.convert(self._data, dtype))
 
     def dequantize(self) -> list[Variable]:
         """Gives a quantised model float weights, which it returns, and stops it from rounding its activations."""
@@ -275,7 +266,7 @@ class Graph:
         """Computes `outputs`. Only what they depend on must be fed; any variable can be, which cuts the graph there."""
         device = checked_device(device, engine)
         keys = self.outputs if outputs is None else as_list(outputs)
-        prepared, inputs = self._prepare(lent_to(device, feeds), self._find_all(keys))
+        prepared, inputs = self._prepare(lent_to(device, feeds), find_all(self, keys))
         return _as_spelled(keys, prepared.runner(inputs, engine, device))
 
     def explain(
@@ -283,7 +274,7 @@ class Graph:
     ) -> PlanSummary:
         """Compiles what `run` would, and says how the compiled engine will run it."""
         device = checked_device(device)
-        prepared, inputs = self._prepare(lent_to(device, feeds), self._find_all(outputs))
+        prepared, inputs = self._prepare(lent_to(device, feeds), find_all(self, outputs))
         return prepared.runner.compiled_for(device).summary(inputs)
 
     def gradients(
@@ -301,7 +292,7 @@ class Graph:
         `cotangents` holds an array shaped like each of `of`; without it, the outputs are summed.
         """
         device, keys = checked_device(device, engine), as_list(wrt)
-        outputs, inputs = self._find_all(of), self._find_all(keys)
+        outputs, inputs = find_all(self, of), find_all(self, keys)
         given = zip(outputs, check_request(outputs, inputs, cotangents), strict=True)
         seeds = [None if seed is None else cotangent_array(lent_to(device, seed), output) for output, seed in given]
         ranks = tuple(None if seed is None else seed.ndim for seed in seeds)
@@ -326,8 +317,26 @@ class Graph:
         For ONNX, `opset` is by default that of the file that was loaded, or else the first from 21 that will do.
         `external_data` puts the weights in a second file, which by default happens above 2 GB.
         """
-        wanted = None if outputs is None else self._find_all(outputs)
+        wanted = None if outputs is None else find_all(self, outputs)
         formats.save(self._data, wanted, path, opset=opset, external_data=external_data)
+
+
+def data_of(graph: Graph) -> GraphData:
+    """What the library's other layers work on."""
+    if not isinstance(graph, Graph):
+        raise GraphError(f"expected a graph, got {type(graph).__name__}")
+    return graph._data
+
+
+def graph_around(data: GraphData) -> Graph:
+    graph = Graph()
+    graph._use(data)
+    return graph
+
+
+def find_all(graph: Graph, keys: Keys | None) -> list[Variable]:
+    """The graph's outputs if `keys` is None."""
+    return graph.outputs if keys is None else [graph[key] for key in as_list(keys)]
 
 
 def load(path: str | os.PathLike[str], *, signature: str | None = None) -> Graph:
@@ -335,7 +344,7 @@ def load(path: str | os.PathLike[str], *, signature: str | None = None) -> Graph
 
     Of a TensorFlow SavedModel it opens one `signature`: by default the only one, or else "serving_default".
     """
-    return Graph._of(formats.load(path, signature))
+    return graph_around(formats.load(path, signature))
 
 
 def _as_spelled(keys: Sequence[Key], arrays: Sequence[Array]) -> dict[str, Array]:

@@ -1,4 +1,5 @@
 """Which pixels, tokens or other parts of a tensor a score comes from. None of these changes the graph."""
 
-from unfreeze.api.attribution import *  # noqa: F403
-from unfreeze.api.attribution import __all__ as __all__
+from unfreeze.attribution.methods import Attribution, grad_cam, integrated_gradients, saliency
+
+__all__ = ["Attribution", "grad_cam", "integrated_gradients", "saliency"]

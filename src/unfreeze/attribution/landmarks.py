@@ -7,12 +7,12 @@ import re
 from collections import deque
 from collections.abc import Iterator
 
-from unfreeze.api.scores import KEEPS_VALUES, RESHAPES, activation_of
+from unfreeze._util.errors import GradientError
 from unfreeze.core import dtypes
-from unfreeze.core.errors import GradientError
 from unfreeze.core.graph import GraphData
-from unfreeze.core.variable import Node, Variable
+from unfreeze.core.variable import Node, Variable, graph_of, is_stored, producer, type_of
 from unfreeze.core.walk import nodes_between
+from unfreeze.passes.scores import KEEPS_VALUES, RESHAPES, activation_of
 
 _LOOKS_UP = {"take", "gather", "gather_nd"}
 _CONVOLVES = {"conv", "conv_transpose"}
@@ -26,7 +26,7 @@ _MOST_SPECIAL_TOKENS = 8
 
 def default_scores(outputs: list[Variable]) -> Variable:
     """The only float output, or the only one that looks like rows of scores."""
-    floats = [item for item in outputs if dtypes.is_float(item.dtype) and item._type.is_plain]
+    floats = [item for item in outputs if dtypes.is_float(item.dtype) and type_of(item).is_plain]
     flat = [item for item in floats if sum(size != 1 for size in (item.shape or ())[1:]) <= 1]
     named = [item for item in floats if "logit" in item.name.lower() or before_squashing(item) is not item]
     for candidates in (floats, flat, named):
@@ -39,9 +39,9 @@ def before_squashing(scores: Variable) -> Variable:
     """The logits, if `scores` are their softmax or sigmoid, whose gradient vanishes where a model is sure."""
     variable = scores
     while (found := activation_of(variable)) is None:
-        if variable._node is None or variable._node.op.name not in KEEPS_VALUES | RESHAPES:
+        if producer(variable) is None or producer(variable).op.name not in KEEPS_VALUES | RESHAPES:
             return scores
-        variable = variable._node.inputs[0]
+        variable = producer(variable).inputs[0]
     return found.logits
 
 
@@ -49,7 +49,7 @@ def _data_readers(variable: Variable) -> list[Node]:
     """The nodes that read its elements, and not just its shape."""
     return [
         node
-        for node in variable._graph.readers(variable)
+        for node in graph_of(variable).readers(variable)
         if any(item is variable and role.use == "data" for role, item in node.op.schema.paired(node.operands))
     ]
 
@@ -75,7 +75,7 @@ def _lookups(ids: Variable) -> Iterator[tuple[int, Variable]]:
                 if not dtypes.is_float(result.dtype):
                     result = _follow(result, {"cast", "subtract", "multiply"})  # a quantised table
                 if dtypes.is_float(result.dtype):
-                    yield (node.inputs[0]._type.static_shape or (0,))[0], _regrouped(result, ids)
+                    yield (type_of(node.inputs[0]).static_shape or (0,))[0], _regrouped(result, ids)
             else:
                 onward = {item for item in node.outputs if item.dtype.kind in "iu" or node.op.name == "identity"} - seen
                 pending += onward
@@ -102,7 +102,7 @@ def embeddings(inputs: list[Variable]) -> Variable | None:
 
 def default_source(graph: GraphData) -> Variable:
     """The one input that is data, or its embeddings."""
-    inputs = [item for item in graph.of_kind("placeholder") if item._type.is_plain]
+    inputs = [item for item in graph.of_kind("placeholder") if type_of(item).is_plain]
     words = embeddings(inputs)
     floats = [item for item in inputs if dtypes.is_float(item.dtype) and embeddings([item]) is None]
     # Pixels may come as bytes.
@@ -154,18 +154,18 @@ def channel_axis(variable: Variable) -> int | None:
     pending, seen = deque([(variable, list(range(rank)))]), {variable}
     while pending:
         current, axes = pending.popleft()
-        for node in [*([current._node] if current._node else []), *_data_readers(current)]:
+        for node in [*([producer(current)] if producer(current) else []), *_data_readers(current)]:
             if node.op.name in _CONVOLVES | _POOLS:
                 return axes[1]
-            if node.op.name in _LOOKS_UP and node is current._node:
+            if node.op.name in _LOOKS_UP and node is producer(current):
                 return axes[-1]
             order = _permutation(node, rank)
-            if node is current._node:
+            if node is producer(current):
                 neighbours, moved = node.inputs, [axes[order.index(axis)] for axis in range(rank)]
             else:
                 neighbours, moved = list(node.outputs), [axes[axis] for axis in order]
             for item in () if node.op.name in _MIXES_AXES else neighbours:
-                if item not in seen and item._array is None and len(item.shape or ()) == rank:
+                if item not in seen and not is_stored(item) and len(item.shape or ()) == rank:
                     seen.add(item)
                     pending.append((item, moved))
     if rank == 3:  # an input such as a grey image or a spectrogram has no channels
@@ -219,7 +219,7 @@ def _attended(attention: Node) -> list[Variable]:
 
 def patch_grid(graph: GraphData, tokens: Variable) -> tuple[int, ...] | None:
     """The rows and columns of an image's patches, if they are the last of `tokens`."""
-    convolution, shape = _last_convolution(graph), tokens._type.static_shape or ()
-    grid = (convolution.outputs[0]._type.static_shape or ())[2:] if convolution else ()
+    convolution, shape = _last_convolution(graph), type_of(tokens).static_shape or ()
+    grid = (type_of(convolution.outputs[0]).static_shape or ())[2:] if convolution else ()
     fits = len(shape) == 3 and len(grid) == 2 and 0 <= shape[1] - math.prod(grid) <= _MOST_SPECIAL_TOKENS
     return grid if fits else None

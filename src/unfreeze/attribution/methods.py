@@ -9,19 +9,17 @@ from typing import Any
 
 import numpy as np
 
-from unfreeze.api import landmarks
-from unfreeze.api.feeds import Feeds, Key, checked_feeds, needed_feeds
-from unfreeze.api.graph import Graph
+from unfreeze._util.errors import GradientError
+from unfreeze.api.graph import Graph, data_of
+from unfreeze.attribution import landmarks
 from unfreeze.core import dtypes
 from unfreeze.core.dtypes import Array
-from unfreeze.core.errors import GradientError
+from unfreeze.core.feeds import Feeds, Key, checked_feeds, needed_feeds
 from unfreeze.core.program import copy_between
 from unfreeze.core.types import TensorType
-from unfreeze.core.variable import Variable
+from unfreeze.core.variable import Variable, is_stored, type_of
 from unfreeze.engine.choice import Engine
 from unfreeze.engine.device import Device
-
-__all__ = ["Attribution", "grad_cam", "integrated_gradients", "saliency"]
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -158,14 +156,15 @@ class _Case:
         self._graph, self._engine, self._device = graph, engine, device
         scores = landmarks.default_scores(graph.outputs) if of is None else graph[of]
         self._scores = landmarks.before_squashing(scores) if logits else scores
-        if not dtypes.is_float(self._scores.dtype) or not self._scores._type.is_plain:
+        if not dtypes.is_float(self._scores.dtype) or not type_of(self._scores).is_plain:
             raise GradientError(f"expected float scores to explain, got {self._scores!r}")
         self._feeds = _pinned(graph, feeds)
 
         # Landmarks are looked for in a private copy, which has the sizes of these feeds and only what the scores need.
         fed = {item: self._feeds[item] for item in needed_feeds(self._feeds, [self._scores])}
         types = {
-            item: TensorType(item.dtype, x.shape) if item._type.is_plain else item._type for item, x in fed.items()
+            item: TensorType(item.dtype, x.shape) if type_of(item).is_plain else type_of(item)
+            for item, x in fed.items()
         }
         self.shaped, twins = copy_between(types, [self._scores])
         if wrt is None:
@@ -180,7 +179,7 @@ class _Case:
         if not found.size or not self.value.size:
             raise GradientError(f"expected at least one example, got scores of shape {found.shape}")
         self._shape = found.shape
-        rows = _as_rows(found, [array.shape[0] for item, array in fed.items() if item._type.is_plain and array.ndim])
+        rows = _as_rows(found, [array.shape[0] for item, array in fed.items() if type_of(item).is_plain and array.ndim])
         self._count = len(rows)
         self.target, self._picked = _choose(rows, target)
         self.score = self._pick(found)
@@ -210,9 +209,9 @@ class _Case:
     def _find_batch_axis(self) -> int | None:
         """The axis along which each example has its own part of the tensor. None if they share it, as a weight."""
         axes = [axis for axis, size in enumerate(self.value.shape) if size == self._count]
-        if self.tensor._array is not None or not axes:
+        if is_stored(self.tensor) or not axes:
             return None
-        declared = [(item._type.sizes or (0,))[0] for item in (self.tensor, self._scores)]
+        declared = [(type_of(item).sizes or (0,))[0] for item in (self.tensor, self._scores)]
         if self._count == 1 or (declared[0] == declared[1] and not isinstance(declared[0], int)):
             return axes[0]
         first = self._backward(self.value, 0)  # a size may equal the batch's by chance
@@ -233,7 +232,7 @@ class _Case:
         if given is not None and not (isinstance(given, int) and -rank <= given < rank):
             raise GradientError(f"expected channel_axis to be an axis of {self.tensor!r}, got {given!r}")
         axis = landmarks.channel_axis(self.twin) if given is None else given % rank
-        if axis is None or axis == self._batch_axis or self.tensor._array is not None:
+        if axis is None or axis == self._batch_axis or is_stored(self.tensor):
             return None
         return axis + (self._batch_axis is None or axis < self._batch_axis)
 
@@ -260,10 +259,10 @@ class _Case:
 
 def _pinned(graph: Graph, feeds: Feeds) -> dict[Variable, Array]:
     """Every run of an explanation draws the same random numbers, and none counts as a run of the graph."""
-    counter = graph._data.run_counter
+    counter = data_of(graph).run_counter
     if counter is not None and isinstance(feeds, Mapping) and counter not in feeds and counter.name not in feeds:
         feeds = {**feeds, counter: 0}
-    return checked_feeds(graph._data, feeds)
+    return checked_feeds(data_of(graph), feeds)
 
 
 def _as_rows(scores: Array, leading_sizes: list[int]) -> Array:

@@ -8,20 +8,20 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 from unfreeze import ops
+from unfreeze._util.errors import GradientError
 from unfreeze.autodiff.reverse import PULLBACKS, backpropagate
 from unfreeze.core import dtypes, sizes
 from unfreeze.core.assumptions import UndecidedError
 from unfreeze.core.body import Body
 from unfreeze.core.boxes import Box
 from unfreeze.core.dtypes import Array
-from unfreeze.core.errors import GradientError
 from unfreeze.core.graph import GraphData
 from unfreeze.core.op import Composite, Op
 from unfreeze.core.schema import Anything, Tensor
 from unfreeze.core.types import TensorType
-from unfreeze.core.variable import Attributes, Node, Operands, Variable, flatten, map_operands
-from unfreeze.ops._flow_nodes import call_node, cond_node, scan_node, scan_parts, while_loop_node
-from unfreeze.ops._lists import add_values, zeros_for
+from unfreeze.core.variable import Attributes, Node, Operands, Variable, flatten, map_operands, trace_of, type_of
+from unfreeze.ops.control.flow_nodes import call_node, cond_node, scan_node, scan_parts, while_loop_node
+from unfreeze.ops.control.lists import add_values, zeros_for
 
 
 def backward_body(body: Body, types: Sequence[TensorType], of: Sequence[int], wrt: Sequence[int]) -> Body:
@@ -50,7 +50,7 @@ def _type_of(value: Array | Box) -> TensorType:
 
 def pull_back(values: Sequence[Anything], *, body: Body, of: Sequence[int], wrt: Sequence[int]) -> tuple[Tensor, ...]:
     """The gradients for the inputs `wrt` of a body. `values` are its inputs, then cotangents for outputs `of`."""
-    return tuple(backward_body(body, [value._type for value in values], of, wrt).replay(values[0]._trace, values))
+    return tuple(backward_body(body, [type_of(value) for value in values], of, wrt).replay(trace_of(values[0]), values))
 
 
 def _ops_of(body: Body) -> list[Op]:
@@ -68,15 +68,15 @@ class _PullBack(Composite):
         """Raises UndecidedError where the types are still too vague, and the result would be this node once more."""
         (values,), body = operands, attributes["body"]
         try:
-            backward = backward_body(body, [value._type for value in values], attributes["of"], attributes["wrt"])
+            backward = backward_body(body, [type_of(value) for value in values], attributes["of"], attributes["wrt"])
         except GradientError:
-            if any(value._type.sizes is None for value in values):
+            if any(type_of(value).sizes is None for value in values):
                 raise UndecidedError from None
             raise
         put_off = [node.attributes["body"] for node in backward.program.nodes if node.op is self]
         if any(_ops_of(inner) == _ops_of(body) for inner in put_off):
             raise UndecidedError
-        return tuple(backward.replay(values[0]._trace, values))
+        return tuple(backward.replay(trace_of(values[0]), values))
 
     def evaluate(self, arrays: Operands, attributes: Attributes) -> tuple[Array, ...]:
         (values,), body, of, wrt = arrays, attributes["body"], attributes["of"], attributes["wrt"]
@@ -103,7 +103,9 @@ def _spread(count: int, places: Sequence[int], gradients: Sequence[Variable]) ->
 def pull_back_when_run(node: Node, cotangents: list[Variable | None], needed: Sequence[bool]) -> list[Variable | None]:
     """For a node whose gradient needs a rank that only the data tells, such as that of a branch's result."""
     graph = GraphData()
-    operands = map_operands(lambda item: graph.add_placeholder(graph.fresh_name("operand"), item._type), node.operands)
+    operands = map_operands(
+        lambda item: graph.add_placeholder(graph.fresh_name("operand"), type_of(item)), node.operands
+    )
     body = Body(flatten(operands), graph.apply(node.op, operands, node.attributes))
     of, wrt = _places(cotangents), _places(needed)
     values = [*node.inputs, *(cotangents[place] for place in of)]
@@ -157,7 +159,7 @@ def _scan_pullback(node: Node, cotangents: list[Variable | None], needed: Sequen
     carried, reverse = node.attributes["carried"], node.attributes["reverse"]
     loop = _Reversal(node, cotangents, needed, carried)
     start, sequences, outer = scan_parts(loop.values, carried, node.attributes["captured"])
-    if any(value._type.containers for value in start):
+    if any(type_of(value).containers for value in start):
         raise GradientError(f"{node} carries a list, and so has no gradient; use while_loop")
 
     def forward(carry: Any, row: Any) -> tuple[Any, Any]:

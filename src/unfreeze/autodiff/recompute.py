@@ -8,10 +8,10 @@ from collections.abc import Collection, Sequence
 
 from unfreeze.autodiff.reverse import backpropagate
 from unfreeze.core import dtypes
-from unfreeze.core.variable import Node, Variable, map_operands
+from unfreeze.core.variable import Node, Variable, graph_of, map_operands, producer, type_of
 from unfreeze.core.walk import leaves, nodes_between
-from unfreeze.ops._creation import barrier, identity
-from unfreeze.ops._lists import add_values
+from unfreeze.ops.control.lists import add_values
+from unfreeze.ops.shapes.creation import barrier, identity
 
 _HEAVY_OPS = {"matmul", "conv", "conv_transpose", "linear", "einstein_sum", "attention", "multi_head_attention"}
 
@@ -54,12 +54,13 @@ def backpropagate_recomputing(
         sources = [item for item in leaves(segment, ()) if item in active]
         # The last segment is needed at once, so the compiler may merge it with the forward pass.
         twins = {
-            item: barrier(item) if number and item._node and item._type.is_plain else identity(item) for item in sources
+            item: barrier(item) if number and producer(item) and type_of(item).is_plain else identity(item)
+            for item in sources
         }
         boundary = list(twins.values())
         for node in segment:
             if not twins.keys().isdisjoint(node.inputs):
-                graph = node.outputs[0]._graph
+                graph = graph_of(node.outputs[0])
                 with graph.naming_nodes(node.name):
                     operands = map_operands(lambda item, twins=twins: twins.get(item, item), node.operands)  # type: ignore[misc]
                     twins.update(zip(node.outputs, graph.apply(node.op, operands, node.attributes), strict=True))

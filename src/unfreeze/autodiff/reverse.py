@@ -6,15 +6,15 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import TypeAlias
 
 from unfreeze import ops
+from unfreeze._util.errors import GradientError
 from unfreeze.core import dtypes
 from unfreeze.core.assumptions import UndecidedError
-from unfreeze.core.errors import GradientError
 from unfreeze.core.op import Composite, Op, no_gradient
 from unfreeze.core.schema import Role
-from unfreeze.core.variable import Node, Variable, map_operands
+from unfreeze.core.variable import Node, Variable, graph_of, map_operands, type_of
 from unfreeze.core.walk import leaves, nodes_between
-from unfreeze.ops._lists import add_values, zeros_for
-from unfreeze.ops._shapes import check_shape
+from unfreeze.ops.control.lists import add_values, zeros_for
+from unfreeze.ops.shapes.shapes import check_shape
 
 Pullback: TypeAlias = Callable[[Node, list[Variable | None], Sequence[bool]], list[Variable | None]]
 """`(node, each output's cotangent or None, whether each input needs a gradient)` -> each input's gradient or None."""
@@ -24,7 +24,7 @@ PULLBACKS: dict[Op, Pullback] = {}
 
 def require_differentiable(variables: Sequence[Variable], argument: str) -> None:
     for variable in variables:
-        if not dtypes.is_float(variable.dtype) or (argument == "of" and variable._type.containers):
+        if not dtypes.is_float(variable.dtype) or (argument == "of" and type_of(variable).containers):
             raise GradientError(f"expected float variables in {argument}, got {variable!r}")
 
 
@@ -50,7 +50,7 @@ def backpropagate(
     for node in reversed(nodes):
         needed = [_carries_gradient(role, item, active) for role, item in node.op.schema.paired(node.operands)]
         if any(needed) and any(output in totals for output in node.outputs):
-            with node.outputs[0]._graph.naming_nodes(node.name and f"{node.name}/gradient"):
+            with graph_of(node.outputs[0]).naming_nodes(node.name and f"{node.name}/gradient"):
                 for variable, part in _pull_back(node, totals, needed):
                     accumulate(variable, part)
     return {variable: totals[variable] for variable in wrt if variable in totals}
@@ -85,7 +85,7 @@ def _pull_back(
         from unfreeze.autodiff.control_flow import pull_back_when_run
 
         sources = leaves(nodes_between((), node.outputs), node.outputs)
-        if any(item._type.sizes is None and not item._type.containers for item in sources):
+        if any(type_of(item).sizes is None and not type_of(item).containers for item in sources):
             raise GradientError(
                 f"the gradient of {node} depends on a rank that is not known yet; "
                 "declare it with set_shape, or use graph.gradients"
@@ -132,7 +132,7 @@ def _through_body(node: Node, totals: Mapping[Variable, Variable], needed: Seque
 
 def gradients(of: Sequence[Variable], wrt: Sequence[Variable], cotangents: Sequence[Variable | None]) -> list[Variable]:
     """One new variable for each of `wrt`: zeros where `of` does not depend on it. A cotangent of None means ones."""
-    graph = of[0]._graph
+    graph = graph_of(of[0])
     results: list[Variable] = []
     with graph.keeping_only(results):
         seeds = [

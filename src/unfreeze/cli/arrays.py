@@ -11,16 +11,16 @@ from typing import Any
 
 import numpy as np
 
-from unfreeze.api.feeds import checked_feeds, converted_feed
-from unfreeze.api.graph import Graph
+from unfreeze._util.atomic import replacing
+from unfreeze._util.errors import DataError, FeedError
+from unfreeze.api.graph import Graph, data_of
 from unfreeze.cli.output import note, print_table, shown_shape
 from unfreeze.core import dtypes
 from unfreeze.core.boxes import unbox
 from unfreeze.core.dtypes import Array
-from unfreeze.core.errors import DataError, FeedError
-from unfreeze.core.variable import Variable
-from unfreeze.formats.saving import replacing
-from unfreeze.tasks.archives import read_numpy
+from unfreeze.core.feeds import checked_feeds, converted_feed
+from unfreeze.core.variable import Variable, type_of
+from unfreeze.finetune.archives import read_numpy
 
 ARRAY_FILES = (".npy", ".npz")
 
@@ -43,7 +43,7 @@ def _value(variable: Variable, text: str) -> Any:
         except (ValueError, RecursionError):
             continue
         # The brackets of leading axes of size 1 may be left out.
-        while not variable._type.containers and _depth(value) < len(variable.shape or ()):
+        while not type_of(variable).containers and _depth(value) < len(variable.shape or ()):
             value = [value]
         return value
     raise FeedError(f"expected a .npy or .npz file, or values such as [[1, 2]], for {variable.name!r}; got {text!r}")
@@ -72,7 +72,7 @@ def exists(text: str) -> bool:
 def _entries(graph: Graph, argument: str) -> Iterator[tuple[str, Any]]:
     if (split := named_part(graph, argument)) is not None:
         if split[0] not in graph:
-            checked_feeds(graph._data, {split[0]: None})  # which refuses it, and names the inputs
+            checked_feeds(data_of(graph), {split[0]: None})  # which refuses it, and names the inputs
         yield split[0], _value(graph[split[0]], split[1])
     elif not argument.lower().endswith(ARRAY_FILES):
         raise FeedError(f"expected NAME=FILE.npy, NAME=VALUES or a .npy or .npz file as an input, got {argument!r}")

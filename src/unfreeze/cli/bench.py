@@ -7,10 +7,10 @@ from typing import Any
 
 import click
 
+from unfreeze._util.text import counted
 from unfreeze.cli.options import Sizes, engine_options, outputs_option, seed_option, size_option
 from unfreeze.cli.output import json_option, note, print_json, print_table, progress_bar, say
 from unfreeze.cli.sources import load_model, signature_option
-from unfreeze.core.text import counted
 
 
 @click.command(short_help="Time a model, and show where the time goes.")

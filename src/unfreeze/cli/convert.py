@@ -7,11 +7,11 @@ from typing import TYPE_CHECKING
 
 import click
 
+from unfreeze._util.errors import GraphError
+from unfreeze._util.text import counted
 from unfreeze.cli.options import Sizes, outputs_option, size_option
 from unfreeze.cli.output import json_option, note, print_json, print_table, say, shown_shape, status
 from unfreeze.cli.sources import load_model, signature_option
-from unfreeze.core.errors import GraphError
-from unfreeze.core.text import counted
 
 if TYPE_CHECKING:
     from unfreeze.api.graph import Graph
@@ -57,8 +57,10 @@ def command(
       unfreeze convert frozen.pb features.onnx --output pool --dynamic-batch --dtype float16
     """
     from unfreeze.analysis.overview import tensor_info
-    from unfreeze.api.saturation import saturate_constants
+    from unfreeze.api.graph import data_of
+    from unfreeze.core.variable import type_of
     from unfreeze.formats.saving import WRITERS
+    from unfreeze.passes.casts import saturate_constants
 
     if target.suffix.lower() not in WRITERS:
         raise click.BadParameter(f"expected the extension {' or '.join(WRITERS)}", param_hint="TARGET")
@@ -72,13 +74,13 @@ def command(
         if dequantize:
             graph.dequantize()
         if dtype is not None:
-            if moved := [item.name for item in saturate_constants(graph._data, dtype)]:
+            if moved := [item.name for item in saturate_constants(data_of(graph), dtype)]:
                 count = counted(len(moved), "constant")
                 note(f"Warning: {count}, such as {moved[0]!r}, became the nearest value that {dtype} holds")
             graph = graph.astype(dtype)
         graph.save(target, opset=opset, external_data=external_data or None)
     ends = {"inputs": graph.inputs, "outputs": graph.outputs}
-    infos = {side: [tensor_info(item.name, item._type) for item in items] for side, items in ends.items()}
+    infos = {side: [tensor_info(item.name, type_of(item)) for item in items] for side, items in ends.items()}
     if as_json:
         print_json({"path": target, "bytes": target.stat().st_size, **infos})
     else:
@@ -88,7 +90,7 @@ def command(
 
 
 def _cut(graph: Graph, inputs: tuple[str, ...], outputs: tuple[str, ...]) -> Graph:
-    from unfreeze.tasks import description
+    from unfreeze.finetune import description
 
     part = graph.extract(dict.fromkeys(outputs).keys() or graph.outputs, inputs)
     if idle := [name for name in inputs if not part[name].readers and part[name] not in part.outputs]:

@@ -15,7 +15,7 @@ from unfreeze.cli.sources import load_model, signature_option
 
 if TYPE_CHECKING:
     from unfreeze.api.graph import Graph
-    from unfreeze.tasks.explaining import Explanation
+    from unfreeze.finetune.explaining import Explanation
 
 _MOST_PARTS = 10
 
@@ -67,9 +67,9 @@ def command(
     """
     from unfreeze.cli import arrays
     from unfreeze.cli.inputs import Inputs
-    from unfreeze.tasks.description import Description
-    from unfreeze.tasks.explaining import Explainer
-    from unfreeze.tasks.texts import read_tokenizer
+    from unfreeze.finetune.description import Description
+    from unfreeze.finetune.explaining import Explainer
+    from unfreeze.finetune.texts import read_tokenizer
 
     graph, inputs = load_model(model, signature), Inputs(**data)
     index = _target(graph, target)
@@ -110,7 +110,7 @@ def command(
 
 def _target(graph: Graph, text: str | None) -> int | tuple[int, ...] | None:
     from unfreeze.cli.inputs import class_index
-    from unfreeze.tasks.description import Description
+    from unfreeze.finetune.description import Description
 
     if text is not None and re.fullmatch("-?[0-9]+(,-?[0-9]+)+", text) and Description.of(graph) is None:
         return tuple(map(int, text.split(",")))
@@ -137,7 +137,7 @@ def _numbers(found: list[Explanation]) -> dict[str, Any]:
 def _print(entry: Explanation) -> None:
     import numpy as np
 
-    from unfreeze.drawing.heat import highlight
+    from unfreeze.pictures.heat import highlight
 
     chosen = f"class {entry.target}" if entry.label is None else entry.label
     say(f"{entry.name}: {chosen}, score {entry.score:.4g}; {entry.method} on {entry.wrt}")

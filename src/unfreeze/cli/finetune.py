@@ -12,13 +12,13 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
+from unfreeze._util.errors import ModelFileError, UnfreezeError
 from unfreeze.cli.options import PIXEL_RANGES
 from unfreeze.cli.output import json_option, note, print_json, say, status
 from unfreeze.cli.sources import load_model, local_path, signature_option
-from unfreeze.core.errors import ModelFileError, UnfreezeError
 
 if TYPE_CHECKING:
-    from unfreeze.tasks.finetuning import Finetuning
+    from unfreeze.finetune.finetuning import Finetuning
     from unfreeze.train.fitting import History
 
 _FORMATS = (".onnx", ".ufz", ".fb")
@@ -165,9 +165,9 @@ def command(
     if report is not None:
         _require_writable("--report", report, (".html", ".htm"), given)
 
-    from unfreeze.tasks.finetuning import Finetuning, Settings, describe_scores
-    from unfreeze.tasks.labelled import Source
-    from unfreeze.train.interrupts import uninterrupted
+    from unfreeze._util.interrupts import uninterrupted
+    from unfreeze.finetune.finetuning import Finetuning, Settings, describe_scores
+    from unfreeze.finetune.labelled import Source
 
     source = Source(local_path(data), label, task, text, given[2], ignore, pixels)
     job = Finetuning(load_model(model, signature), source, Settings(**settings), _tell)

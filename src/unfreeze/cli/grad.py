@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
+from unfreeze._util.errors import GradientError
 from unfreeze.cli.options import data_options, engine_options, save_option
 from unfreeze.cli.output import json_option, note, print_json, say, status
 from unfreeze.cli.sources import load_model, signature_option
-from unfreeze.core.errors import GradientError
 
 if TYPE_CHECKING:
     from unfreeze.api.graph import Graph
@@ -94,14 +94,16 @@ def command(
 
 def _floats(variables: list[Variable]) -> list[Variable]:
     from unfreeze.core import dtypes
+    from unfreeze.core.variable import type_of
 
-    return [item for item in variables if dtypes.is_float(item.dtype) and item._type.is_plain]
+    return [item for item in variables if dtypes.is_float(item.dtype) and type_of(item).is_plain]
 
 
 def _weights(graph: Graph, patterns: list[str]) -> list[Variable]:
-    from unfreeze.api.weights import WeightFinder
+    from unfreeze.api.graph import data_of
+    from unfreeze.passes.weights import WeightFinder
 
-    finder = WeightFinder(graph._data)
+    finder = WeightFinder(data_of(graph))
     weights = list(filter(finder.is_weight, graph.variables))
     if not weights and not patterns:
         raise GradientError("the model has neither float inputs nor weights; name a float tensor with --wrt")
@@ -116,7 +118,7 @@ def _sources(graph: Graph, wrt: tuple[str, ...]) -> list[Variable]:
 
 
 def _class_score(graph: Graph, outputs: list[Variable], index: int) -> Variable:
-    from unfreeze.tasks.description import Description
+    from unfreeze.finetune.description import Description
 
     if len(outputs) != 1:
         raise GradientError(f"--target needs one output; choose among {[item.name for item in outputs]} with --of")
@@ -130,7 +132,7 @@ def _class_score(graph: Graph, outputs: list[Variable], index: int) -> Variable:
 
 
 def _warn_of_constant_sums(outputs: list[Variable]) -> None:
-    from unfreeze.api.scores import final_activation
+    from unfreeze.passes.scores import final_activation
 
     for output in outputs:
         if (found := final_activation(output)) and found[0].kind == "softmax":

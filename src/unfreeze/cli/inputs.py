@@ -9,18 +9,18 @@ from typing import Any
 
 import click
 
+from unfreeze._util.errors import DataError, FeedError, ModelFileError
 from unfreeze.analysis.samples import sample_feeds
-from unfreeze.api.feeds import checked_feeds, needed_feeds
-from unfreeze.api.graph import Graph, Keys
+from unfreeze.api.graph import Graph, Keys, data_of, find_all
 from unfreeze.cli import arrays
 from unfreeze.cli.options import Sizes
 from unfreeze.cli.output import note
 from unfreeze.cli.sources import local_path
-from unfreeze.core.errors import DataError, FeedError, ModelFileError
-from unfreeze.tasks import reading
-from unfreeze.tasks.description import Description
-from unfreeze.tasks.examples import Examples, inputs_of
-from unfreeze.tasks.texts import takes_strings
+from unfreeze.core.feeds import checked_feeds, needed_feeds
+from unfreeze.finetune import reading
+from unfreeze.finetune.description import Description
+from unfreeze.finetune.examples import Examples, inputs_of
+from unfreeze.finetune.texts import takes_strings
 
 
 @dataclass
@@ -75,9 +75,9 @@ class Inputs:
             feeds = sample_feeds(graph, self.sizes, given=given, outputs=outputs, seed=self.seed)
             arrays.note_generated(feeds, given)
             return feeds
-        fed = checked_feeds(graph._data, given)
+        fed = checked_feeds(data_of(graph), given)
         try:
-            needed_feeds(fed, graph._find_all(outputs))
+            needed_feeds(fed, find_all(graph, outputs))
         except FeedError as error:
             raise FeedError(f"{error}\nGive NAME=FILE.npy or NAME=VALUES, or generate them with --random.") from None
         return given

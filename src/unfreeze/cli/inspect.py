@@ -9,11 +9,11 @@ from typing import TYPE_CHECKING
 
 import click
 
+from unfreeze._util.errors import UnsupportedOpError
+from unfreeze._util.text import counted
 from unfreeze.cli.options import Sizes, size_option
 from unfreeze.cli.output import json_option, note, print_json, print_table, say, shown_shape, status
 from unfreeze.cli.sources import local_path, signature_option
-from unfreeze.core.errors import UnsupportedOpError
-from unfreeze.core.text import counted
 
 if TYPE_CHECKING:
     from unfreeze.analysis.overview import Overview, TensorInfo

@@ -11,9 +11,9 @@ from typing import Any
 
 import click
 
+from unfreeze._util.errors import UnfreezeError
 from unfreeze._version import __version__
 from unfreeze.cli.output import note, printable_lines
-from unfreeze.core.errors import UnfreezeError
 
 _COMMANDS = ("inspect", "run", "finetune", "grad", "explain", "convert", "compare", "bench", "ops")
 _INTERRUPTED, _PIPE_CLOSED = 130, 141

@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
+from unfreeze._util.errors import OpError
 from unfreeze.cli.output import json_option, print_json, print_table, say, status
-from unfreeze.core.errors import OpError
 
 if TYPE_CHECKING:
     from unfreeze.analysis.catalogue import ForeignOp, OwnOp

@@ -13,8 +13,8 @@ from typing import Any, TextIO, TypeVar
 
 import click
 
-from unfreeze.core.text import columns, spreadsheet_text, table_lines
-from unfreeze.core.text import printable as printable
+from unfreeze._util.text import columns, spreadsheet_text, table_lines
+from unfreeze._util.text import printable as printable
 
 T = TypeVar("T")
 

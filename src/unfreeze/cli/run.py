@@ -9,15 +9,15 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
+from unfreeze._util.errors import DataError
 from unfreeze.cli.options import data_options, engine_options, outputs_option, save_option
 from unfreeze.cli.output import json_option, note, print_json, print_table, progress, say, status, write_csv
 from unfreeze.cli.sources import load_model, signature_option
-from unfreeze.core.errors import DataError
 
 if TYPE_CHECKING:
     from unfreeze.core.dtypes import Array
     from unfreeze.engine.choice import Engine
-    from unfreeze.tasks.description import Description
+    from unfreeze.finetune.description import Description
 
 _LONGEST_TEXT = 60
 
@@ -55,8 +55,8 @@ def command(
     """
     from unfreeze.cli import arrays
     from unfreeze.cli.inputs import Inputs
-    from unfreeze.tasks.description import Description
-    from unfreeze.tasks.running import run_examples
+    from unfreeze.finetune.description import Description
+    from unfreeze.finetune.running import run_examples
 
     graph, inputs = load_model(model, signature), Inputs(**data)
     wanted = [graph[name].name for name in outputs or graph.outputs]
@@ -145,7 +145,7 @@ def _value_rows(found: Mapping[str, Array], names: Sequence[str] | None) -> list
 
 
 def _save_csv(path: Path, rows: list[list[Any]]) -> None:
-    from unfreeze.formats.saving import replacing
+    from unfreeze._util.atomic import replacing
 
     write_csv(text := io.StringIO(), rows)
     with replacing(path) as file:

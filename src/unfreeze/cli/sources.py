@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
+from unfreeze._util.errors import ModelFileError
+from unfreeze._util.extras import import_extra
 from unfreeze.cli.output import status
-from unfreeze.core.errors import ModelFileError
-from unfreeze.core.extras import import_extra
 
 if TYPE_CHECKING:
     from unfreeze.api.graph import Graph

@@ -10,8 +10,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 
+from unfreeze._util.errors import EngineError, OpError
 from unfreeze.core import sizes
-from unfreeze.core.errors import EngineError, OpError
 from unfreeze.core.sizes import Atom, Size
 
 _LARGEST_COUNT = 2**56

@@ -5,13 +5,13 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from unfreeze.core import limits
-from unfreeze.core.errors import OpError
+from unfreeze._util import limits
+from unfreeze._util.errors import OpError
 from unfreeze.core.graph import GraphData
-from unfreeze.core.op import TypeTrace, array_of
+from unfreeze.core.op import TypeTrace
 from unfreeze.core.program import Program
 from unfreeze.core.types import TensorType
-from unfreeze.core.variable import Trace, Variable, map_operands, open_body
+from unfreeze.core.variable import Trace, Variable, array_of, map_operands, open_body
 
 
 class BodyGraph(GraphData):

@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
+from unfreeze._util.errors import OpError
 from unfreeze.core import dtypes
 from unfreeze.core.boxes import box
 from unfreeze.core.dtypes import DType
-from unfreeze.core.errors import OpError
 from unfreeze.core.registry import OPS
 from unfreeze.core.schema import Role, Schema
 from unfreeze.core.variable import Operands, Trace, Variable, open_body

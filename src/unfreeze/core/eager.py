@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
+from unfreeze._util.errors import GraphError
 from unfreeze.core import dtypes
 from unfreeze.core.boxes import Box, unbox
 from unfreeze.core.dtypes import Array
-from unfreeze.core.errors import GraphError
 from unfreeze.core.graph import GraphData
 from unfreeze.core.op import Op, owned
 from unfreeze.core.variable import Attributes, Operands, Variable, map_operands

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
 
-from unfreeze.core.errors import GraphError, OpError
+from unfreeze._util.errors import GraphError, OpError
 from unfreeze.core.graph import Call, GraphData
 from unfreeze.core.variable import Node, Removed, Variable, flatten, map_operands
 from unfreeze.core.walk import nodes_between

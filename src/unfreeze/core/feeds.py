@@ -7,15 +7,15 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from unfreeze._util.errors import FeedError, GraphError
 from unfreeze.core import dtypes, sizes
 from unfreeze.core.boxes import box
 from unfreeze.core.dtypes import Array
-from unfreeze.core.errors import FeedError, GraphError
 from unfreeze.core.graph import GraphData
 from unfreeze.core.residency import Lent
 from unfreeze.core.sizes import Size
 from unfreeze.core.types import TensorType
-from unfreeze.core.variable import Variable
+from unfreeze.core.variable import Variable, type_of
 from unfreeze.core.walk import leaves, nodes_between
 
 Key: TypeAlias = str | Variable
@@ -50,13 +50,13 @@ def converted_feed(variable: Variable, data: Any) -> Any:
     is_array = type(data) is np.ndarray or isinstance(data, Lent)
     if (
         is_array
-        and data.dtype == variable._type.dtype
-        and not variable._type.containers
+        and data.dtype == type_of(variable).dtype
+        and not type_of(variable).containers
         and data.dtype != dtypes.STRING
     ):
         return data
     try:
-        return box(data, variable.dtype, variable._type.containers, dtypes.convert_feed)
+        return box(data, variable.dtype, type_of(variable).containers, dtypes.convert_feed)
     except ValueError as error:
         raise FeedError(f"the feed for {variable.name!r}: {error}") from None
 
@@ -64,9 +64,9 @@ def converted_feed(variable: Variable, data: Any) -> Any:
 def check_shapes(arrays: Mapping[Variable, Array]) -> None:
     global _last_accepted
     question = [
-        (variable._type.sizes, variable.kind, array.shape)
+        (type_of(variable).sizes, variable.kind, array.shape)
         for variable, array in arrays.items()
-        if not variable._type.containers
+        if not type_of(variable).containers
     ]
     if question != _last_accepted:
         named: dict[Size, tuple[int, Variable]] = {}
@@ -76,8 +76,8 @@ def check_shapes(arrays: Mapping[Variable, Array]) -> None:
 
 
 def _check_shape(variable: Variable, shape: tuple[int, ...], named: dict[Size, tuple[int, Variable]]) -> None:
-    declared = variable._type.sizes
-    if declared is None or variable._type.containers:
+    declared = type_of(variable).sizes
+    if declared is None or type_of(variable).containers:
         return
 
     def refuse(reason: str = "") -> FeedError:
@@ -102,7 +102,7 @@ def needed_feeds(fed: Collection[Variable], outputs: Sequence[Variable]) -> list
         variable for variable in leaves(nodes, outputs) if variable.kind == "placeholder" and variable not in fed
     ]
     if missing:
-        listed = "; ".join(f"{variable.name!r}, expected {variable._type}" for variable in missing)
+        listed = "; ".join(f"{variable.name!r}, expected {type_of(variable)}" for variable in missing)
         raise FeedError(f"missing {'a feed' if len(missing) == 1 else 'feeds'} for {listed}")
     read = {variable for node in nodes for variable in node.inputs}.union(outputs)
     return [variable for variable in fed if variable in read]
@@ -110,10 +110,10 @@ def needed_feeds(fed: Collection[Variable], outputs: Sequence[Variable]) -> list
 
 def feed_type(variable: Variable, array: Array) -> TensorType:
     """The type of a placeholder that stands for `variable`: all that holds for every feed of this rank, and no more."""
-    declared = variable._type.sizes
-    if variable._type.containers:
-        return TensorType(variable.dtype, None, containers=variable._type.containers)
+    declared = type_of(variable).sizes
+    if type_of(variable).containers:
+        return TensorType(variable.dtype, None, containers=type_of(variable).containers)
     if declared is not None and variable.kind == "placeholder":
-        return variable._type
+        return type_of(variable)
     known = declared or [None] * array.ndim
     return TensorType(variable.dtype, tuple(size if isinstance(size, int) else sizes.symbol() for size in known))

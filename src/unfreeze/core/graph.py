@@ -11,11 +11,12 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from unfreeze.core import dtypes, limits, mapped, pickling, residency, sizes
+from unfreeze._util import limits
+from unfreeze._util.errors import GraphError, UnknownVariableError
+from unfreeze.core import dtypes, mapped, pickling, residency, sizes
 from unfreeze.core.boxes import Box
 from unfreeze.core.dtypes import Array
-from unfreeze.core.errors import GraphError, UnknownVariableError
-from unfreeze.core.op import Op, type_of
+from unfreeze.core.op import Op
 from unfreeze.core.training import TrainingConfig
 from unfreeze.core.types import TensorType
 from unfreeze.core.variable import (
@@ -28,6 +29,7 @@ from unfreeze.core.variable import (
     Variable,
     map_operands,
     skip_serials,
+    type_of,
     wrapped_seed,
 )
 
@@ -89,7 +91,8 @@ class GraphData(Trace):
         self.run_counter: Variable | None = None
         """A placeholder that random ops read. Unless it is fed, it counts the runs."""
         self.runs = itertools.count()
-        self._unseeded = itertools.count(1)
+        self.unseeded = itertools.count(1)
+        """Numbers the streams of random ops that were given no seed."""
         self._node_name = ""
         self._counter = itertools.count(1)
 
@@ -100,6 +103,9 @@ class GraphData(Trace):
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update({"metadata": {}} | state)
         skip_serials(self.serial)
+
+    def graph_of(self, variable: Variable) -> GraphData:
+        return self
 
     def find(self, key: str | Variable) -> Variable:
         if isinstance(key, Variable):
@@ -191,7 +197,7 @@ class GraphData(Trace):
     def random_seed(self, seed: int | None) -> Variable:
         if self.run_counter is None or self.variables.get(self.run_counter.name) is not self.run_counter:
             self.run_counter = self.add_placeholder(self.fresh_name("run_counter"), TensorType(dtypes.INT64, ()))
-        start = next(self._unseeded) * _STREAM_DISTANCE if seed is None else seed
+        start = next(self.unseeded) * _STREAM_DISTANCE if seed is None else seed
         return self.run_counter * wrapped_seed(_RUN_DISTANCE) + wrapped_seed(start)
 
     def captured_from(self, variable: Variable) -> Variable:

@@ -10,8 +10,8 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
+from unfreeze._util.errors import ModelFileError
 from unfreeze.core.dtypes import Array
-from unfreeze.core.errors import ModelFileError
 
 SMALLEST_MAPPED = 2**24
 """Bytes. Copying less takes no time, and leaves the graph independent of its file."""

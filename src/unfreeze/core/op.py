@@ -13,17 +13,18 @@ from typing import Any, ParamSpec, TypeAlias
 
 import numpy as np
 
-from unfreeze.core import dtypes, limits, sizes
+from unfreeze._util import limits
+from unfreeze._util.building import lazy
+from unfreeze._util.errors import OpError
+from unfreeze.core import dtypes, sizes
 from unfreeze.core.assumptions import UndecidedError, require_countable
 from unfreeze.core.boxes import Box, unbox
-from unfreeze.core.building import lazy
 from unfreeze.core.coercion import coerce, find_trace
 from unfreeze.core.dtypes import Array
-from unfreeze.core.errors import OpError
 from unfreeze.core.registry import OPS, built_in
 from unfreeze.core.schema import Schema
 from unfreeze.core.types import TensorType
-from unfreeze.core.variable import Attributes, Node, Operands, Trace, Variable, flatten, map_operands
+from unfreeze.core.variable import Attributes, Node, Operands, Trace, Variable, array_of, flatten, map_operands, type_of
 
 P = ParamSpec("P")
 TypeRule: TypeAlias = Callable[..., Any]
@@ -56,6 +57,12 @@ class Op(ABC):
     @lazy
     def schema(self) -> Schema:
         return Schema(self.function)  # built on first use, which keeps importing the catalogue quick
+
+    @property
+    def family(self) -> str:
+        """The name of the catalogue's file that defines it. Empty for a user's op."""
+        module = self.function.__module__
+        return module.rpartition(".")[2] if module.startswith("unfreeze.ops.") else ""
 
     def __repr__(self) -> str:
         return f"<op {self.name}>"
@@ -244,15 +251,6 @@ def _known_bytes(type: TensorType) -> int:
 
 def _at_least_float32(array: Array) -> Array:
     return array.astype(np.float32) if dtypes.is_narrow_float(array.dtype) else array
-
-
-def array_of(variable: Variable) -> Array:
-    assert variable._array is not None
-    return variable._array
-
-
-def type_of(variable: Variable) -> TensorType:
-    return variable._type
 
 
 def owned(result: Any, others: Sequence[Any]) -> Any:

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from types import MappingProxyType
 from typing import Any
 
+from unfreeze._util.errors import GraphError, OpError
 from unfreeze.core import dtypes, editing, variable
-from unfreeze.core.errors import GraphError, OpError
 from unfreeze.core.graph import Call, GraphData
 from unfreeze.core.variable import Variable, map_operands
 

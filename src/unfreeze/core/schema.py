@@ -16,8 +16,8 @@ from typing import Annotated, Any, Literal, TypeAlias
 
 import numpy as np
 
+from unfreeze._util.errors import OpError
 from unfreeze.core import dtypes
-from unfreeze.core.errors import OpError
 from unfreeze.core.types import TensorType
 from unfreeze.core.variable import Attributes, Operands
 

@@ -12,7 +12,7 @@ import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TypeAlias, Union
 
-from unfreeze.core import limits
+from unfreeze._util import limits
 
 Size: TypeAlias = Union[int, "Polynomial"]
 Monomial: TypeAlias = tuple["Atom", ...]

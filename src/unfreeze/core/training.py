@@ -4,17 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Container
 from dataclasses import dataclass, field, replace
-from typing import Any, TypeAlias
+from typing import Any
 
+from unfreeze._util.configurable import Settings
 from unfreeze.core import residency
 from unfreeze.core.dtypes import Array
 from unfreeze.core.variable import Variable
-
-Settings: TypeAlias = dict[str, Any]
-"""An optimiser or schedule as JSON: its class under "type", and its arguments. Those left out have their defaults.
-
-For example `{"type": "Adam", "variant": "samediff", "lr": {"type": "Exponential", "start": 0.1, "gamma": 0.9}}`.
-"""
 
 MASTER = "master"
 """The slot that holds a float16 or bfloat16 parameter in float32. Its other slots are float32 too."""

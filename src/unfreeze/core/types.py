@@ -9,12 +9,12 @@ from typing import Any
 
 import numpy as np
 
+from unfreeze._util.errors import OpError
+from unfreeze._util.text import printable
 from unfreeze.core import assumptions, dtypes
 from unfreeze.core.boxes import Box, Containers
 from unfreeze.core.dtypes import Array, DType
-from unfreeze.core.errors import OpError
 from unfreeze.core.sizes import Size
-from unfreeze.core.text import printable
 
 MAX_CONTENTS = 64
 _MOST_ENTRIES, _HIGHEST_RANK = 2**16, 64

@@ -7,13 +7,14 @@ import secrets
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping
 from contextvars import ContextVar
-from typing import TYPE_CHECKING, Any, Literal, NoReturn, TypeAlias
+from typing import TYPE_CHECKING, Any, Literal, NoReturn, TypeAlias, cast
 
 import numpy as np
 
+from unfreeze._util.errors import GraphError
+from unfreeze._util.hooks import hook
 from unfreeze.core import mapped, residency, sizes
 from unfreeze.core.dtypes import Array, DType
-from unfreeze.core.errors import GraphError
 from unfreeze.core.registry import OPS
 from unfreeze.core.types import TensorType
 
@@ -75,9 +76,15 @@ class Trace(ABC):
         """A variable and one of its axes whose size goes by `name`."""
         return None
 
+    def graph_of(self, variable: Variable) -> GraphData:
+        raise GraphError("this variable exists only inside an op, and belongs to no graph")
+
 
 class Removed(Trace):
     """Owns the variables that an edit took out of their graph."""
+
+    def graph_of(self, variable: Variable) -> GraphData:
+        raise GraphError(f"{variable.name!r} was removed from its graph")
 
     def apply(self, op: Op, operands: Operands, attributes: Attributes) -> tuple[Variable, ...]:
         name = next(item.name for item in flatten(operands) if item.name)
@@ -202,16 +209,12 @@ class Variable:
     @property
     def node(self) -> PublicNode | None:
         """The node that computes this variable, if it is a result."""
-        from unfreeze.core.public_node import Node as PublicNode
-
-        return None if self._node is None else PublicNode(self._node)
+        return None if self._node is None else cast("PublicNode", hook("node_view")(self._node))
 
     @property
     def readers(self) -> list[PublicNode]:
         """The nodes that have this variable among their inputs, in running order."""
-        from unfreeze.core.public_node import Node as PublicNode
-
-        return list(map(PublicNode, self._graph.readers(self)))
+        return list(map(hook("node_view"), self._graph.readers(self)))
 
     def __getstate__(self) -> dict[str, Any]:
         # A graph lists its nodes, and each links its outputs again. Following the links would recurse down the graph.
@@ -225,26 +228,16 @@ class Variable:
 
     @property
     def _graph(self) -> GraphData:
-        from unfreeze.core.graph import GraphData
-
-        if not isinstance(self._trace, GraphData):
-            if isinstance(self._trace, Removed):
-                raise GraphError(f"{self.name!r} was removed from its graph")
-            raise GraphError("this variable exists only inside an op, and belongs to no graph")
-        return self._trace
+        return self._trace.graph_of(self)
 
     def __repr__(self) -> str:
         return f"<{self.kind} {self.name!r}: {self._type}>"
 
     def _repr_html_(self) -> str | None:
-        from unfreeze.drawing.notebook import variable_html
-
-        return variable_html(self)
+        return cast("str | None", hook("variable_html")(self))
 
     def __getitem__(self, key: Any) -> Variable:
-        from unfreeze.core.subscript import subscript
-
-        return subscript(self, key)
+        return cast(Variable, hook("subscript")(self, key))
 
     def _has_no_data(self, *args: Any, **kwargs: Any) -> NoReturn:
         raise GraphError(
@@ -279,3 +272,48 @@ class Variable:
 def rank(variable: Variable) -> int:
     """Raises UndecidedError, which puts the rule that asked off until the first feeds arrive."""
     return variable._type.ndim
+
+
+# `Variable` is public, so what only the library may know of one is read through these.
+
+
+def type_of(variable: Variable) -> TensorType:
+    return variable._type
+
+
+def sizes_of(variable: Variable) -> tuple[sizes.Size, ...]:
+    """The shape in the size algebra. Raises UndecidedError as `rank` does."""
+    return variable._type.shape
+
+
+def producer(variable: Variable) -> Node | None:
+    return variable._node
+
+
+def trace_of(variable: Variable) -> Trace:
+    return variable._trace
+
+
+def graph_of(variable: Variable) -> GraphData:
+    return variable._graph
+
+
+def is_stored(variable: Variable) -> bool:
+    return variable._held is not None
+
+
+def stored_value(variable: Variable) -> Array | None:
+    """The array itself, and not a snapshot, of a constant or parameter."""
+    return variable._array
+
+
+def array_of(variable: Variable) -> Array:
+    """`stored_value` of a variable that is known to have one."""
+    array = variable._array
+    assert array is not None
+    return array
+
+
+def held_array(variable: Variable) -> Array | None:
+    """`stored_value` without fetching it from a device, for code that runs in every step."""
+    return variable._held

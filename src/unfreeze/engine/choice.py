@@ -5,11 +5,12 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Literal, TypeAlias, get_args
 
+from unfreeze._util.building import building, lazy
+from unfreeze._util.errors import EngineError, OutOfMemoryError
 from unfreeze.core import mapped, residency
-from unfreeze.core.building import building, lazy
 from unfreeze.core.dtypes import Array
-from unfreeze.core.errors import EngineError, OutOfMemoryError
 from unfreeze.core.program import Program
+from unfreeze.core.variable import held_array
 from unfreeze.engine.device import CPU, Device
 from unfreeze.engine.reference import Interpreter
 
@@ -45,9 +46,9 @@ class Runner:
 
     def __init__(self, program: Program) -> None:
         self.program = program
-        self._stored_elements = sum(variable._held.size for variable in program.stored if variable._held is not None)
+        self._stored_elements = sum(array.size for array in map(held_array, program.stored) if array is not None)
         self._on_gpus: dict[Device, CompiledProgram] = {}
-        self._files = mapped.files_behind(variable._held for variable in program.stored)
+        self._files = mapped.files_behind(held_array(variable) for variable in program.stored)
 
     @lazy
     def interpreted(self) -> Callable[[Sequence[Array]], list[Array]]:
@@ -92,7 +93,7 @@ class Runner:
             return self.compiled_for(device)(inputs)
         if residency.mirrors:  # machine code holds the addresses of the arrays, and asks nobody
             for variable in (*self.program.stored, *self.program.updates):
-                residency.to_host(variable._held, may_write=variable in self.program.updates)
+                residency.to_host(held_array(variable), may_write=variable in self.program.updates)
         if engine == "auto":
             pays = self.program.updates or self._stored_elements + sum(x.size for x in inputs) >= _WORTH_COMPILING
             engine = "compiled" if pays else "reference"

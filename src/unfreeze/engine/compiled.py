@@ -11,17 +11,27 @@ from typing import Any, Protocol, TypeAlias
 
 import numpy as np
 
+from unfreeze._util.building import building
 from unfreeze.core import sizes
 from unfreeze.core.assumptions import UndecidedError
 from unfreeze.core.body import Body
-from unfreeze.core.building import building
 from unfreeze.core.dtypes import Array
 from unfreeze.core.graph import GraphData
-from unfreeze.core.op import Composite, Op, array_of, owned
+from unfreeze.core.op import Composite, Op, owned
 from unfreeze.core.program import Program
 from unfreeze.core.residency import Lent, on_host
 from unfreeze.core.types import TensorType
-from unfreeze.core.variable import Attributes, Node, Variable, flatten, map_operands
+from unfreeze.core.variable import (
+    Attributes,
+    Node,
+    Variable,
+    array_of,
+    flatten,
+    map_operands,
+    producer,
+    stored_value,
+    type_of,
+)
 from unfreeze.core.walk import leaves, nodes_between
 from unfreeze.engine.compiler.lowering import PrepareCall, StageBreakError
 from unfreeze.engine.compiler.schedule import Fallback
@@ -30,8 +40,8 @@ from unfreeze.engine.cpu.plan import Cursor, Plan
 from unfreeze.engine.cpu.pool import shared_pool
 from unfreeze.engine.profile import timing
 from unfreeze.engine.summary import PlanSummary
-from unfreeze.ops._creation import identity
-from unfreeze.ops._flow_nodes import ControlFlow, scan_node
+from unfreeze.ops.control.flow_nodes import ControlFlow, scan_node
+from unfreeze.ops.shapes.creation import identity
 
 _KEPT_PLANS = 32
 """For each stage. A graph that needs a size as a number gets a plan for each value, and each plan has an arena."""
@@ -162,10 +172,10 @@ class _CompiledBody(_Subprogram):
         def build(graph: GraphData, arguments: list[Variable]) -> list[Variable]:
             results = body.replay(graph, arguments)
             return [
-                identity(item) if sweeps and item._type.is_plain else item for item in results
+                identity(item) if sweeps and type_of(item).is_plain else item for item in results
             ]  # each its own buffer
 
-        super().__init__(build, [variable._type for variable in inputs], constants, len(captured) if sweeps else 0)
+        super().__init__(build, [type_of(variable) for variable in inputs], constants, len(captured) if sweeps else 0)
         self.infer, self.program = body.infer, body.program
 
     def sweep(
@@ -213,13 +223,15 @@ class _HostStep:
 
     def __init__(self, node: Node, fed: set[Variable]) -> None:
         self.node = node
-        constants = [item._array if item.kind == "constant" and item not in fed else None for item in node.inputs]
+        constants = [
+            stored_value(item) if item.kind == "constant" and item not in fed else None for item in node.inputs
+        ]
         self._attributes = _with_compiled_bodies(node.op, constants, node.attributes)
         self._expanded: _Subprogram | None = None
         if isinstance(op := node.op, Composite) and any(isinstance(value, Body) for value in node.attributes.values()):
             self._expanded = _Subprogram(
                 lambda graph, arguments: op.expand((tuple(arguments),), node.attributes),
-                [item._type for item in node.inputs],
+                [type_of(item) for item in node.inputs],
                 {place: array for place, array in enumerate(constants) if array is not None},
             )
 
@@ -237,7 +249,7 @@ class CompiledProgram:
     def __init__(self, program: Program, planner: Planner = Plan) -> None:
         self._program, self._fed, self._planner = program, set(program.inputs), planner
         self._breaks = {
-            node for node in program.nodes if not all(item._type.is_plain for item in (*node.inputs, *node.outputs))
+            node for node in program.nodes if not all(type_of(item).is_plain for item in (*node.inputs, *node.outputs))
         }
         self._made: dict[Hashable, Any] = {}
         self._parts = self._partition()
@@ -258,7 +270,7 @@ class CompiledProgram:
         shapes = {
             node
             for node in program.nodes
-            if node not in self._breaks and all(out._type.contents is not None for out in node.outputs)
+            if node not in self._breaks and all(type_of(out).contents is not None for out in node.outputs)
         }
         wanted = dict.fromkeys(program.outputs)
         parts: list[_Stage | _HostStep] = []
@@ -268,7 +280,7 @@ class CompiledProgram:
                 wanted |= dict.fromkeys(run[0].inputs)
                 continue
             own = set(run)
-            outputs = [item for item in wanted if item._node in own and item not in self._fed]
+            outputs = [item for item in wanted if producer(item) in own and item not in self._fed]
             is_last = run is runs[-1]
             roots = [*outputs, *(program.roots[len(program.outputs) :] if is_last else ())]
             if roots:
@@ -296,11 +308,11 @@ class CompiledProgram:
         while pending:
             variable = pending.pop()
             if variable in self._fed or not (
-                variable._node is None or variable._node in own or variable._node in shapes
+                producer(variable) is None or producer(variable) in own or producer(variable) in shapes
             ):
                 inputs.append(variable)
-            elif variable._node is not None:
-                fresh = [item for item in dict.fromkeys(variable._node.inputs) if item not in seen]
+            elif (source := producer(variable)) is not None:
+                fresh = [item for item in dict.fromkeys(source.inputs) if item not in seen]
                 seen.update(fresh)
                 pending.extend(fresh)
         return inputs
@@ -344,7 +356,7 @@ class CompiledProgram:
         parts, position = self._parts, 0
 
         def value_of(variable: Variable) -> Any:
-            return on_host(known[variable]) if variable in known else variable._array
+            return on_host(known[variable]) if variable in known else stored_value(variable)
 
         while position < len(parts):
             part = parts[position]

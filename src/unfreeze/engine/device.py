@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, Literal, TypeAlias, get_args
 
-from unfreeze.core.errors import EngineError
+from unfreeze._util.errors import EngineError
 
 Precision: TypeAlias = Literal["float32", "tf32", "bfloat16"]
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from unfreeze.core.errors import EngineError
+from unfreeze._util.errors import EngineError
 from unfreeze.core.program import Program
 from unfreeze.core.residency import on_host
 from unfreeze.engine.compiled import CompiledProgram

@@ -9,7 +9,7 @@ import numpy as np
 from unfreeze.core.dtypes import Array
 from unfreeze.core.op import owned
 from unfreeze.core.program import Program
-from unfreeze.core.variable import Node, Variable, map_operands
+from unfreeze.core.variable import Node, Variable, array_of, is_stored, map_operands
 from unfreeze.engine.profile import timing
 
 
@@ -30,7 +30,7 @@ class Interpreter:
 
     def __call__(self, inputs: Sequence[Array]) -> list[Array]:
         program = self._program
-        values = {variable: variable._array for variable in program.stored if variable._array is not None}
+        values = {variable: array_of(variable) for variable in program.stored if is_stored(variable)}
         values.update(zip(program.inputs, inputs, strict=True))
         foreign = list(values.values())
         for node in program.nodes:
@@ -48,6 +48,6 @@ class Interpreter:
             # A new value may be a view of a parameter that is about to be overwritten.
             updates = {target: owned(values[new], foreign) for target, new in program.updates.items()}
             for target, array in updates.items():
-                assert target._array is not None
-                np.copyto(target._array, array)
+                assert is_stored(target)
+                np.copyto(array_of(target), array)
         return results

@@ -8,7 +8,7 @@ import math
 import os
 from pathlib import Path
 
-from unfreeze.core.errors import EngineError
+from unfreeze._util.errors import EngineError
 
 _chosen: int | None = None
 

@@ -10,12 +10,12 @@ from pathlib import Path
 
 import numpy as np
 
+from unfreeze._util.errors import DataError
+from unfreeze._util.text import listed
 from unfreeze.core import dtypes
 from unfreeze.core.dtypes import Array
-from unfreeze.core.errors import DataError
-from unfreeze.core.text import listed
 from unfreeze.core.variable import Variable
-from unfreeze.tasks.examples import Arrays, Say
+from unfreeze.finetune.examples import Arrays, Say
 
 
 def read_numpy(path: str | Path) -> Array | dict[str, Array]:

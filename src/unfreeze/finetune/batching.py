@@ -8,16 +8,16 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from unfreeze.api.graph import Graph
+from unfreeze._util.errors import DataError, GraphError, OpError
+from unfreeze.api.graph import Graph, data_of
 from unfreeze.core import editing
 from unfreeze.core.dtypes import Array
-from unfreeze.core.errors import DataError, GraphError, OpError
 from unfreeze.core.graph import Call
-from unfreeze.core.surgery import data_dependent
 from unfreeze.core.types import TensorType
-from unfreeze.core.variable import Variable
-from unfreeze.tasks.examples import Examples, Say, inputs_of
-from unfreeze.tasks.labels import Targets
+from unfreeze.core.variable import Variable, sizes_of, type_of
+from unfreeze.finetune.examples import Examples, Say, inputs_of
+from unfreeze.finetune.labels import Targets
+from unfreeze.passes.surgery import data_dependent
 
 _FEWEST_TO_SPLIT, _USUAL_SHARE = 50, 0.1
 
@@ -28,7 +28,7 @@ def some_rows(examples: Examples, count: int) -> Array:
 
 def _retype(graph: Graph, types: dict[Variable, TensorType]) -> None:
     """All at once, as inputs that share their batch would clash if they changed in turn."""
-    data = graph._data
+    data = data_of(graph)
     for item, type in data.infer_again(data.nodes, types, {}).items():
         item._type = type
     data.revision += 1
@@ -45,19 +45,19 @@ def _follows_rows(graph: Graph, examples: Examples) -> bool:
 
 def _open_reshapes(graph: Graph, size: int) -> None:
     """Lets each reshape to a known shape work out the axis that seems to hold a batch of `size`."""
-    data, calls = data_dependent(graph._data.nodes), {}
-    for node in graph._data.nodes:
+    data, calls = data_dependent(data_of(graph).nodes), {}
+    for node in data_of(graph).nodes:
         if node.op.name == "reshape" and node.inputs[0] in data and node.inputs[1] not in data:
-            shape = list(node.outputs[0]._type.static_shape or ())
+            shape = list(type_of(node.outputs[0]).static_shape or ())
             if axes := [axis for axis, n in enumerate(shape) if n % size == 0]:
                 shape[shape.index(size) if size in shape else axes[0]] = -1
-                calls[node] = Call(node.op, (node.inputs[0], graph._data.literal(np.array(shape))), node.attributes)
-    editing.rewire(graph._data, calls)
+                calls[node] = Call(node.op, (node.inputs[0], data_of(graph).literal(np.array(shape))), node.attributes)
+    editing.rewire(data_of(graph), calls)
 
 
 def _narrow_to_one(graph: Graph, inputs: list[Variable], examples: Examples, size: int) -> None:
     """From a fixed batch of `size`. Where the batch lies is a guess, so an example must come out as it did."""
-    types = {item: item._type.with_shape((1, *item._type.shape[1:])) for item in inputs}
+    types = {item: type_of(item).with_shape((1, *sizes_of(item)[1:])) for item in inputs}
     if size == 1:
         return _retype(graph, types)
     (together,) = graph.run(examples.feeds(some_rows(examples, size))).values()
@@ -79,8 +79,8 @@ def free_batch(graph: Graph, examples: Examples, say: Say) -> int | None:
         raise DataError(f"expected the examples along the first axis of every input, but the model has {inputs}")
     if not fixed and _follows_rows(graph, examples):
         return None
-    size, declared = max(fixed, default=1), {item: item._type for item in inputs}
-    name = next(name for name in ("batch", "examples", "rows") if not graph._data.locate_size(name))
+    size, declared = max(fixed, default=1), {item: type_of(item) for item in inputs}
+    name = next(name for name in ("batch", "examples", "rows") if not data_of(graph).locate_size(name))
     try:
         _narrow_to_one(graph, inputs, examples, size)
         graph.make_batch_dynamic(inputs, name=name, examples=examples.feeds(some_rows(examples, 3)))

@@ -12,8 +12,8 @@ from collections.abc import Collection, Iterator
 from contextlib import suppress
 from typing import Literal, NamedTuple
 
-from unfreeze.core.errors import DataError
-from unfreeze.tasks.examples import Say
+from unfreeze._util.errors import DataError
+from unfreeze.finetune.examples import Say
 
 _SEPARATORS = "\t;,|"
 _ROWS_SAMPLED = 100

@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
+from unfreeze._util.errors import ModelFileError
 from unfreeze.api.graph import Graph
 from unfreeze.core.dtypes import Array
-from unfreeze.core.errors import ModelFileError
 
 TASK_KEY, LABELS_KEY, TOKENIZER_KEY = "unfreeze.task", "unfreeze.labels", "unfreeze.tokenizer"
 _VERSION = 1

@@ -10,7 +10,7 @@ import numpy as np
 
 from unfreeze.api.graph import Graph
 from unfreeze.core.dtypes import Array
-from unfreeze.core.variable import Variable
+from unfreeze.core.variable import Variable, array_of, stored_value
 from unfreeze.core.walk import leaves, nodes_between
 
 Say: TypeAlias = Callable[[str], None]
@@ -28,7 +28,7 @@ def inputs_of(graph: Graph) -> list[Variable]:
 
 def stored_count(graph: Graph) -> int:
     """The numbers in its weights and other constants."""
-    return sum(item._array.size for item in graph.variables if isinstance(item._array, np.ndarray))
+    return sum(array_of(item).size for item in graph.variables if isinstance(stored_value(item), np.ndarray))
 
 
 class Examples(ABC):

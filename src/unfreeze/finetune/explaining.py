@@ -10,18 +10,19 @@ from typing import Any
 
 import numpy as np
 
-from unfreeze.api import attribution, landmarks
+from unfreeze._util.atomic import replacing
+from unfreeze._util.errors import DataError, GradientError
+from unfreeze._util.images import upright
 from unfreeze.api.graph import Graph
+from unfreeze.attribution import landmarks
+from unfreeze.attribution import methods as attribution
 from unfreeze.core.dtypes import Array
-from unfreeze.core.errors import DataError, GradientError
-from unfreeze.drawing.heat import highlight, overlay
-from unfreeze.formats.images import upright
-from unfreeze.formats.saving import replacing
-from unfreeze.tasks.description import Description
-from unfreeze.tasks.examples import Examples
-from unfreeze.tasks.images import Images
-from unfreeze.tasks.running import fixed_batch_size
-from unfreeze.tasks.texts import Texts, encoder_for
+from unfreeze.finetune.description import Description
+from unfreeze.finetune.examples import Examples
+from unfreeze.finetune.images import Images
+from unfreeze.finetune.running import fixed_batch_size
+from unfreeze.finetune.texts import Texts, encoder_for
+from unfreeze.pictures.heat import highlight, overlay
 
 _TOLERATED_SHORTFALL = 0.05
 _LARGEST_SIDE = 1024

@@ -11,16 +11,16 @@ from typing import Any
 
 import numpy as np
 
+from unfreeze._util.errors import DataError
+from unfreeze._util.text import listed
 from unfreeze.core import dtypes
 from unfreeze.core.dtypes import Array
-from unfreeze.core.errors import DataError
-from unfreeze.core.text import listed
 from unfreeze.core.variable import Variable
-from unfreeze.tasks import numerals
-from unfreeze.tasks.delimited import folded
-from unfreeze.tasks.description import Feature
-from unfreeze.tasks.examples import Arrays, Say
-from unfreeze.tasks.tables import Table
+from unfreeze.finetune import numerals
+from unfreeze.finetune.delimited import folded
+from unfreeze.finetune.description import Feature
+from unfreeze.finetune.examples import Arrays, Say
+from unfreeze.finetune.tables import Table
 
 
 def category(cell: Any) -> str:

@@ -15,18 +15,17 @@ from typing import Any
 
 import numpy as np
 
-from unfreeze import formats, tuning
+from unfreeze import formats, metrics, optim, schedules, tuning
+from unfreeze._util.errors import GraphError, TrainingError
+from unfreeze._util.text import counted
 from unfreeze.api.graph import Graph
 from unfreeze.autodiff.reverse import reached_by_gradient
-from unfreeze.core.errors import GraphError, TrainingError
-from unfreeze.core.text import counted
-from unfreeze.tasks import batching, heads, images, scaling
-from unfreeze.tasks.description import TASK_KEY, Description
-from unfreeze.tasks.examples import Arrays, Say, stored_count
-from unfreeze.tasks.labelled import Source, read_labelled
-from unfreeze.tasks.labels import targets_of
-from unfreeze.train import metrics, optim, schedules
-from unfreeze.train.callbacks import Callback, Checkpoint, EarlyStopping
+from unfreeze.callbacks import Callback, Checkpoint, EarlyStopping
+from unfreeze.finetune import batching, heads, images, scaling
+from unfreeze.finetune.description import TASK_KEY, Description
+from unfreeze.finetune.examples import Arrays, Say, stored_count
+from unfreeze.finetune.labelled import Source, read_labelled
+from unfreeze.finetune.labels import targets_of
 from unfreeze.train.evaluation import evaluate
 from unfreeze.train.fitting import History, Run
 from unfreeze.train.trainer import Trainer

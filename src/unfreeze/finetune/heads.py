@@ -9,19 +9,19 @@ from typing import Any
 import numpy as np
 
 from unfreeze import ops
-from unfreeze.api import heads, scores
-from unfreeze.api.graph import Graph
-from unfreeze.api.weights import WeightFinder
+from unfreeze._util.errors import GraphError, OpError
+from unfreeze._util.text import listed
+from unfreeze.api.graph import Graph, data_of
 from unfreeze.core import dtypes
-from unfreeze.core.errors import GraphError, OpError
-from unfreeze.core.surgery import data_dependent
-from unfreeze.core.text import listed
-from unfreeze.core.variable import Node, Variable
+from unfreeze.core.variable import Node, Variable, is_stored, producer, type_of
 from unfreeze.core.walk import leaves, nodes_between
-from unfreeze.tasks.examples import Examples, Say, inputs_of
-from unfreeze.tasks.images import Images
-from unfreeze.tasks.labels import Targets
-from unfreeze.tasks.texts import Texts
+from unfreeze.finetune.examples import Examples, Say, inputs_of
+from unfreeze.finetune.images import Images
+from unfreeze.finetune.labels import Targets
+from unfreeze.finetune.texts import Texts
+from unfreeze.passes import heads, scores
+from unfreeze.passes.surgery import data_dependent
+from unfreeze.passes.weights import WeightFinder
 
 _MEANINGS = {"softmax": "probabilities", "sigmoid": "probabilities", "log_softmax": "log_probabilities"}
 _RANGES = {"relu": (0, math.inf), "softplus": (0, math.inf), "exp": (0, math.inf), "tanh": (-1, 1)}
@@ -56,9 +56,9 @@ def _activation(output: Variable) -> str | None:
 
 
 def _last_op(output: Variable) -> Node | None:
-    while output._node is not None and output._node.op.name == "identity":
-        output = output._node.inputs[0]
-    return output._node
+    while (node := producer(output)) is not None and node.op.name == "identity":
+        output = node.inputs[0]
+    return producer(output)
 
 
 def _paired_sigmoid(output: Variable) -> Variable | None:
@@ -73,15 +73,15 @@ def _paired_sigmoid(output: Variable) -> Variable | None:
 def _floats_behind(output: Variable, data: set[Variable]) -> Variable | None:
     """The output, or the scores that it picks a class from. A loss has none."""
     x: Variable | None = output
-    while x is not None and not (dtypes.is_float(x.dtype) and not x._type.containers):
-        x = next((item for item in (x._node.inputs if x._node else ()) if item in data), None)
-    return x if x is not None and x in data and x._node is not None and x.shape != () else None
+    while x is not None and not (dtypes.is_float(x.dtype) and not type_of(x).containers):
+        x = next((item for item in (node.inputs if (node := producer(x)) else ()) if item in data), None)
+    return x if x is not None and x in data and producer(x) is not None and x.shape != () else None
 
 
 def _last_layer(graph: Graph, data: set[Variable]) -> list[Variable]:
     """For a graph that ends in its loss, as those of SameDiff do: its last dense layer, with bias and activation."""
     found: list[Variable] = []
-    for node in graph._data.nodes:
+    for node in data_of(graph).nodes:
         read = [item for item in node.inputs if item in data]
         follows = read == found and node.op.name in ("add", "identity", "softmax", "sigmoid", "log_softmax")
         if len(read) == 1 and (follows or node.op.name in ("matmul", "linear")):
@@ -91,7 +91,7 @@ def _last_layer(graph: Graph, data: set[Variable]) -> list[Variable]:
 
 def keep_scores(graph: Graph, name: str | None, say: Say) -> None:
     """Leaves one output, as training would outdate the others."""
-    data, former = data_dependent(graph._data.nodes), graph.outputs
+    data, former = data_dependent(data_of(graph).nodes), graph.outputs
     behind = [_floats_behind(output, data) for output in ([graph[name]] if name else former)]
     found = [item for item in behind if item is not None]
     if not (found := found or ([] if name else _last_layer(graph, data))):
@@ -108,7 +108,7 @@ def keep_scores(graph: Graph, name: str | None, say: Say) -> None:
 
 def keep_only(graph: Graph, output: Variable, inputs: list[Variable]) -> None:
     """The `inputs` stay even if nothing reads them, as programs that feed them would otherwise fail."""
-    data = graph._data
+    data = data_of(graph)
     data.training = None
     graph.prune([output, *inputs])
     graph.outputs = [output]
@@ -118,12 +118,12 @@ def keep_only(graph: Graph, output: Variable, inputs: list[Variable]) -> None:
 
 def name_coefficients(graph: Graph) -> None:
     """A linear model of scikit-learn has them as attributes of its node, which do not count as weights."""
-    (output,), finder = graph.outputs, WeightFinder(graph._data)
+    (output,), finder = graph.outputs, WeightFinder(data_of(graph))
     if any(map(finder.is_weight, graph.variables)) or (layer := heads.head_input(graph, output)) is None:
         return
     for item in leaves(nodes_between([layer], [output]), [output]):
-        if item._array is not None and item.shape and dtypes.is_float(item.dtype):
-            name = graph._data.fresh_name("coefficients" if len(item.shape) > 1 else "intercepts")
+        if is_stored(item) and item.shape and dtypes.is_float(item.dtype):
+            name = data_of(graph).fresh_name("coefficients" if len(item.shape) > 1 else "intercepts")
             graph.replace(item, graph.constant(name, item.value))
 
 
@@ -131,7 +131,7 @@ def head_weights(graph: Graph, head: Head) -> list[Variable]:
     if head.weights or (layer := heads.head_input(graph, head.output)) is None:
         return head.weights
     stored = leaves(nodes_between([layer], [head.output]), [head.output])
-    return list(filter(WeightFinder(graph._data).is_weight, stored))
+    return list(filter(WeightFinder(data_of(graph)).is_weight, stored))
 
 
 def score_count(output: Variable, shape: tuple[int, ...], examples: Examples) -> int | None:
@@ -148,7 +148,7 @@ def rename_output(graph: Graph, old: Variable, new: Variable) -> Variable:
     """Makes `new` the output, under the name of `old`."""
     if new is not old:
         name = old.name
-        old.rename(graph._data.fresh_name(f"{name}_inner"))
+        old.rename(data_of(graph).fresh_name(f"{name}_inner"))
         new.rename(name)
     graph.outputs = [new]
     return new
@@ -199,14 +199,14 @@ def fit_head(graph: Graph, shape: tuple[int, ...], examples: Examples, targets: 
     else:
         say(f"Head: added, a dense layer from {count} to {width} on {features.name!r}.")
     logits, weights = _dense(graph, _as_rows(features, count), count, width)
-    graph.outputs = [logits.rename(graph._data.fresh_name("logits" if targets.names else "values"))]
+    graph.outputs = [logits.rename(data_of(graph).fresh_name("logits" if targets.names else "values"))]
     return Head("added", logits, logits, None, weights)
 
 
 def _dense(graph: Graph, x: Variable, count: int, width: int) -> tuple[Variable, list[Variable]]:
     """It starts at zero, so that its first errors do not disturb what the layers below have learnt."""
     shapes = {"head.weight": (count, width), "head.bias": (width,)}
-    weight, bias = (graph.parameter(graph._data.fresh_name(key), np.zeros(shapes[key], x.dtype)) for key in shapes)
+    weight, bias = (graph.parameter(data_of(graph).fresh_name(key), np.zeros(shapes[key], x.dtype)) for key in shapes)
     return ops.linear(x, weight, bias), [weight, bias]
 
 
@@ -242,7 +242,7 @@ def _pooled(graph: Graph, x: Variable, shape: tuple[int, ...], examples: Example
 
 def add_loss(graph: Graph, head: Head, targets: Targets) -> tuple[Variable, Variable, Variable, str]:
     """The loss, the placeholder of the labels, the predictions for a metric, and the loss's name."""
-    logits, name = widened(head.logits), graph._data.fresh_name("labels")
+    logits, name = widened(head.logits), data_of(graph).fresh_name("labels")
     if not targets.names:
         labels = graph.placeholder(name, logits.dtype, (None, targets.width))
         deviation = targets.values.std(axis=0)

@@ -10,14 +10,14 @@ from typing import Any
 
 import numpy as np
 
+from unfreeze._util.errors import DataError
+from unfreeze._util.images import opened, pillow
+from unfreeze._util.text import listed
 from unfreeze.api.graph import Graph
 from unfreeze.core import dtypes
 from unfreeze.core.dtypes import Array
-from unfreeze.core.errors import DataError
-from unfreeze.core.text import listed
-from unfreeze.formats.images import opened, pillow
-from unfreeze.tasks.description import ImageFormat
-from unfreeze.tasks.examples import Examples, inputs_of, stored_count
+from unfreeze.finetune.description import ImageFormat
+from unfreeze.finetune.examples import Examples, inputs_of, stored_count
 
 SUFFIXES = {".avif", ".bmp", ".gif", ".jfif", ".jpeg", ".jpg", ".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp"}
 PIXELS = {

@@ -8,20 +8,20 @@ from pathlib import Path
 
 import numpy as np
 
+from unfreeze._util.errors import DataError, FeedError, OpError
+from unfreeze._util.text import listed
 from unfreeze.api.graph import Graph
 from unfreeze.core.dtypes import Array
-from unfreeze.core.errors import DataError, FeedError, OpError
-from unfreeze.core.text import listed
 from unfreeze.core.variable import Variable
-from unfreeze.tasks import images
-from unfreeze.tasks.archives import encode_arrays, read_arrays
-from unfreeze.tasks.description import Description, Feature
-from unfreeze.tasks.examples import Examples, Say, inputs_of
-from unfreeze.tasks.features import choose_features, describe_features, encode_features, note_means
-from unfreeze.tasks.labels import array_labels, column_labels
-from unfreeze.tasks.reading import table_texts
-from unfreeze.tasks.tables import Table, read_table
-from unfreeze.tasks.texts import Texts, read_tokenizer
+from unfreeze.finetune import images
+from unfreeze.finetune.archives import encode_arrays, read_arrays
+from unfreeze.finetune.description import Description, Feature
+from unfreeze.finetune.examples import Examples, Say, inputs_of
+from unfreeze.finetune.features import choose_features, describe_features, encode_features, note_means
+from unfreeze.finetune.labels import array_labels, column_labels
+from unfreeze.finetune.reading import table_texts
+from unfreeze.finetune.tables import Table, read_table
+from unfreeze.finetune.texts import Texts, read_tokenizer
 
 
 @dataclass(frozen=True)

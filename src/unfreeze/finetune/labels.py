@@ -7,13 +7,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from unfreeze._util.errors import DataError
+from unfreeze._util.text import listed
 from unfreeze.core.dtypes import Array
-from unfreeze.core.errors import DataError
-from unfreeze.core.text import listed
-from unfreeze.tasks import numerals
-from unfreeze.tasks.examples import Say
-from unfreeze.tasks.features import category, spellings
-from unfreeze.tasks.tables import Table
+from unfreeze.finetune import numerals
+from unfreeze.finetune.examples import Say
+from unfreeze.finetune.features import category, spellings
+from unfreeze.finetune.tables import Table
 
 _MANY_CLASSES = 20
 

@@ -7,16 +7,16 @@ from pathlib import Path
 
 import numpy as np
 
+from unfreeze._util.errors import DataError
 from unfreeze.api.graph import Graph
 from unfreeze.core import dtypes
-from unfreeze.core.errors import DataError
-from unfreeze.tasks import images
-from unfreeze.tasks.archives import encode_arrays, read_arrays
-from unfreeze.tasks.description import Description
-from unfreeze.tasks.examples import Arrays, Examples, Say, inputs_of, quiet
-from unfreeze.tasks.features import choose_features, describe_features, encode_features
-from unfreeze.tasks.tables import Table, read_table
-from unfreeze.tasks.texts import Texts, is_mask, read_tokenizer, takes_strings
+from unfreeze.finetune import images
+from unfreeze.finetune.archives import encode_arrays, read_arrays
+from unfreeze.finetune.description import Description
+from unfreeze.finetune.examples import Arrays, Examples, Say, inputs_of, quiet
+from unfreeze.finetune.features import choose_features, describe_features, encode_features
+from unfreeze.finetune.tables import Table, read_table
+from unfreeze.finetune.texts import Texts, is_mask, read_tokenizer, takes_strings
 
 
 def read_examples(

@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
+from unfreeze._util.errors import DataError
 from unfreeze.api.graph import Graph
 from unfreeze.core.dtypes import Array
-from unfreeze.core.errors import DataError
-from unfreeze.tasks.examples import Examples, inputs_of
+from unfreeze.finetune.examples import Examples, inputs_of
 
 
 def fixed_batch_size(graph: Graph) -> int | None:

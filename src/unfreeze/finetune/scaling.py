@@ -12,15 +12,15 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from unfreeze import ops
-from unfreeze.api.graph import Graph
+from unfreeze.api.graph import Graph, data_of
 from unfreeze.core import dtypes
 from unfreeze.core.dtypes import Array
 from unfreeze.core.public_node import Node as PublicNode
-from unfreeze.core.surgery import data_dependent
-from unfreeze.core.variable import Node, Variable
+from unfreeze.core.variable import Node, Variable, producer
 from unfreeze.core.walk import leaves, nodes_between
-from unfreeze.tasks.heads import Head, rename_output, widened
-from unfreeze.tasks.labels import Targets
+from unfreeze.finetune.heads import Head, rename_output, widened
+from unfreeze.finetune.labels import Targets
+from unfreeze.passes.surgery import data_dependent
 
 _LAYERS = {"matmul", "linear", "conv", "lstm", "gru", "rnn"}
 _PIXEL_COLUMNS = 64
@@ -40,7 +40,7 @@ class Choice:
 
 def _literal(graph: Graph, array: Array, dtype: dtypes.DType) -> Variable:
     """Unlike a named constant, it is not taken for a weight when the model is tuned again."""
-    return graph._data.literal(np.asarray(array, dtype))
+    return data_of(graph).literal(np.asarray(array, dtype))
 
 
 def first_layers(graph: Graph) -> dict[Variable, list[Node]]:
@@ -83,12 +83,12 @@ def _matrix(graph: Graph, layer: Node) -> tuple[Variable, bool] | None:
     if layer.op.name not in ("matmul", "linear") or len(layer.inputs[1].shape or ()) != 2:
         return None
     weight, flipped = layer.inputs[1], False
-    while len(graph._data.readers(weight)) == 1:
-        if weight._node is None:
+    while len(data_of(graph).readers(weight)) == 1:
+        if (node := producer(weight)) is None:
             return (weight, flipped) if weight.kind == "parameter" and weight.dtype.itemsize >= 4 else None
-        if weight._node.op.name != "transpose" or weight._node.attributes["axes"] not in (None, (1, 0)):
+        if node.op.name != "transpose" or node.attributes["axes"] not in (None, (1, 0)):
             break
-        weight, flipped = weight._node.inputs[0], not flipped
+        weight, flipped = node.inputs[0], not flipped
     return None
 
 

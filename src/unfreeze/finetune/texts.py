@@ -10,13 +10,13 @@ from typing import Any
 
 import numpy as np
 
+from unfreeze._util.errors import DataError, MissingExtraError
+from unfreeze._util.extras import import_extra
+from unfreeze._util.text import listed
 from unfreeze.core import dtypes
 from unfreeze.core.dtypes import Array
-from unfreeze.core.errors import DataError, MissingExtraError
-from unfreeze.core.extras import import_extra
-from unfreeze.core.text import listed
 from unfreeze.core.variable import Variable
-from unfreeze.tasks.examples import Examples
+from unfreeze.finetune.examples import Examples
 
 _MOST_TOKENS = 512
 _ROLES = {"mask": "mask|attention", "types": "type|segment", "positions": "position"}

@@ -6,7 +6,7 @@ import importlib
 import os
 from pathlib import Path
 
-from unfreeze.core.errors import ModelFileError
+from unfreeze._util.errors import ModelFileError
 from unfreeze.core.graph import GraphData
 from unfreeze.formats.files import loading
 from unfreeze.formats.saving import as_path, save

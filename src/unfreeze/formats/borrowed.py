@@ -8,11 +8,11 @@ from typing import Any, Literal, TypeAlias
 import numpy as np
 
 from unfreeze import ops
+from unfreeze._util.errors import OpError
 from unfreeze.core import dtypes
-from unfreeze.core.errors import OpError
 from unfreeze.core.variable import Variable, rank
-from unfreeze.ops._recurrent import LstmUnit, gru_unit
-from unfreeze.ops._unrolling import pieces
+from unfreeze.ops.nn.recurrent import LstmUnit, gru_unit
+from unfreeze.ops.nn.unrolling import pieces
 
 SegmentMode: TypeAlias = Literal["sum", "mean", "sqrt_n", "prod", "max", "min"]
 

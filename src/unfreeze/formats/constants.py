@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from typing import Any
 
-from unfreeze.core import limits
+from unfreeze._util import limits
 from unfreeze.core.dtypes import Array
 from unfreeze.core.program import Program
-from unfreeze.core.variable import Variable
+from unfreeze.core.variable import Variable, graph_of, producer, type_of
 from unfreeze.core.walk import nodes_between
 from unfreeze.engine.reference import Interpreter
 
@@ -26,15 +26,11 @@ def value_sources(operand: Variable) -> dict[Variable, None]:
     pending = [operand]
     while pending:
         variable = pending.pop()
-        variable = variable._graph.captured_from(variable)
+        variable = graph_of(variable).captured_from(variable)
         if variable not in sources:
             sources[variable] = None
-            if variable._node is not None:
-                pending.extend(
-                    item
-                    for role, item in variable._node.op.schema.paired(variable._node.operands)
-                    if role.use != "type"
-                )
+            if (node := producer(variable)) is not None:
+                pending.extend(item for role, item in node.op.schema.paired(node.operands) if role.use != "type")
     return sources
 
 
@@ -45,27 +41,29 @@ def constant_array(operand: Variable) -> Array:
     """
     if (array := _evaluate(operand)) is None:
         raise NotConstantError(operand)
-    if operand._type.containers:
-        raise ValueError(f"expected {operand.name!r} to be a tensor, got {operand._type}")
+    if type_of(operand).containers:
+        raise ValueError(f"expected {operand.name!r} to be a tensor, got {type_of(operand)}")
     for variable in value_sources(operand):
-        variable._graph.baked.add(variable)
+        graph_of(variable).baked.add(variable)
     return array
 
 
 def _from_type(variable: Variable) -> Array | None:
-    contents = variable._type.contents
-    return variable._type.contents_array() if contents is not None and all(type(x) is int for x in contents) else None
+    contents = type_of(variable).contents
+    return (
+        type_of(variable).contents_array() if contents is not None and all(type(x) is int for x in contents) else None
+    )
 
 
 def _evaluate(operand: Variable) -> Array | None:
-    operand = operand._graph.captured_from(operand)
+    operand = graph_of(operand).captured_from(operand)
     if (array := _from_type(operand)) is not None:
         return array
     nodes = nodes_between((), [operand])
     known = {item: array for node in nodes for item in node.outputs if (array := _from_type(item)) is not None}
     for leaf in Program(list(known), [operand]).stored:
         if leaf.kind != "constant":
-            if leaf._graph.captured_from(leaf) is leaf or (array := _evaluate(leaf)) is None:
+            if graph_of(leaf).captured_from(leaf) is leaf or (array := _evaluate(leaf)) is None:
                 return None
             known[leaf] = array
     return Interpreter(Program(list(known), [operand]))(list(known.values()))[0]

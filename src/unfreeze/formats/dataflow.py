@@ -21,7 +21,7 @@ from typing import Literal, Protocol, TypeAlias
 import numpy as np
 
 from unfreeze import ops
-from unfreeze.core.errors import OpError
+from unfreeze._util.errors import OpError
 from unfreeze.core.graph import GraphData
 from unfreeze.core.variable import open_body
 from unfreeze.formats.effects import NOTHING, Effects, Outcome, Value, branch, combined, enforced, loop

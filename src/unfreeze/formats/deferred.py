@@ -16,18 +16,19 @@ from typing import Any, TypeAlias
 import numpy as np
 from google.protobuf.message import DecodeError
 
+from unfreeze._util import limits
+from unfreeze._util.errors import OpError
 from unfreeze.autodiff.control_flow import backward_body
 from unfreeze.autodiff.reverse import PULLBACKS
-from unfreeze.core import dtypes, limits
+from unfreeze.core import dtypes
 from unfreeze.core.assumptions import DataDependentSizeError, UndecidedError
 from unfreeze.core.body import Body
 from unfreeze.core.dtypes import Array
-from unfreeze.core.errors import OpError
 from unfreeze.core.graph import GraphData
 from unfreeze.core.op import Composite
 from unfreeze.core.schema import Anything, Tensor
 from unfreeze.core.types import TensorType
-from unfreeze.core.variable import Attributes, Node, Operands, Variable
+from unfreeze.core.variable import Attributes, Node, Operands, Variable, array_of, is_stored, trace_of, type_of
 from unfreeze.formats.constants import NotConstantError, value_sources
 from unfreeze.formats.files import MISFITS, misfit_cause
 
@@ -108,23 +109,23 @@ def _with_static(recipe: Recipe, translate: Callable[[tuple[int, ...]], Body | t
 
 
 def _known_value(variable: Variable) -> Array:
-    if variable._array is not None and variable.kind == "constant":
-        return variable._array
-    if variable._type.contents is not None and (array := variable._type.contents_array()).dtype != object:
+    if is_stored(variable) and variable.kind == "constant":
+        return array_of(variable)
+    if type_of(variable).contents is not None and (array := type_of(variable).contents_array()).dtype != object:
         return array
     raise DataDependentSizeError
 
 
 def deferred(values: Sequence[Anything], *, recipe: Recipe) -> tuple[Tensor, ...]:
     """A foreign node, translated once its operands are known well enough."""
-    types = [value._type for value in values]
+    types = [type_of(value) for value in values]
     try:
         body = _with_static(
             recipe, lambda static: _translate(recipe, types, {place: _known_value(values[place]) for place in static})
         )
     except UndecidedError:
         raise DataDependentSizeError from None
-    return tuple(body.replay(values[0]._trace, values))
+    return tuple(body.replay(trace_of(values[0]), values))
 
 
 class _Deferred(Composite):
@@ -163,7 +164,7 @@ def _pullback(node: Node, cotangents: list[Variable | None], needed: Sequence[bo
     )
     if not wrt:
         return [None] * len(values)
-    results = tuple(values[place]._type.without_shape() for place in wrt)
+    results = tuple(type_of(values[place]).without_shape() for place in wrt)
     derived = replace(recipe, results=results, derivatives=(*recipe.derivatives, (of, wrt)))
     gradients = dict(
         zip(wrt, deferred_node([*values, *(cotangents[place] for place in of)], recipe=derived), strict=True)

@@ -16,11 +16,11 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from unfreeze import ops
+from unfreeze._util.errors import OpError
 from unfreeze.core.body import BodyGraph, close, trace_body
 from unfreeze.core.boxes import Box
-from unfreeze.core.errors import OpError
-from unfreeze.core.variable import Variable, wrapped_seed
-from unfreeze.ops._flow_nodes import cond_node
+from unfreeze.core.variable import Variable, type_of, wrapped_seed
+from unfreeze.ops.control.flow_nodes import cond_node
 
 Value: TypeAlias = Any
 """A variable, or an object that exists only while a file is read, such as a `Cell`."""
@@ -110,9 +110,9 @@ def enforced(outcome: Outcome, keep_constants: bool) -> Outcome:
     effects = outcome.effects
 
     def can_wait(value: Value) -> bool:
-        if not isinstance(value, Variable) or value._type.containers:
+        if not isinstance(value, Variable) or type_of(value).containers:
             return False
-        return not (keep_constants and (value.kind == "constant" or value._type.contents is not None))
+        return not (keep_constants and (value.kind == "constant" or type_of(value).contents is not None))
 
     if not effects.pending or not any(waiting := list(map(can_wait, outcome.values))):
         return outcome
@@ -177,7 +177,7 @@ def _only(function: Branch, token: Variable, before: Effects) -> Outcome:
 
 
 def _blank(graph: BodyGraph, model: Value) -> Variable:
-    type = _tensor(model)._type
+    type = type_of(_tensor(model))
     shape = [size if isinstance(size, int) else 0 for size in type.sizes or ()]
     blank: Any = Box(type.dtype, type.containers, ()) if type.containers else np.zeros(shape, type.dtype)
     return graph.literal(blank)

@@ -13,8 +13,8 @@ from contextlib import contextmanager
 from pathlib import Path, PurePosixPath
 from typing import BinaryIO
 
-from unfreeze.core import limits
-from unfreeze.core.errors import ModelFileError, UnfreezeError, UnsupportedOpError
+from unfreeze._util import limits
+from unfreeze._util.errors import ModelFileError, UnfreezeError, UnsupportedOpError
 
 MISFITS = (ArithmeticError, AssertionError, AttributeError, LookupError, StopIteration, TypeError, ValueError)
 """What Python and NumPy raise for a value that no check of ours foresaw."""

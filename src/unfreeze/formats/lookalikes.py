@@ -6,7 +6,7 @@ import zipfile
 from pathlib import Path
 from typing import NoReturn
 
-from unfreeze.core.errors import ModelFileError
+from unfreeze._util.errors import ModelFileError
 
 _FROM_KERAS = "write a SavedModel with keras.saving.load_model(path).export('folder'), and load that folder"
 _FROM_PYTORCH = "load it in PyTorch, call torch.onnx.export(model, example_inputs, 'model.onnx'), and load that"

@@ -9,14 +9,11 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from unfreeze._util.errors import ModelFileError
 from unfreeze.core import mapped
-from unfreeze.core.errors import ModelFileError
 from unfreeze.core.graph import GraphData
-from unfreeze.core.variable import Variable
-from unfreeze.formats.atomic import replacing
-from unfreeze.formats.finishing import finished
-
-__all__ = ["WRITERS", "as_path", "replacing", "save"]
+from unfreeze.core.variable import Variable, stored_value
+from unfreeze.passes.finishing import finished
 
 WRITERS = {
     ".fb": "samediff.writer:write",
@@ -52,7 +49,7 @@ def save(graph: GraphData, outputs: Sequence[Variable] | None, path: str | os.Pa
     options = {name: value for name, value in options.items() if value is not None}
     if foreign := sorted(options.keys() - inspect.signature(writer).parameters.keys()):
         raise ModelFileError(f"{refusal}: {extension} files have no option {' or '.join(foreign)}")
-    mapped.require_unchanged(variable._array for variable in graph.variables.values())
+    mapped.require_unchanged(stored_value(variable) for variable in graph.variables.values())
     if extension != ".ufz":
         graph, outputs = finished(graph, outputs)
     writer(graph, outputs, path, **options)

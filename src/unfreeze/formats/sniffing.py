@@ -6,7 +6,7 @@ import re
 from collections.abc import Callable
 from pathlib import Path
 
-from unfreeze.core.errors import ModelFileError
+from unfreeze._util.errors import ModelFileError
 from unfreeze.formats import lookalikes
 from unfreeze.formats.files import open_file
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from unfreeze import ops
-from unfreeze.core.errors import OpError
+from unfreeze._util.errors import OpError
 from unfreeze.core.variable import Variable
 
 

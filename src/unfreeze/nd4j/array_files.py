@@ -7,12 +7,13 @@ from typing import Any
 
 import numpy as np
 
+from unfreeze._util.atomic import replacing
+from unfreeze._util.errors import ModelFileError
 from unfreeze.core import dtypes
 from unfreeze.core.dtypes import Array
-from unfreeze.core.errors import ModelFileError
 from unfreeze.formats.files import loading, read_bytes
 from unfreeze.formats.samediff.errors import reading
-from unfreeze.formats.saving import as_path, replacing
+from unfreeze.formats.saving import as_path
 
 
 def read_array(path: str | os.PathLike[str]) -> Array:

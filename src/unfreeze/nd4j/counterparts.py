@@ -18,7 +18,7 @@ import numpy as np
 
 from unfreeze.core.graph import GraphData
 from unfreeze.core.types import TensorType
-from unfreeze.core.variable import Variable
+from unfreeze.core.variable import Variable, producer
 from unfreeze.formats.onnx import import_rules
 from unfreeze.formats.samediff import catalogue, table
 from unfreeze.formats.tensorflow import reader, schemas, source
@@ -61,7 +61,7 @@ class _Expression:
     def _key(self, value: Any) -> Hashable:
         if not isinstance(value, Variable):
             return None
-        if value not in self._keys and (node := value._node) is not None:
+        if value not in self._keys and (node := producer(value)) is not None:
             if node.op.name in _PLUMBING:
                 return self._key(node.inputs[0])
             self.ops.add(node.op.name)

@@ -9,15 +9,15 @@ from typing import Any
 import numpy as np
 
 from unfreeze import ops
+from unfreeze._util.errors import OpError
 from unfreeze.core import dtypes
 from unfreeze.core.assumptions import UndecidedError
 from unfreeze.core.boxes import Box, box, unbox
 from unfreeze.core.dtypes import DType
-from unfreeze.core.errors import OpError
 from unfreeze.core.graph import GraphData
 from unfreeze.core.program import Program
 from unfreeze.core.types import TensorType
-from unfreeze.core.variable import Variable
+from unfreeze.core.variable import Variable, graph_of, type_of
 from unfreeze.engine.reference import Interpreter
 from unfreeze.formats.samediff import table
 from unfreeze.formats.samediff.settings import seeding
@@ -122,7 +122,7 @@ class DynamicCustomOp:
 
     def _graph(self) -> tuple[GraphData, bool]:
         variable = next((item for item in self.inputs if isinstance(item, Variable)), None)
-        return (GraphData(), False) if variable is None else (variable._graph, True)
+        return (GraphData(), False) if variable is None else (graph_of(variable), True)
 
     def _types(self) -> list[Variable]:
         graph, on_variables = self._graph()
@@ -166,7 +166,7 @@ class DynamicCustomOp:
             raise OpError(f"{self.name}: expected inputs whose ranks and fixed sizes are declared") from None
         except (ValueError, NotImplementedError) as error:
             raise (type(error) if isinstance(error, OpError) else OpError)(f"{self.name}: {error}") from None
-        self._check_targets([result._type for result in results])
+        self._check_targets([type_of(result) for result in results])
         return results
 
     def _check_targets(self, results: list[TensorType]) -> None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from unfreeze.core import dtypes
 from unfreeze.core.schema import Tensor
-from unfreeze.ops._creation import cast
+from unfreeze.ops.shapes.creation import cast
 
 
 def widened(x: Tensor) -> Tensor:

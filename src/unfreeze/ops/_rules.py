@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
+from unfreeze._util.errors import OpError
 from unfreeze.core import assumptions, dtypes
-from unfreeze.core.errors import OpError
 from unfreeze.core.sizes import Size
 from unfreeze.core.types import TensorType, within_rank
 

@@ -7,10 +7,10 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
-from unfreeze.api.weights import WeightFinder
 from unfreeze.core import dtypes
 from unfreeze.core.graph import GraphData
-from unfreeze.core.variable import Variable
+from unfreeze.core.variable import Variable, stored_value
+from unfreeze.passes.weights import WeightFinder
 
 _STANDS_FOR_INFINITY = 1e9
 
@@ -24,7 +24,7 @@ def saturate_constants(graph: GraphData, dtype: Any) -> list[Variable]:
     limits, finder, changed = finfo(dtypes.as_dtype(dtype)), WeightFinder(graph), []
     largest, least = float(limits.max), float(limits.smallest_subnormal)
     for item in graph.of_kind("constant"):
-        array = item._array
+        array = stored_value(item)
         if not isinstance(array, np.ndarray) or not dtypes.is_float(item.dtype) or item in graph.baked:
             continue
         if item.dtype.itemsize < limits.dtype.itemsize or finder.is_weight(item):

@@ -12,15 +12,15 @@ from typing import Any
 import numpy as np
 
 from unfreeze import ops
+from unfreeze._util.errors import GraphError, OpError
 from unfreeze.core import assumptions, dtypes, mapped, pickling, sizes
 from unfreeze.core.body import Body
 from unfreeze.core.boxes import Box
 from unfreeze.core.dtypes import DType
 from unfreeze.core.eager import EagerValues
-from unfreeze.core.errors import GraphError, OpError
 from unfreeze.core.graph import Derivation, GraphData
 from unfreeze.core.types import TensorType
-from unfreeze.core.variable import Node, Variable, map_operands
+from unfreeze.core.variable import Node, Variable, array_of, graph_of, is_stored, map_operands, producer, type_of
 from unfreeze.core.walk import leaves, nodes_between
 
 _PLAIN_ATTRIBUTES = (bool, int, float, complex, str, bytes, type(None), np.dtype, np.generic, np.ndarray, Body)
@@ -45,7 +45,10 @@ class _Transplant:
 
     def _name(self, variable: Variable) -> str:
         """Only a name that nobody chose may change to avoid a clash."""
-        name, stem = self._prefix + variable.name, "literal" if variable._node is None else variable._node.op.name
+        name, stem = (
+            self._prefix + variable.name,
+            "literal" if producer(variable) is None else producer(variable).op.name,
+        )
         if name not in self._target.variables:
             return name
         if variable not in self._source.literals and not re.fullmatch(rf"(.*/)?{stem}(_\d+)?", variable.name):
@@ -63,7 +66,7 @@ class _Transplant:
             raise GraphError(f"cannot convert {variable.name!r}: {error}") from None
 
     def add_placeholder(self, variable: Variable) -> None:
-        declared = variable._type
+        declared = type_of(variable)
         if variable.kind == "placeholder":
             shape = copy.deepcopy(declared.sizes, self._copied_sizes)  # which renews the nameless symbols
         else:  # a formula over other sizes is nothing that a feed can be held to
@@ -80,11 +83,11 @@ class _Transplant:
                 continue
             if variable is self._source.run_counter:
                 self._add_run_counter(variable)
-            elif variable._array is None:
+            elif not is_stored(variable):
                 self.add_placeholder(variable)
             else:
-                mapped.require_unchanged([variable._array])
-                array = self._converted(variable, variable._array)
+                mapped.require_unchanged([array_of(variable)])
+                array = self._converted(variable, array_of(variable))
                 if variable.kind == "parameter" and not dtypes.is_float(array.dtype):
                     raise GraphError(f"expected the parameter {variable.name!r} to stay a float, got {array.dtype}")
                 self.twins[variable] = target.add_stored(self._name(variable), variable.kind, array)
@@ -92,8 +95,8 @@ class _Transplant:
     def _add_run_counter(self, counter: Variable) -> None:
         target = self._target
         if target.run_counter is None:
-            target.run_counter = target.add_placeholder(target.fresh_name(counter.name), counter._type)
-            target._unseeded = itertools.count(pickling.position(self._source._unseeded))
+            target.run_counter = target.add_placeholder(target.fresh_name(counter.name), type_of(counter))
+            target.unseeded = itertools.count(pickling.position(self._source.unseeded))
             self.twins[counter] = target.run_counter
         else:  # each graph numbers its random streams from the start, so sharing the counter would repeat them
             self.twins[counter] = target.random_seed(None)
@@ -121,7 +124,7 @@ class _Transplant:
     def _attribute(self, value: Any) -> Any:
         if isinstance(value, Body) and self._dtype is not _same:
             program = value.program
-            inner = _Transplant(program.outputs[0]._graph, GraphData(), dtype=self._dtype)
+            inner = _Transplant(graph_of(program.outputs[0]), GraphData(), dtype=self._dtype)
             inner.add_all([*program.inputs, *program.stored], program.nodes)
             return Body(*([inner.twins[item] for item in side] for side in (program.inputs, program.outputs)))
         return self._dtype(value) if isinstance(value, np.dtype) else value
@@ -174,7 +177,7 @@ def _empty_like(source: GraphData) -> GraphData:
 
 
 def _sources(graph: GraphData) -> list[Variable]:
-    return [variable for variable in graph.variables.values() if variable._node is None]
+    return [variable for variable in graph.variables.values() if producer(variable) is None]
 
 
 def extract(source: GraphData, outputs: Sequence[Variable], inputs: Sequence[Variable]) -> GraphData:
@@ -230,8 +233,8 @@ def join(target: GraphData, source: GraphData, connections: Mapping[Variable, Va
 def _require_stands_for(variable: Variable, placeholder: Variable) -> None:
     if placeholder.kind != "placeholder":
         raise GraphError(f"expected to connect a placeholder of the other graph, got {placeholder!r}")
-    placeholder._graph.require_changeable(placeholder)
-    have, want = variable._type, placeholder._type
+    graph_of(placeholder).require_changeable(placeholder)
+    have, want = type_of(variable), type_of(placeholder)
     fits = (have.dtype, have.containers) == (want.dtype, want.containers)
     if fits and want.sizes is not None:
         fits = have.sizes is not None and have.ndim == want.ndim

@@ -7,16 +7,16 @@ from typing import Any
 
 import numpy as np
 
+from unfreeze._util.errors import GraphError
 from unfreeze.core import editing
 from unfreeze.core.dtypes import Array
-from unfreeze.core.errors import GraphError
 from unfreeze.core.graph import Call, GraphData
 from unfreeze.core.program import Program
 from unfreeze.core.registry import OPS
-from unfreeze.core.variable import Node, Variable
+from unfreeze.core.variable import Node, Variable, producer
 from unfreeze.core.walk import nodes_between
 from unfreeze.engine.reference import Interpreter
-from unfreeze.ops._quantization import REARRANGING, dequantize
+from unfreeze.ops.quantized.quantization import REARRANGING, dequantize
 
 
 def dequantize_graph(graph: GraphData) -> list[Variable]:
@@ -37,14 +37,14 @@ def _ends(graph: GraphData) -> list[Variable]:
     unread = [
         variable
         for variable in graph.variables.values()
-        if not any(map(graph.readers, variable._node.outputs if variable._node else [variable]))
+        if not any(map(graph.readers, producer(variable).outputs if producer(variable) else [variable]))
     ]
     return [*graph.of_kind("placeholder"), *graph.default_outputs(), *unread]
 
 
 def _maker(x: Variable | None, *names: str) -> Any:
     """The node that makes `x`, casts apart, if its op is one of these."""
-    node = None if x is None else x._node
+    node = None if x is None else producer(x)
     if node is not None and node.op.name == "cast":
         return _maker(node.inputs[0], *names)
     return node if node is not None and node.op.name in names else None
@@ -82,8 +82,8 @@ class _Rewriter:
         """Nodes that read the same levels in the same way share one weight."""
         key = (levels, *node.operands[1:], *node.attributes.values(), *key)
         if key not in self.weights:
-            while levels._node is not None:
-                levels = levels._node.inputs[0]
+            while producer(levels) is not None:
+                levels = producer(levels).inputs[0]
             stem = levels.name.removesuffix("_quantized")
             name = self._graph.fresh_name(f"{stem}_dequantized" if stem in self._graph.variables else stem)
             self.weights[key] = self._graph.add_stored(name, "constant", np.array(compute(), order="C"))
@@ -98,7 +98,7 @@ class _Rewriter:
     def _looked_up(self, node: Node) -> Call | None:
         """Rows are taken from a quantised table, and dequantised afterwards."""
         levels, *settings = node.operands
-        lookup = levels._node
+        lookup = producer(levels)
         if lookup is None or lookup.op.name not in REARRANGING or lookup.op.schema.returns_many:
             return None
         table = lookup.inputs[0]

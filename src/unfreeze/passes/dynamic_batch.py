@@ -15,17 +15,17 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from unfreeze import ops
+from unfreeze._util.errors import GraphError, OpError, UnfreezeError
 from unfreeze.api import execution
-from unfreeze.api.feeds import checked_feeds
 from unfreeze.core import dtypes, editing, sizes
 from unfreeze.core.assumptions import UndecidedError
 from unfreeze.core.dtypes import Array
-from unfreeze.core.errors import GraphError, OpError, UnfreezeError
+from unfreeze.core.feeds import checked_feeds
 from unfreeze.core.graph import Call, GraphData
-from unfreeze.core.op import TypeTrace, type_of
+from unfreeze.core.op import TypeTrace
 from unfreeze.core.sizes import Size
 from unfreeze.core.types import TensorType, normalize_axes, normalize_axis
-from unfreeze.core.variable import Node, Variable, map_operands
+from unfreeze.core.variable import Node, Variable, array_of, is_stored, map_operands, rank, sizes_of, type_of
 
 Repair: TypeAlias = Callable[[Variable, Variable], Variable]
 """`(operand, batch size)` -> what to use instead. At a batch of 1 it changes nothing."""
@@ -44,13 +44,13 @@ def make_dynamic(graph: GraphData, axes: Mapping[Variable, int], name: str, exam
         shape = item.shape or ()
         if (
             item.kind != "placeholder"
-            or item._type.containers
+            or type_of(item).containers
             or not -len(shape) <= axis < len(shape)
             or shape[axis] != 1
         ):
             raise GraphError(f"expected a placeholder whose axis {axis} has size 1, got {item!r}")
     places = {item.name: axis % len(item.shape or ()) for item, axis in axes.items()}
-    shared = {id(item._array): item._array for item in graph.variables.values() if item._array is not None}
+    shared = {id(array_of(item)): array_of(item) for item in graph.variables.values() if is_stored(item)}
     trial = copy.deepcopy(graph, shared)
     try:
         _free(trial, places, name)
@@ -64,7 +64,7 @@ def _free(graph: GraphData, places: Mapping[str, int], name: str) -> None:
     batch, declared = sizes.symbol(name), {}
     for key, axis in places.items():
         item = graph.find(key)
-        declared[item] = item._type.with_shape((*item._type.shape[:axis], batch, *item._type.shape[axis + 1 :]))
+        declared[item] = type_of(item).with_shape((*sizes_of(item)[:axis], batch, *sizes_of(item)[axis + 1 :]))
     tracker = _Tracker(declared, batch)
     repairs = {node: found for node in graph.nodes if (found := tracker.visit(node))}
     if repairs:
@@ -86,12 +86,12 @@ def _repaired(
 
 
 def _scaled(place: int, vector: Variable, batch: Variable) -> Any:
-    is_batch = np.arange(len(vector._type.entries())) == place
+    is_batch = np.arange(len(type_of(vector).entries())) == place
     return vector * ops.cast(ops.where(is_batch, batch, 1), vector.dtype)
 
 
 def _stretched(axis: int, x: Variable, batch: Variable) -> Any:
-    return ops.broadcast_to(x, [batch if a == axis else ops.size(x, a) for a in range(x._type.ndim)])
+    return ops.broadcast_to(x, [batch if a == axis else ops.size(x, a) for a in range(rank(x))])
 
 
 class _Tracker:
@@ -104,7 +104,7 @@ class _Tracker:
         """For an axis that merges the batch with others: the product of those that vary more slowly."""
 
     def _type(self, x: Variable) -> TensorType:
-        return self._types.get(x, x._type)
+        return self._types.get(x, type_of(x))
 
     def _follows(self, size: Size | None) -> bool:
         return size is not None and self._atom in sizes.atoms(size)
@@ -138,7 +138,7 @@ class _Tracker:
         name, x = node.op.name, node.operands[0]
         if name == "concatenate":
             axis = next((found for item in x if (found := self._axis(item)) is not None), None)
-            if axis is None or axis == normalize_axis(node.attributes["axis"], x[0]._type.ndim):
+            if axis is None or axis == normalize_axis(node.attributes["axis"], rank(x[0])):
                 return {}
             return self._stretching(x, axis)
         if not isinstance(x, Variable) or (axis := self._axis(x)) is None:
@@ -148,15 +148,15 @@ class _Tracker:
         if name == "reshape":
             return self._scaling(node.operands[1], self._reshaped_axis(x, axis, node.outputs[0]))
         if name == "broadcast_to":
-            return self._scaling(node.operands[1], axis + node.outputs[0]._type.ndim - x._type.ndim)
+            return self._scaling(node.operands[1], axis + rank(node.outputs[0]) - rank(x))
         if name == "resize" and node.operands[1] is not None and node.attributes["axes"] is not None:
-            resized = normalize_axes(node.attributes["axes"], x._type.ndim)
+            resized = normalize_axes(node.attributes["axes"], rank(x))
             return self._scaling(node.operands[1], resized.index(axis) if axis in resized else None)
         return {}
 
     def _stretching(self, items: Sequence[Variable | None], axis: int) -> dict[Variable, Repair]:
         return {
-            item: functools.partial(_stretched, axis % item._type.ndim)
+            item: functools.partial(_stretched, axis % rank(item))
             for item in items
             if item is not None and self._type(item).shape[axis] == 1
         }
@@ -169,7 +169,7 @@ class _Tracker:
 
     def _reshaped_axis(self, x: Variable, axis: int, result: Variable) -> int | None:
         """The axis of `result` at which as many elements lie outside the batch as in `x`."""
-        outside, shape = sizes.product(x._type.shape[:axis]) * self._outer.get(x, 1), result._type.shape
+        outside, shape = sizes.product(sizes_of(x)[:axis]) * self._outer.get(x, 1), sizes_of(result)
         place = next((place for place in range(len(shape) + 1) if sizes.product(shape[:place]) == outside), None)
         if place is None or place == 0 or (place < len(shape) and shape[place] == 1):
             return place if shape else None
@@ -189,7 +189,7 @@ def _made_up(graph: GraphData, places: Mapping[str, int]) -> dict[str, Array]:
     for item in graph.of_kind("placeholder"):
         if item is graph.run_counter:
             continue
-        if item.shape is None or not item._type.is_plain:
+        if item.shape is None or not type_of(item).is_plain:
             raise GraphError(f"expected examples, as no data can be made up for {item!r}")
         shape = [size if isinstance(size, int) else _OPEN_SIZE for size in item.shape]
         if item.name in places:

@@ -11,11 +11,11 @@ from unfreeze.core import editing
 from unfreeze.core.dtypes import Array
 from unfreeze.core.graph import Call, GraphData
 from unfreeze.core.program import Program
-from unfreeze.core.surgery import call_of
-from unfreeze.core.variable import Node, Variable
+from unfreeze.core.variable import Node, Variable, graph_of
 from unfreeze.core.walk import nodes_between
 from unfreeze.engine.choice import Runner
-from unfreeze.ops._tuning import low_rank_update
+from unfreeze.ops.nn.tuning import low_rank_update
+from unfreeze.passes.surgery import call_of
 
 
 class Use(NamedTuple):
@@ -48,7 +48,7 @@ def _transposes(node: Node) -> bool | None:
 
 
 def uses_of(matrix: Variable, is_transposed: bool = False) -> Iterator[Use]:
-    for node in matrix._graph.readers(matrix):
+    for node in graph_of(matrix).readers(matrix):
         if (turns := _transposes(node)) is None:
             yield Use(node, matrix, is_transposed)
         else:

@@ -9,31 +9,30 @@ import numpy as np
 
 from unfreeze.core import editing
 from unfreeze.core.graph import Call, GraphData
-from unfreeze.core.op import array_of
-from unfreeze.core.surgery import call_of, remove_unread, substitute
 from unfreeze.core.training import TrainingConfig
-from unfreeze.core.variable import Node, Variable
-from unfreeze.ops._creation import identity
-from unfreeze.ops._tuning import dropout_site, low_rank_update, running_statistic
+from unfreeze.core.variable import Node, Variable, array_of, is_stored, producer, stored_value, trace_of
+from unfreeze.ops.nn.tuning import dropout_site, low_rank_update, running_statistic
+from unfreeze.ops.shapes.creation import identity
+from unfreeze.passes.surgery import call_of, remove_unread, substitute
 
 
 def note_momentum(mean: Variable, momentum: float) -> None:
     """Keeps what a file says of a batch norm's running statistics, which only training mode needs."""
-    if isinstance(mean._trace, GraphData):
-        mean._trace.origin.setdefault("momenta", {})[mean.name] = float(momentum)
+    if isinstance(trace_of(mean), GraphData):
+        trace_of(mean).origin.setdefault("momenta", {})[mean.name] = float(momentum)
 
 
 def _adapters(graph: GraphData) -> list[Node]:
     nodes = (node for node in graph.nodes if node.op is low_rank_update)
-    return [node for node in nodes if all(item._array is not None for item in node.inputs)]
+    return [node for node in nodes if all(is_stored(item) for item in node.inputs)]
 
 
 def _bypass(graph: GraphData, successors: dict[Variable, Variable]) -> None:
-    named = {item._node: item for item in graph.default_outputs() if item in successors and item._node}
+    named = {producer(item): item for item in graph.default_outputs() if item in successors and producer(item)}
     former = [*successors, *(item for node in named for item in node.inputs)]
     editing.rewire(graph, {node: call_of(identity, successors[item]) for node, item in named.items()})
-    substitute(graph, {old: new for old, new in successors.items() if old._node not in named})
-    remove_unread(graph, [item for item in former if item._node not in named])
+    substitute(graph, {old: new for old, new in successors.items() if producer(old) not in named})
+    remove_unread(graph, [item for item in former if producer(item) not in named])
 
 
 def merge_adapters(graph: GraphData) -> list[Variable]:
@@ -56,7 +55,7 @@ def finished(graph: GraphData, outputs: Sequence[Variable] | None) -> tuple[Grap
     """The graph and outputs to write: these, or their twins in a copy that shares all unchanged arrays."""
     if not (_adapters(graph) or any(node.op is running_statistic or _is_seeded(node) for node in graph.nodes)):
         return graph, outputs
-    shared: dict[int, object] = {id(item._array): item._array for item in graph.variables.values()}
+    shared: dict[int, object] = {id(stored_value(item)): stored_value(item) for item in graph.variables.values()}
     if graph.training is not None:
         shared |= {id(array): array for slots in graph.training.state.values() for array in slots.values()}
     twin = copy.deepcopy(graph, shared | {id(graph.eager): None})

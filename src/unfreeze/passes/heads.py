@@ -9,16 +9,16 @@ from typing import Any
 
 import numpy as np
 
-from unfreeze import ops
-from unfreeze.api import init, scores
-from unfreeze.api.feeds import Key
-from unfreeze.api.graph import Graph
+from unfreeze import init, ops
+from unfreeze._util.errors import GraphError
+from unfreeze.api.graph import Graph, data_of
 from unfreeze.core import editing
-from unfreeze.core.errors import GraphError
-from unfreeze.core.graph import Call, GraphData
-from unfreeze.core.surgery import call_of, data_dependent, remove_unread
-from unfreeze.core.variable import Node, Variable
+from unfreeze.core.feeds import Key
+from unfreeze.core.graph import Call
+from unfreeze.core.variable import Node, Variable, array_of, graph_of, is_stored, producer, trace_of, type_of
 from unfreeze.core.walk import downstream, nodes_between
+from unfreeze.passes import scores
+from unfreeze.passes.surgery import call_of, data_dependent, remove_unread
 
 _DENSE = {"matmul", "linear", "conv"}
 _POOLS = {"mean", "max", "sum", "avg_pool", "max_pool"}
@@ -32,21 +32,15 @@ class _Head:
     scores: Variable
 
 
-def data_of(graph: Graph) -> GraphData:
-    if not isinstance(graph, Graph):
-        raise GraphError(f"expected a graph, got {type(graph).__name__}")
-    return graph._data
-
-
 def _find(output: Variable, data: set[Variable]) -> _Head | str:
     """The head, or else what stands where it should be."""
     x = output
-    while x._node is not None and (x._node.op.name == "argmax" or x.dtype.kind in "iu"):
-        if x._node.op.name not in {"argmax", *scores.KEEPS_VALUES, *scores.RESHAPES}:
-            return f"comes from the {x._node}"
-        x = x._node.inputs[0]
+    while producer(x) is not None and (producer(x).op.name == "argmax" or x.dtype.kind in "iu"):
+        if producer(x).op.name not in {"argmax", *scores.KEEPS_VALUES, *scores.RESHAPES}:
+            return f"comes from the {producer(x)}"
+        x = producer(x).inputs[0]
     end, tail = x, list[Node]()
-    while (node := x._node) is not None and x in data:
+    while (node := producer(x)) is not None and x in data:
         name, live = node.op.name, [item for item in node.inputs if item in data]
         if name in _DENSE and len(live) == 1:
             return _Head(node, tail, end) if _is_dense(node, live[0]) else f"comes from the {node}, which is not dense"
@@ -68,13 +62,13 @@ def _find(output: Variable, data: set[Variable]) -> _Head | str:
 
 def head_input(graph: Graph, output: Variable) -> Variable | None:
     """What the dense layer behind `output` reads, if there is one."""
-    data = data_dependent(graph._data.nodes)
+    data = data_dependent(data_of(graph).nodes)
     found = _find(output, data)
     return None if isinstance(found, str) else next(item for item in found.layer.inputs if item in data)
 
 
 def _is_dense(node: Node, x: Variable) -> bool:
-    shape = node.inputs[1 if node.inputs[0] is x else 0]._type.static_shape
+    shape = type_of(node.inputs[1 if node.inputs[0] is x else 0]).static_shape
     if shape is None or (node.op.name != "matmul" and node.inputs[0] is not x):
         return False
     return len(shape) == 2 if node.op.name != "conv" else node.attributes["groups"] == 1 and set(shape[2:]) == {1}
@@ -99,7 +93,7 @@ def _require_no_label_table(later: list[Node], width: int) -> None:
     """A table of the old classes would go on naming the new ones."""
     for node in later:
         table = node.inputs[0]
-        if node.op.name in scores.SELECTS and table._array is not None and table.shape == (width,):
+        if node.op.name in scores.SELECTS and is_stored(table) and table.shape == (width,):
             raise GraphError(
                 f"the {node} looks the old classes up in {table.name!r}; "
                 "keep only the scores with graph.prune(outputs), and then replace the head"
@@ -118,12 +112,12 @@ def _axis_after(node: Node, axis: int) -> int | None:
 def _resized(node: Node, axis: int, classes: int) -> Call:
     """A reshape that has `classes` on `axis`."""
     x, shape = node.inputs
-    if shape._array is not None:
-        sizes = shape._array.copy()
+    if is_stored(shape):
+        sizes = array_of(shape).copy()
         sizes[axis] = classes
-        return Call(node.op, (x, x._trace.literal(sizes)), node.attributes)
+        return Call(node.op, (x, trace_of(x).literal(sizes)), node.attributes)
     entries = [shape[place] for place in range(len(node.outputs[0].shape or ()))]
-    entries[axis] = x._trace.literal(np.array(classes, shape.dtype))
+    entries[axis] = trace_of(x).literal(np.array(classes, shape.dtype))
     return Call(node.op, (x, ops.stack(entries)), node.attributes)
 
 
@@ -146,7 +140,7 @@ def _new_calls(head: _Head, data: set[Variable], classes: int, weight: Variable,
 
     for node in head.tail:
         if _drops_classes(node, axis) or (restored and node.op.name in scores.RESHAPES):
-            rows = x._trace.literal(np.array([-1, classes]))
+            rows = trace_of(x).literal(np.array([-1, classes]))
             calls[node], axis, restored = call_of(ops.reshape, node.inputs[0], rows, zero_copies=False), -1, True
             continue
         if (place := _axis_after(node, axis)) is None:
@@ -188,7 +182,7 @@ def replace_head(
     head = _only_head(graph.outputs if output is None else [graph[output]], data)
     is_left = head.layer.inputs[0] not in data
     old = head.layer.inputs[not is_left]
-    shape, side = list(old._type.static_shape or ()), 0 if is_left or head.layer.op.name == "conv" else 1
+    shape, side = list(type_of(old).static_shape or ()), 0 if is_left or head.layer.op.name == "conv" else 1
     _require_no_label_table(later := downstream(inner.nodes, head.layer.outputs), shape[side])
     shape[side] = classes
     bound = 1 / math.sqrt(max(math.prod(shape) // classes, 1))
@@ -220,5 +214,5 @@ def _classes_last(x: Variable, axis: int) -> Variable:
     behind = range(axis + 1, 0)
     is_flat = x.shape is not None and all(x.shape[place] == 1 for place in behind)
     result: Variable = ops.squeeze(x, tuple(behind)) if is_flat else ops.moveaxis(x, axis, -1)
-    result._graph.cut_loose.add(result)
+    graph_of(result).cut_loose.add(result)
     return result

@@ -7,19 +7,18 @@ from numbers import Integral, Real
 
 import numpy as np
 
-from unfreeze.api import init
+from unfreeze import init
+from unfreeze._util.errors import GraphError
 from unfreeze.api.differentiation import as_list
-from unfreeze.api.factoring import uses_of
-from unfreeze.api.feeds import Key
-from unfreeze.api.graph import Graph
-from unfreeze.api.heads import data_of
-from unfreeze.api.weights import WeightFinder
-from unfreeze.core.errors import GraphError
+from unfreeze.api.graph import Graph, data_of
+from unfreeze.core.feeds import Key
 from unfreeze.core.graph import GraphData
-from unfreeze.core.surgery import substitute
-from unfreeze.core.variable import Variable
-from unfreeze.formats.finishing import merge_adapters
-from unfreeze.ops._tuning import low_rank_update
+from unfreeze.core.variable import Variable, is_stored, type_of
+from unfreeze.ops.nn.tuning import low_rank_update
+from unfreeze.passes.factoring import uses_of
+from unfreeze.passes.finishing import merge_adapters
+from unfreeze.passes.surgery import substitute
+from unfreeze.passes.weights import WeightFinder
 
 
 def _chosen(graph: GraphData, patterns: list[Key]) -> list[Variable]:
@@ -28,7 +27,7 @@ def _chosen(graph: GraphData, patterns: list[Key]) -> list[Variable]:
     candidates = [
         item
         for item in graph.variables.values()
-        if item._array is not None and len(item.shape or ()) == 2 and item not in factors and finder.is_weight(item)
+        if is_stored(item) and len(item.shape or ()) == 2 and item not in factors and finder.is_weight(item)
         if any(node.op.name in ("matmul", "linear") and role.name != "bias" for node, role in finder._uses(item))
     ]
     if not candidates:
@@ -70,7 +69,7 @@ def add_lora(
     with inner.undoing_on_error():
         for weight in weights:
             step = -1 if _has_inputs_last(weight) else 1
-            inputs, outputs = (weight._type.static_shape or ())[::step]
+            inputs, outputs = (type_of(weight).static_shape or ())[::step]
             arrays = {
                 "A": init.constant((inputs, rank)[::step], 0, dtype=weight.dtype),
                 "B": init.constant((rank, outputs)[::step], 0, dtype=weight.dtype),

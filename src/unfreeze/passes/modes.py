@@ -10,19 +10,19 @@ from typing import Any, Literal, TypeAlias
 import numpy as np
 
 from unfreeze import ops
+from unfreeze._util.errors import TrainingError
 from unfreeze.api.execution import prepare_values
-from unfreeze.api.feeds import Feeds, checked_feeds
 from unfreeze.core import dtypes, editing
 from unfreeze.core.dtypes import Array
-from unfreeze.core.errors import TrainingError
+from unfreeze.core.feeds import Feeds, checked_feeds
 from unfreeze.core.graph import Call, GraphData
-from unfreeze.core.surgery import call_of, remove_unread, substitute
 from unfreeze.core.training import TrainingConfig
 from unfreeze.core.types import TensorType
-from unfreeze.core.variable import Node, Variable
+from unfreeze.core.variable import Node, Variable, array_of, producer
 from unfreeze.core.walk import leaves, nodes_between
-from unfreeze.ops._normalization import moving_average
-from unfreeze.ops._tuning import DEFAULT_MOMENTUM, dropout_site, running_statistic, statistics_in
+from unfreeze.ops.nn.normalization import moving_average
+from unfreeze.ops.nn.tuning import DEFAULT_MOMENTUM, dropout_site, running_statistic, statistics_in
+from unfreeze.passes.surgery import call_of, remove_unread, substitute
 
 TrainingMode: TypeAlias = bool | Literal["batch_norm", "dropout"]
 _KINDS = ("batch_norm", "dropout")
@@ -43,13 +43,13 @@ def kinds_of(mode: Any) -> tuple[str, ...]:
 def _way_back(x: Variable) -> list[Variable]:
     """`x`, and the variables whose values it passes on."""
     way = [x]
-    while (node := way[-1]._node) is not None and node.op in _PASSES_ON:
+    while (node := producer(way[-1])) is not None and node.op in _PASSES_ON:
         way.append(node.inputs[0])
     return way
 
 
 def _marker(x: Variable) -> Node | None:
-    node = _way_back(x)[-1]._node
+    node = producer(_way_back(x)[-1])
     return node if node is not None and node.op is running_statistic else None
 
 
@@ -97,14 +97,14 @@ def _prepare_norms(graph: GraphData, losses: Sequence[Variable]) -> bool:
 
 def _is_fixed(x: Variable) -> bool:
     source = _way_back(x)[-1]
-    return source._array is not None or all(item.kind == "constant" for item in leaves(nodes_between((), [x]), [x]))
+    return array_of(source) is not None or all(item.kind == "constant" for item in leaves(nodes_between((), [x]), [x]))
 
 
 def _use_running_statistics(graph: GraphData, norm: Node) -> None:
     """Puts a layer that was exported in training mode into inference mode."""
     averages = [
         node for item in norm.inputs[_MEAN:] for node in graph.readers(item) if node.op is moving_average
-        if item._node is not None and item._node.op is ops.batch_statistics
+        if producer(item) is not None and producer(item).op is ops.batch_statistics
     ]  # fmt: skip
     if len(averages) == 2:
         running = (node.inputs[0] for node in averages)
@@ -129,7 +129,7 @@ def _own_statistic(graph: GraphData, norm: Node, place: int) -> Variable:
 
     operand = norm.inputs[place]
     source = _way_back(operand)[-1]
-    is_stored = source._array is not None and source not in graph.baked
+    is_stored = array_of(source) is not None and source not in graph.baked
     if is_stored and all(at == place and is_same_layer(node) for node, at in _final_readers(graph, source)):
         return source
     (array,) = prepare_values({}, [operand]).runner([], "reference")
@@ -137,7 +137,7 @@ def _own_statistic(graph: GraphData, norm: Node, place: int) -> Variable:
     operands = (*norm.operands[1:place], own, *norm.operands[place + 1 :])
     calls = [node for node in graph.readers(operand) if is_same_layer(node)]
     editing.rewire(graph, {node: Call(node.op, (node.inputs[0], *operands), node.attributes) for node in calls})
-    if operand._node is not None:
+    if producer(operand) is not None:
         remove_unread(graph, [operand])
     return own
 
@@ -151,7 +151,7 @@ def step_feeds(graph: GraphData, config: TrainingConfig, feeds: Feeds) -> dict[V
 
 
 def turn_on_dropout(graph: GraphData, counter: Variable) -> None:
-    graph.run_counter, graph._unseeded = counter, itertools.count(_FIRST_STREAM)
+    graph.run_counter, graph.unseeded = counter, itertools.count(_FIRST_STREAM)
     calls = {}
     for node in [node for node in graph.nodes if node.op is dropout_site]:
         *operands, seed = node.operands

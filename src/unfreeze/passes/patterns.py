@@ -11,14 +11,27 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from unfreeze import ops
+from unfreeze._util.errors import GraphError, OpError
 from unfreeze.core import dtypes, editing, public_node
 from unfreeze.core.assumptions import UndecidedError
-from unfreeze.core.errors import GraphError, OpError
 from unfreeze.core.graph import Call, GraphData
-from unfreeze.core.op import Op, type_of
+from unfreeze.core.op import Op
 from unfreeze.core.registry import COMMUTATIVE
 from unfreeze.core.types import TensorType
-from unfreeze.core.variable import Attributes, Node, Operands, Trace, Variable, flatten, map_operands
+from unfreeze.core.variable import (
+    Attributes,
+    Node,
+    Operands,
+    Trace,
+    Variable,
+    array_of,
+    flatten,
+    is_stored,
+    map_operands,
+    producer,
+    trace_of,
+    type_of,
+)
 from unfreeze.core.walk import leaves, nodes_between
 
 _Bindings: TypeAlias = dict[Variable, Variable]
@@ -65,10 +78,10 @@ def _sketch(pattern: Callable[..., Variable]) -> tuple[dict[str, Variable], Vari
         except OpError as error:
             failure = failure or error
             continue
-        if not isinstance(root, Variable) or root._trace is not trace or root._node is None:
+        if not isinstance(root, Variable) or trace_of(root) is not trace or producer(root) is None:
             raise GraphError(f"expected the pattern to return the result of an op on its arguments, got {root!r}")
-        if len(root._node.outputs) > 1:
-            raise GraphError(f"expected the pattern to end in an op with one result, got {root._node.op.name}")
+        if len(producer(root).outputs) > 1:
+            raise GraphError(f"expected the pattern to end in an op with one result, got {producer(root).op.name}")
         used = leaves(nodes_between((), [root]), [root])
         if unused := [name for name, item in zip(names, arguments, strict=True) if item not in used]:
             raise GraphError(f"expected the pattern to use all its arguments, but it ignores {unused[0]!r}")
@@ -78,10 +91,10 @@ def _sketch(pattern: Callable[..., Variable]) -> tuple[dict[str, Variable], Vari
 
 def _holds(variable: Variable, wanted: Any) -> bool:
     """Whether `variable` is a constant equal to `wanted`, once that is rounded to its dtype."""
-    if variable.kind != "constant" or variable._array is None or variable._array.shape != wanted.shape:
+    if variable.kind != "constant" or not is_stored(variable) or array_of(variable).shape != wanted.shape:
         return False
     try:
-        return np.array_equal(variable._array, dtypes.convert(wanted, variable.dtype))
+        return np.array_equal(array_of(variable), dtypes.convert(wanted, variable.dtype))
     except ValueError:
         return False
 
@@ -92,12 +105,12 @@ def _unify(pairs: Sequence[tuple[Variable, Variable]], bound: _Bindings) -> Iter
         yield bound
         return
     (wanted, found), rest = pairs[0], pairs[1:]
-    sketched, node = wanted._node, found._node
+    sketched, node = producer(wanted), producer(found)
     if wanted in bound:
         if bound[wanted] is found:
             yield from _unify(rest, bound)
     elif sketched is None:
-        if wanted._array is None or _holds(found, wanted._array):
+        if not is_stored(wanted) or _holds(found, array_of(wanted)):
             yield from _unify(rest, bound | {wanted: found})
     elif (
         node is not None and _same_call(sketched, node) and sketched.outputs.index(wanted) == node.outputs.index(found)
@@ -118,7 +131,7 @@ def find(graph: GraphData, pattern: Callable[..., Variable]) -> list[Match]:
     matches = []
     for node in graph.nodes:
         if (bound := next(_unify([(root, node.outputs[0])], {}), None)) is not None:
-            inner = {found._node for wanted, found in bound.items() if wanted._node and found._node}
+            inner = {producer(found) for wanted, found in bound.items() if producer(wanted) and producer(found)}
             nodes = tuple(map(public_node.Node, sorted(inner, key=lambda item: item.serial)))
             matches.append(Match({name: bound[item] for name, item in arguments.items()}, node.outputs[0], nodes))
     return matches
@@ -162,7 +175,7 @@ def _last_call(graph: GraphData, replacement: Callable[..., Variable], match: Ma
     result = replacement(*match.inputs.values())
     if not isinstance(result, Variable):
         raise GraphError(f"expected the replacement to return a variable, got {type(result).__name__}")
-    node = graph.find(result)._node
+    node = producer(graph.find(result))
     if node not in graph.nodes[count:] or node is None or len(node.outputs) > 1:
-        node = ops.identity(result)._node
+        node = producer(ops.identity(result))
     return Call(node.op, node.operands, node.attributes)

@@ -7,10 +7,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from unfreeze._util.errors import GraphError
 from unfreeze.core import dtypes
-from unfreeze.core.errors import GraphError
 from unfreeze.core.graph import GraphData
-from unfreeze.core.variable import Node, Variable
+from unfreeze.core.variable import Node, Variable, array_of, is_stored, producer, trace_of, type_of
 
 KEEPS_VALUES = {"identity", "cast", "dropout_site"}
 RESHAPES = {"reshape", "flatten", "squeeze", "expand_dims"}
@@ -28,19 +28,19 @@ class Activation:
 
 
 def _made_by(x: Variable, *names: str) -> Node | None:
-    node = _plain(x)._node
+    node = producer(_plain(x))
     return node if node is not None and node.op.name in names else None
 
 
 def _plain(x: Variable, also: Sequence[str] = ()) -> Variable:
-    while x._node is not None and x._node.op.name in ("identity", *also):
-        x = x._node.inputs[0]
+    while producer(x) is not None and producer(x).op.name in ("identity", *also):
+        x = producer(x).inputs[0]
     return x
 
 
 def _is_number(x: Variable, number: float) -> bool:
     x = _plain(x, ["cast"])
-    return x.kind == "constant" and x._array is not None and x._array.size == 1 and bool(x._array.flat[0] == number)
+    return x.kind == "constant" and is_stored(x) and array_of(x).size == 1 and bool(array_of(x).flat[0] == number)
 
 
 def from_end(axis: Any, x: Variable) -> int | None:
@@ -124,7 +124,7 @@ def _as_difference(x: Variable, offset: Variable) -> Activation | None:
 
 def activation_of(result: Variable) -> Activation | None:
     """The activation whose last step makes `result`."""
-    if (node := result._node) is None:
+    if (node := producer(result)) is None:
         return None
     name: Any = node.op.name
     if name in ("softmax", "log_softmax"):
@@ -143,14 +143,14 @@ def activation_of(result: Variable) -> Activation | None:
 
 def axis_after(node: Node, axis: int | None) -> int | None:
     """Where an axis of the first input is in the result, if it gets there whole. Both count from the end."""
-    name, before, after = node.op.name, node.inputs[0]._type.sizes, node.outputs[0]._type.sizes
+    name, before, after = node.op.name, type_of(node.inputs[0]).sizes, type_of(node.outputs[0]).sizes
     if axis is None or name in KEEPS_VALUES:
         return axis
     if before is None or after is None:
         return None
     if name in PERMUTES:
         # The op itself shows what it does, on a stand-in whose sizes tell its axes apart.
-        marked = node.inputs[0]._type.with_shape(range(2, len(before) + 2))
+        marked = type_of(node.inputs[0]).with_shape(range(2, len(before) + 2))
         return node.op.infer((marked,), node.attributes)[0].shape.index(marked.shape[axis]) - len(after)
     if name == "take" and from_end(node.attributes["axis"], node.inputs[0]) == axis:
         return None
@@ -165,7 +165,7 @@ def final_activation(variable: Variable) -> tuple[Activation, list[Node], int | 
     """The final activation, the nodes that pass its result on, and where they leave its axis."""
     path: list[Node] = []
     while (found := activation_of(variable)) is None:
-        node = variable._node
+        node = producer(variable)
         if node is None or node.op.name not in MOVES_VALUES or not dtypes.is_float(variable.dtype):
             return None
         path.insert(0, node)
@@ -183,14 +183,14 @@ def _passed_on(x: Variable, path: Sequence[Node], like: Variable) -> Variable:
     path = [node for node in path if node.op.name != "identity"]
     if all(node.op.name in KEEPS_VALUES | RESHAPES for node in path):
         earlier = x
-        while earlier._type != like._type and (node := _made_by(earlier, *KEEPS_VALUES, *RESHAPES)):
+        while type_of(earlier) != type_of(like) and (node := _made_by(earlier, *KEEPS_VALUES, *RESHAPES)):
             earlier = node.inputs[0]
-        if earlier._type == like._type and (like.shape is not None or not path):
+        if type_of(earlier) == type_of(like) and (like.shape is not None or not path):
             return earlier
     for node in path:
-        (x,) = x._trace.apply(node.op, (x, *node.operands[1:]), node.attributes)
-    if path and isinstance(x._trace, GraphData):
-        x._trace.cut_loose.add(x)
+        (x,) = trace_of(x).apply(node.op, (x, *node.operands[1:]), node.attributes)
+    if path and isinstance(trace_of(x), GraphData):
+        trace_of(x).cut_loose.add(x)
     return x
 
 

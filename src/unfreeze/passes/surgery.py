@@ -7,7 +7,7 @@ from typing import Any
 
 from unfreeze.core import editing
 from unfreeze.core.graph import Call, GraphData
-from unfreeze.core.variable import Node, Variable, map_operands
+from unfreeze.core.variable import Node, Variable, is_stored, map_operands, producer, trace_of
 from unfreeze.core.walk import nodes_between
 
 
@@ -28,7 +28,7 @@ def data_dependent(nodes: Iterable[Node]) -> set[Variable]:
 
 def substitute(graph: GraphData, successors: Mapping[Variable, Variable]) -> None:
     """Makes the readers of each key use its successor, except for the node that computes the successor."""
-    makers = {new._node for new in successors.values()}
+    makers = {producer(new) for new in successors.values()}
     readers = {node: None for old in successors for node in graph.readers(old) if node not in makers}
     calls = {
         node: Call(node.op, map_operands(lambda item: successors.get(item, item), node.operands), node.attributes)
@@ -41,7 +41,7 @@ def remove_unread(graph: GraphData, variables: Iterable[Variable]) -> None:
     """Removes those of `variables` that an edit left without readers, and the nodes and weights that only they need."""
     loose = graph.unused(variables)
     nodes = nodes_between((), loose)
-    stored = {item for item in (*loose, *(item for node in nodes for item in node.inputs)) if item._array is not None}
+    stored = {item for item in (*loose, *(item for node in nodes for item in node.inputs)) if is_stored(item)}
     editing.remove_if_unread(graph, set(nodes))
     kept = graph.outputs or ()
-    editing.remove(graph, [item for item in graph.unused(stored) if item._trace is graph and item not in kept])
+    editing.remove(graph, [item for item in graph.unused(stored) if trace_of(item) is graph and item not in kept])

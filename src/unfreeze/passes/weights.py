@@ -8,12 +8,12 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
+from unfreeze._util.errors import GraphError
 from unfreeze.core import dtypes, mapped
 from unfreeze.core.body import Body
-from unfreeze.core.errors import GraphError
 from unfreeze.core.graph import GraphData
 from unfreeze.core.schema import Role
-from unfreeze.core.variable import Node, Variable
+from unfreeze.core.variable import Node, Variable, is_stored, producer, stored_value
 
 _PASSES_VALUES_ON = {"identity", "cast", "reshape", "expand_dims", "squeeze", "transpose", "broadcast_to", "slice"}
 _PASSES_VALUES_ON |= {"dropout_site", "low_rank_update"}
@@ -54,7 +54,7 @@ class WeightFinder:
             for role, operand in paired:
                 if role.use == "data":
                     self._readers[operand].append((node, role))
-                    if operand.kind == "placeholder" or operand._node in self._reads_data:
+                    if operand.kind == "placeholder" or producer(operand) in self._reads_data:
                         self._reads_data.add(node)
 
     def _passes_on(self, node: Node) -> bool:
@@ -88,7 +88,7 @@ class WeightFinder:
     def is_weight(self, variable: Variable) -> bool:
         if variable.kind == "parameter":
             return True
-        array = variable._array
+        array = stored_value(variable)
         if (
             array is None
             or not dtypes.is_float(array.dtype)
@@ -127,7 +127,7 @@ class WeightFinder:
         found = set() if patterns else set(candidates)
         for pattern in patterns:
             if not isinstance(pattern, str) or (
-                self._graph.named(pattern) is not None and self._graph.find(pattern)._array is not None
+                self._graph.named(pattern) is not None and is_stored(self._graph.find(pattern))
             ):
                 matched = [self._exact(self._graph.find(pattern))]
             else:
@@ -146,7 +146,7 @@ class WeightFinder:
         return [variable for variable in self._graph.variables.values() if variable in found]
 
     def _exact(self, variable: Variable) -> Variable:
-        if variable._array is None or not dtypes.is_float(variable.dtype):
+        if not is_stored(variable) or not dtypes.is_float(variable.dtype):
             raise GraphError(f"expected a stored float tensor, got {variable!r}")
         self._graph.require_changeable(variable)
         return variable
@@ -161,7 +161,7 @@ def _is_learned(node: Node, role: Role) -> bool:
 
 
 def _is_quantized(x: Variable) -> bool:
-    node = x._node
+    node = producer(x)
     return node is not None and (
         _is_quantized(node.inputs[0]) if node.op.name == "cast" else node.op.name in _QUANTIZED
     )

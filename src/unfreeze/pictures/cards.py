@@ -6,12 +6,12 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from unfreeze._util.text import columns, printable
 from unfreeze.core import sizes
 from unfreeze.core.body import Body
-from unfreeze.core.text import columns, printable
-from unfreeze.core.variable import Node, Variable
-from unfreeze.drawing import markup
-from unfreeze.drawing.markup import shortened, text
+from unfreeze.core.variable import Node, Variable, producer, stored_value, type_of
+from unfreeze.pictures import markup
+from unfreeze.pictures.markup import shortened, text
 
 _FAMILIES = {
     "layer": "convolution einsum layers linalg recurrent",
@@ -19,7 +19,7 @@ _FAMILIES = {
     "pool": "pooling reductions statistics resize",
     "flow": "flow_nodes lists",
 }
-_FAMILY_OF_FILE = {f"unfreeze.ops._{file}": family for family, files in _FAMILIES.items() for file in files.split()}
+_FAMILY_OF_FILE = {file: family for family, files in _FAMILIES.items() for file in files.split()}
 _FAMILY_OF_OP = {"matmul": "layer", "max_pool": "pool", "avg_pool": "pool"}
 _COLOURS = {
     "plain": markup.GREY,
@@ -103,7 +103,7 @@ class Card:
 
 
 def _type(variable: Variable) -> str:
-    return shortened(variable._type, _COLUMNS)
+    return shortened(type_of(variable), _COLUMNS)
 
 
 def _name_lines(name: str) -> list[Line]:
@@ -123,7 +123,7 @@ def _hint(*lines: object) -> str:
 
 
 def variable_card(variable: Variable, title: str, style: str) -> Card:
-    return Card(title, _type(variable), style, _hint(variable.name, variable._type), _name_lines(variable.name))
+    return Card(title, _type(variable), style, _hint(variable.name, type_of(variable)), _name_lines(variable.name))
 
 
 def exit_card(readers: Sequence[Node]) -> Card:
@@ -160,9 +160,9 @@ def settings(node: Node) -> list[str]:
 
 def _operand_line(role: str, variable: Variable) -> Line:
     """Of a weight, a number, or the result of a minor node."""
-    type, array, source = variable._type, variable._array, variable
-    while source._node is not None and source._node.inputs:
-        source = source._node.inputs[0]
+    type, array, source = type_of(variable), stored_value(variable), variable
+    while (node := producer(source)) is not None and node.inputs:
+        source = node.inputs[0]
     if type.contents is not None and len(type.contents) <= _MOST_ENTRIES and type.ndim <= 1 and type.dtype.kind != "b":
         entries = ", ".join("?" if size is None else str(size) for size in map(sizes.public_size, type.contents))
         value = f"[{entries}]" if type.ndim else entries
@@ -202,10 +202,10 @@ def node_card(node: Node, wired: Collection[Variable], far: Collection[Variable]
     ]
     hint = _hint(
         *([node.name] if node.name else []),
-        *(f"{role} = {item.name}: {item._type}" for role, item in operands),
+        *(f"{role} = {item.name}: {type_of(item)}" for role, item in operands),
         *settings(node),
-        *(f"→ {item.name}: {item._type}" for item in node.outputs),
+        *(f"→ {item.name}: {type_of(item)}" for item in node.outputs),
     )
-    family = _FAMILY_OF_OP.get(node.op.name) or _FAMILY_OF_FILE.get(node.op.function.__module__, "plain")
+    family = _FAMILY_OF_OP.get(node.op.name) or _FAMILY_OF_FILE.get(node.op.family, "plain")
     lines += [*map(Line, packed), *_capped(described, "inputs")]
     return Card(printable(op_name(node)), _type(first) if is_single else "", family, hint, lines)

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from unfreeze.core.dtypes import Array
-from unfreeze.drawing.markup import text
+from unfreeze.pictures.markup import text
 
 _LEFT, _RIGHT, _TOP, _BOTTOM = 52, 16, 10, 38
 _MOST_DOTS = 30

@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
+from unfreeze._util.errors import DataError
+from unfreeze._util.text import columns
 from unfreeze.core.dtypes import Array
-from unfreeze.core.errors import DataError
-from unfreeze.core.text import columns
-from unfreeze.drawing.markup import BLUE, RED, shortened, table, text
+from unfreeze.pictures.markup import BLUE, RED, shortened, table, text
 
 _MOST_CLASSES = 24
 _LONGEST_LABEL = 24

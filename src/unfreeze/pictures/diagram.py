@@ -7,14 +7,14 @@ from collections import defaultdict
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
+from unfreeze._util.text import counted
 from unfreeze.core.body import Body
 from unfreeze.core.graph import GraphData
 from unfreeze.core.registry import COMMUTATIVE
-from unfreeze.core.text import counted
-from unfreeze.core.variable import Node, Variable
-from unfreeze.drawing import cards, layout, markup, parts
-from unfreeze.drawing.cards import Card, Fragment
-from unfreeze.drawing.layout import Link, Place
+from unfreeze.core.variable import Node, Variable, is_stored, producer
+from unfreeze.pictures import cards, layout, markup, parts
+from unfreeze.pictures.cards import Card, Fragment
+from unfreeze.pictures.layout import Link, Place
 
 _LONGEST_LINE = 32
 """In rows. A longer one could not be followed by eye, so its reader names the variable instead."""
@@ -49,7 +49,7 @@ class _Sheet:
 
     def add_start(self, variable: Variable, title: str = "") -> None:
         if variable not in self._origins:
-            style = ("cut" if variable._node else "end") + " focus" * (variable is self._focus)
+            style = ("cut" if producer(variable) else "end") + " focus" * (variable is self._focus)
             title = title or {"result": "from", "placeholder": "input"}.get(variable.kind, variable.kind)
             self._origins[variable] = len(self._boxes), 0
             self._boxes.append(cards.variable_card(variable, title, style))
@@ -63,7 +63,7 @@ class _Sheet:
 
     def add_nodes(self, nodes: Sequence[Node], minor: Collection[Node]) -> None:
         def is_wired(item: Variable) -> bool:
-            return item in self._origins or (item._array is None and item._node not in minor)
+            return item in self._origins or (not is_stored(item) and producer(item) not in minor)
 
         for node in nodes:
             self.add(node, list(filter(is_wired, node.inputs)))
@@ -171,12 +171,12 @@ def draw(
     nodes = [node for node in graph.nodes if (chosen is None or node in chosen) and node not in minor]
     shown, outputs = set(nodes), graph.default_outputs()
     starts = [item for item in graph.of_kind("placeholder") if chosen is None and item is not graph.run_counter]
-    starts += [focus] if focus is not None and focus._node not in shown else []
+    starts += [focus] if focus is not None and producer(focus) not in shown else []
     for variable in starts:
         sheet.add_start(variable)
     sheet.add_nodes(nodes, minor)
     for variable in outputs:
-        if chosen is None or variable._node in shown or variable in starts:
+        if chosen is None or producer(variable) in shown or variable in starts:
             sheet.add(Card("output", "", "end", markup.text(variable.name)), [variable])
     for variable in () if chosen is None else (*starts, *(item for node in nodes for item in node.outputs)):
         if others := [node for node in graph.readers(variable) if node not in shown and node not in minor]:

@@ -10,11 +10,11 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from unfreeze._util.errors import DataError
+from unfreeze._util.images import pillow, upright
+from unfreeze._util.text import printable
 from unfreeze.core.dtypes import Array
-from unfreeze.core.errors import DataError
-from unfreeze.core.text import printable
-from unfreeze.drawing import markup
-from unfreeze.formats.images import pillow, upright
+from unfreeze.pictures import markup
 
 if TYPE_CHECKING:
     from PIL.Image import Image

@@ -7,13 +7,13 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
+from unfreeze._util.errors import UnfreezeError
+from unfreeze._util.text import counted
 from unfreeze.core import dtypes
-from unfreeze.core.errors import UnfreezeError
 from unfreeze.core.graph import GraphData
-from unfreeze.core.text import counted
-from unfreeze.core.variable import Node, Variable
-from unfreeze.drawing import cards, diagram, parts
-from unfreeze.drawing.markup import embedded, styled, table, text
+from unfreeze.core.variable import Node, Variable, array_of, is_stored, trace_of, type_of
+from unfreeze.pictures import cards, diagram, parts
+from unfreeze.pictures.markup import embedded, styled, table, text
 
 _MOST_BOXES, _MOST_OPEN, _MOST_NEIGHBOURS = 400, 30, 10
 _MOST_ROWS, _MOST_OPS = 12, 16
@@ -37,7 +37,7 @@ def _figure(picture: diagram.Diagram, is_open: bool) -> str:
 
 
 def _rows(role: str, variables: Sequence[Variable]) -> list[Sequence[object]]:
-    rows: list[Sequence[object]] = [(role, item.name, item._type) for item in variables[:_MOST_ROWS]]
+    rows: list[Sequence[object]] = [(role, item.name, type_of(item)) for item in variables[:_MOST_ROWS]]
     return rows + [(role, f"and {len(variables) - _MOST_ROWS:,} more", "")] * (len(variables) > _MOST_ROWS)
 
 
@@ -45,7 +45,7 @@ def graph_html(graph: GraphData) -> str:
     outputs = graph.default_outputs()
     inputs = [item for item in graph.of_kind("placeholder") if item is not graph.run_counter]
     trained, fixed = (
-        sum(item._array.size for item in graph.of_kind(kind) if item._array is not None and item._type.is_plain)
+        sum(array_of(item).size for item in graph.of_kind(kind) if is_stored(item) and type_of(item).is_plain)
         for kind in ("parameter", "constant")
     )
     ops = Counter(map(cards.op_name, graph.nodes)).most_common()
@@ -68,10 +68,10 @@ def graph_html(graph: GraphData) -> str:
 
 def _values(variable: Variable) -> str:
     try:
-        array = variable.value if variable._array is None else variable._array
+        array = variable.value if not is_stored(variable) else array_of(variable)
     except UnfreezeError:  # only an eager graph has values for all
         return ""
-    if not variable._type.is_plain or not array.size:
+    if not type_of(variable).is_plain or not array.size:
         return ""
     facts = {}
     if array.size > 1 and (dtypes.is_float(array.dtype) or array.dtype.kind in "iu"):
@@ -90,13 +90,13 @@ def _values(variable: Variable) -> str:
 
 def variable_html(variable: Variable) -> str | None:
     """None, for the plain `repr`, if it is in no graph."""
-    graph = variable._trace
+    graph = trace_of(variable)
     if not isinstance(graph, GraphData) or graph.variables.get(variable.name) is not variable:
         return None
     values = _values(variable)
     html = (
         f'<div><b><bdi>{text(variable.name)}</bdi></b> <span class="note">{variable.kind}, '
-        f"<bdi>{text(variable._type)}</bdi></span></div>{values}"
+        f"<bdi>{text(type_of(variable))}</bdi></span></div>{values}"
     )
     minor = parts.minor_nodes(graph.nodes, ())
     near = parts.around(variable, 1, minor, _MOST_NEIGHBOURS)

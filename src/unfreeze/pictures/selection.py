@@ -6,15 +6,15 @@ import difflib
 import fnmatch
 from collections.abc import Iterable
 
-from unfreeze.api.feeds import Key
-from unfreeze.api.graph import Graph, Keys
-from unfreeze.api.weights import dotted
-from unfreeze.core.errors import GraphError
+from unfreeze._util.errors import GraphError
+from unfreeze.api.graph import Graph, Keys, data_of, find_all
+from unfreeze.core.feeds import Key
 from unfreeze.core.graph import GraphData
-from unfreeze.core.variable import Node
+from unfreeze.core.variable import Node, producer
 from unfreeze.core.walk import downstream, nodes_between
-from unfreeze.drawing import diagram, parts
-from unfreeze.drawing.diagram import Diagram
+from unfreeze.passes.weights import dotted
+from unfreeze.pictures import diagram, parts
+from unfreeze.pictures.diagram import Diagram
 
 
 def graph(
@@ -36,8 +36,8 @@ def graph(
         raise GraphError(f"expected a graph to draw, got {type(graph).__name__}")
     if not isinstance(radius, int) or radius < 0:
         raise GraphError(f"expected a radius that is an int and not negative, got {radius!r}")
-    data, focus = graph._data, None if around is None else graph[around]
-    starts, ends = (None if keys is None else graph._find_all(keys) for keys in (inputs, outputs))
+    data, focus = data_of(graph), None if around is None else graph[around]
+    starts, ends = (None if keys is None else find_all(graph, keys) for keys in (inputs, outputs))
     minor = set() if details else parts.minor_nodes(data.nodes, {*graph.outputs, *(ends or ())})
     choices = [set().union(*(_matching(data, pattern, minor) for pattern in patterns))] if patterns else []
     if starts is not None:
@@ -67,7 +67,7 @@ def _matching(graph: GraphData, pattern: str, minor: set[Node]) -> set[Node]:
     if found:
         return found
     # Some exporters keep paths only in the names of weights. Then the part is all that lies between their readers.
-    weights = [item for item in graph.variables.values() if item._node is None and is_match([item.name])]
+    weights = [item for item in graph.variables.values() if producer(item) is None and is_match([item.name])]
     moved = downstream(filter(minor.__contains__, graph.nodes), weights)
     weights += [item for node in moved if node.op.name in parts.REARRANGES for item in node.outputs]
     if readers := [node for item in weights for node in graph.readers(item)]:

@@ -7,12 +7,12 @@ from typing import Any, Protocol
 
 import numpy as np
 
+from unfreeze._util.errors import DataError
+from unfreeze._util.text import counted
 from unfreeze.core.dtypes import Array
-from unfreeze.core.errors import DataError
-from unfreeze.core.text import counted
-from unfreeze.drawing.charts import Series, chart
-from unfreeze.drawing.confusion import confusion_section
-from unfreeze.drawing.markup import BLUE, GREEN, ORANGE, Page, styled, table, text
+from unfreeze.pictures.charts import Series, chart
+from unfreeze.pictures.confusion import confusion_section
+from unfreeze.pictures.markup import BLUE, GREEN, ORANGE, Page, styled, table, text
 
 _FEWEST_SMOOTHED, _LONGEST_REACH = 40, 250
 _SMALL = {"width": 310, "height": 180}

@@ -8,10 +8,11 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from unfreeze._util.arguments import as_array, require_count
+from unfreeze._util.errors import TrainingError
 from unfreeze.core.dtypes import Array
-from unfreeze.core.errors import TrainingError
 from unfreeze.core.graph import GraphData
-from unfreeze.core.variable import Variable
+from unfreeze.core.variable import Variable, producer
 from unfreeze.core.walk import leaves, nodes_between
 
 Batch: TypeAlias = dict[Variable, Array]
@@ -21,22 +22,6 @@ Columns: TypeAlias = Mapping[Any, Any] | Sequence[Any]
 _DEFAULT_BATCH_SIZE = 32
 _SHUFFLED_AT_ONCE = 1024
 """Examples of a stream."""
-
-
-def require_count(name: str, count: object) -> None:
-    if isinstance(count, bool) or not isinstance(count, int | np.integer) or count < 1:
-        raise TrainingError(f"expected {name} to be a positive integer, got {count!r}")
-
-
-def as_array(value: Any, transposed: bool = False) -> Array:
-    """PyTorch's default collation turns each example's list into a list of batches, which is `transposed`."""
-    if hasattr(value, "detach"):
-        value = value.detach().cpu()
-        value = (value.float() if "bfloat16" in str(value.dtype) else value).numpy()
-    elif transposed and isinstance(value, list) and value and not isinstance(value[0], str | bytes):
-        value = np.stack([as_array(item, transposed) for item in value], axis=1)
-    array: Array = np.asanyarray(value)
-    return array
 
 
 def examples_in(batch: Batch) -> int:
@@ -76,7 +61,7 @@ class _Binder:
         if "label" in free and "label" not in plan and labels is not None and labels in self._missing(plan):
             plan["label"] = labels  # as Hugging Face's datasets and models spell them
         if self._missing(plan):  # only then may a column stand for something that the graph would compute
-            plan |= {key: item for key, item in found.items() if item is not None and item._node is not None}
+            plan |= {key: item for key, item in found.items() if item is not None and producer(item) is not None}
         missing, places = self._missing(plan), [key for key in free if isinstance(key, int)]
         if len(places) != len(missing):
             got = [getattr(key, "name", key) for key in keys]

@@ -13,12 +13,12 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from unfreeze.api.graph import Graph
+from unfreeze._util.errors import MissingExtraError, TrainingError
+from unfreeze._util.extras import import_extra
+from unfreeze.api.graph import graph_around
 from unfreeze.core.dtypes import Array
-from unfreeze.core.errors import MissingExtraError, TrainingError
-from unfreeze.core.extras import import_extra
+from unfreeze.passes.modes import step_feeds
 from unfreeze.train.batches import Batch, examples_in
-from unfreeze.train.modes import step_feeds
 from unfreeze.train.progress import Counters, changing_arrays
 from unfreeze.train.replica import Outcome, Replica, Task
 from unfreeze.train.trainer import Trainer
@@ -62,7 +62,7 @@ class Team:
         self._ray, self._trainer, self._size = ray, trainer, size
         self._graph, self._config = trainer._graph, trainer._config
         self._graph.training = self._config
-        self._pickled = ray.put(ray.cloudpickle.dumps(Graph._of(self._graph)))
+        self._pickled = ray.put(ray.cloudpickle.dumps(graph_around(self._graph)))
         cpus = min(1, math.floor(100 * ray.cluster_resources().get("CPU", 0) / size) / 100)
         self._kind = ray.remote(num_cpus=cpus, scheduling_strategy="SPREAD")(_Worker)
         self._workers: list[Any] = []

@@ -10,7 +10,7 @@ import numpy as np
 from unfreeze.core import dtypes
 from unfreeze.core.dtypes import Array
 from unfreeze.core.program import Program
-from unfreeze.core.variable import Node, Variable, map_operands
+from unfreeze.core.variable import Node, Variable, array_of, is_stored, map_operands, producer
 from unfreeze.core.walk import nodes_between
 from unfreeze.engine.reference import evaluate
 
@@ -45,7 +45,7 @@ def first_non_finite(program: Program, inputs: Sequence[Array]) -> str | None:
         return f"the {node!r}" + ("" if node in forward else " of the backward pass")
 
     consequence = ""
-    while (node := variable._node) is not None and variable not in program.inputs:
+    while (node := producer(variable)) is not None and variable not in program.inputs:
         worst = max(node.inputs, key=health.__getitem__, default=None)
         if worst is None or not health[worst]:
             operands = ", ".join(repr(item.name) for item in node.inputs)
@@ -58,7 +58,7 @@ def first_non_finite(program: Program, inputs: Sequence[Array]) -> str | None:
 
 
 def _survey(program: Program, inputs: Sequence[Array]) -> dict[Variable, _Health]:
-    values = {variable: variable._array for variable in program.stored if variable._array is not None}
+    values = {variable: array_of(variable) for variable in program.stored if is_stored(variable)}
     values.update(zip(program.inputs, inputs, strict=True))
     health = {variable: _Health.of(array) for variable, array in values.items()}
     last_reader = {variable: node for node in program.nodes for variable in node.inputs}

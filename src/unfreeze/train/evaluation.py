@@ -7,14 +7,14 @@ from typing import Any
 
 import numpy as np
 
-from unfreeze.api.feeds import Key
-from unfreeze.api.graph import Graph
-from unfreeze.core.errors import TrainingError
+from unfreeze._util.errors import TrainingError
+from unfreeze.api.graph import Graph, data_of
+from unfreeze.core.feeds import Key
 from unfreeze.core.variable import Variable
 from unfreeze.engine.choice import Engine, checked_device
 from unfreeze.engine.device import Device
+from unfreeze.metrics import Metric
 from unfreeze.train.batches import Batches, Columns, examples_in
-from unfreeze.train.metrics import Metric
 
 
 class Evaluation:
@@ -43,10 +43,10 @@ class Evaluation:
         self._outputs = list(dict.fromkeys([*losses, *(item for _, read in self._metrics for item in read)]))
         if not self._outputs:
             raise TrainingError("expected a loss or a metric to evaluate")
-        self._batches = Batches(graph._data, self._outputs, data, shuffle=False, **reading)
+        self._batches = Batches(data_of(graph), self._outputs, data, shuffle=False, **reading)
 
     def __call__(self) -> dict[str, float]:
-        total, examples, counter = 0.0, 0, self._graph._data.run_counter
+        total, examples, counter = 0.0, 0, data_of(self._graph).run_counter
         for metric, _ in self._metrics:
             metric.reset()
         for number, batch in enumerate(self._batches.epoch(0)):

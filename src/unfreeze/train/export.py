@@ -9,17 +9,16 @@ from dataclasses import replace
 import numpy as np
 
 from unfreeze import formats, ops
+from unfreeze._util.errors import TrainingError
 from unfreeze.core import dtypes, editing
 from unfreeze.core.dtypes import Array
-from unfreeze.core.errors import TrainingError
-from unfreeze.core.op import array_of
 from unfreeze.core.program import copy_between
 from unfreeze.core.training import TrainingConfig
 from unfreeze.core.types import TensorType
-from unfreeze.core.variable import Variable
+from unfreeze.core.variable import Variable, array_of, graph_of, type_of
 from unfreeze.core.walk import leaves, nodes_between
 from unfreeze.formats.saving import as_path
-from unfreeze.train.optim import Optimizer
+from unfreeze.optim import Optimizer
 from unfreeze.train.step import prepare_step, step_numbers
 
 NEXT = "next/"
@@ -40,14 +39,14 @@ def export_step(
     for name, count in {"steps": steps, "steps_per_epoch": 1 if steps_per_epoch is None else steps_per_epoch}.items():
         if not isinstance(count, int | np.integer) or count < 1:
             raise TrainingError(f"expected {name} to be an int of at least 1, got {count!r}")
-    source = config.losses[0]._graph
+    source = graph_of(config.losses[0])
     fed = [item for item in leaves(nodes_between((), config.losses), config.losses) if item.kind == "placeholder"]
     fed += [] if source.run_counter is None or source.run_counter in fed else [source.run_counter]
     prepared = prepare_step({item: _stand_in(item) for item in fed}, config, parameters, groups, scalar_only)
     program = prepared.runner.program
     *batch, numbers = program.inputs
-    inputs = {twin: item._type for item, twin in zip(prepared.fed, batch, strict=True)}
-    graph, twins = copy_between(inputs | {item: item._type for item in (numbers, *program.updates)}, program.roots)
+    inputs = {twin: type_of(item) for item, twin in zip(prepared.fed, batch, strict=True)}
+    graph, twins = copy_between(inputs | {item: type_of(item) for item in (numbers, *program.updates)}, program.roots)
     for item, twin in zip(prepared.fed, batch, strict=True):
         if item is source.run_counter:
             graph.run_counter = twins[twin]
@@ -73,7 +72,7 @@ def export_step(
 
 
 def _stand_in(placeholder: Variable) -> Array:
-    if placeholder.shape is None or placeholder._type.containers:
+    if placeholder.shape is None or type_of(placeholder).containers:
         raise TrainingError(f"expected tensors of known rank, got {placeholder!r}; declare one with set_shape")
     shape = [size if isinstance(size, int) else 1 for size in placeholder.shape]
     return np.broadcast_to(np.zeros((), placeholder.dtype), shape)

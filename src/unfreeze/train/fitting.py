@@ -14,14 +14,15 @@ from typing import TYPE_CHECKING, Any, Protocol
 import numpy as np
 
 from unfreeze import formats
-from unfreeze.api.graph import Graph
+from unfreeze._util.errors import TrainingError
+from unfreeze._util.hooks import hook
+from unfreeze._util.interrupts import uninterrupted
+from unfreeze._util.text import printable
+from unfreeze.api.graph import Graph, data_of, graph_around
+from unfreeze.callbacks import Callback, Checkpoint
 from unfreeze.core.dtypes import Array
-from unfreeze.core.errors import TrainingError
-from unfreeze.core.text import printable
 from unfreeze.train.batches import Batch, Batches
-from unfreeze.train.callbacks import Callback, Checkpoint
 from unfreeze.train.evaluation import Evaluation
-from unfreeze.train.interrupts import uninterrupted
 from unfreeze.train.progress import Progress, changing_arrays, restore
 
 if TYPE_CHECKING:
@@ -39,9 +40,7 @@ class History:
     """What `evaluate` gave after each epoch."""
 
     def _repr_html_(self) -> str:
-        from unfreeze.drawing.report import report
-
-        return report(self, title="History")._repr_html_()
+        return str(hook("training_report")(self, title="History")._repr_html_())
 
 
 class Stepper(Protocol):
@@ -78,7 +77,7 @@ class Run:
         self.finished = False
         self.validates = validation is not None
         self.resumed_from: Path | None = None
-        self._batches, self._validation, self._graph = batches, validation, Graph._of(trainer._graph)
+        self._batches, self._validation, self._graph = batches, validation, graph_around(trainer._graph)
         self._callbacks = [callbacks] if isinstance(callbacks, Callback) else list(callbacks)
         if strangers := [item for item in self._callbacks if not isinstance(item, Callback)]:
             raise TrainingError(f"expected instances of unfreeze.callbacks.Callback, got {strangers[0]!r}")
@@ -107,7 +106,7 @@ class Run:
         return f"{type(callback).__name__}{alike.index(callback) or ''}"
 
     def _weights(self) -> list[Array]:
-        arrays = changing_arrays(self.graph._data, self.trainer._config)
+        arrays = changing_arrays(data_of(self.graph), self.trainer._config)
         return [arrays[key] for key in sorted(arrays) if key[1] in ("", "master")]
 
     def _position(self) -> tuple[int, ...]:

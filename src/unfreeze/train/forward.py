@@ -5,19 +5,19 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 
 from unfreeze import ops
+from unfreeze._util.errors import GraphError, TrainingError
 from unfreeze.api.execution import cut_out
-from unfreeze.api.factoring import factor_adapters
-from unfreeze.api.transplant import _Transplant
 from unfreeze.autodiff.reverse import reached_by_gradient
 from unfreeze.core import dtypes
 from unfreeze.core.dtypes import Array, DType
-from unfreeze.core.errors import GraphError, TrainingError
 from unfreeze.core.graph import GraphData
 from unfreeze.core.training import MASTER, TrainingConfig
-from unfreeze.core.variable import Node, Variable, map_operands
+from unfreeze.core.variable import Node, Variable, array_of, graph_of, is_stored, map_operands, producer, type_of
 from unfreeze.core.walk import nodes_between
-from unfreeze.ops._tuning import dropout_site
-from unfreeze.train import modes
+from unfreeze.ops.nn.tuning import dropout_site
+from unfreeze.passes import modes
+from unfreeze.passes.copying import _Transplant
+from unfreeze.passes.factoring import factor_adapters
 
 _HALVES = {"float16": (2.0**-11, 2.0**-25, 65504.0), "bfloat16": (2.0**-8, 2.0**-134, 255 * 2.0**120)}
 """The relative and the absolute error of rounding to each, and its largest number."""
@@ -44,7 +44,7 @@ class Forward:
 
     def __init__(self, feeds: Mapping[Variable, Array], config: TrainingConfig, parameters: Sequence[Variable]) -> None:
         drops = "dropout" in config.training_mode
-        counter = config.losses[0]._graph.run_counter if drops else None
+        counter = graph_of(config.losses[0]).run_counter if drops else None
         self.fed, self.graph, self.twins = cut_out(feeds, [*config.losses, *([] if counter is None else [counter])])
         factor_adapters(self.graph)
         self._masters: dict[Variable, tuple[Variable, Variable]] = {}
@@ -66,12 +66,12 @@ class Forward:
         masters = {self.twins[item]: slots.get(MASTER) for item, slots in config.state.items() if item in self.twins}
         transplant, inputs = _Transplant(source, target, dtype=working_dtype), {}
         for item in source.variables.values():
-            if item._array is not None:
-                twin = target.add_stored(item.name, item.kind, item._array)
+            if is_stored(item):
+                twin = target.add_stored(item.name, item.kind, array_of(item))
                 master = masters.get(item)
                 transplant.twins[item] = _widened(twin) if master is None else self._mastered(twin, master)
-            elif item._node is None:
-                inputs[item] = target.add_placeholder(item.name, item._type)
+            elif producer(item) is None:
+                inputs[item] = target.add_placeholder(item.name, type_of(item))
                 transplant.twins[item] = _widened(inputs[item])
         for node in nodes_between((), [self.twins[loss] for loss in config.losses]):
             try:
@@ -82,7 +82,7 @@ class Forward:
         self.graph, self.twins = target, {item: twins[twin] for item, twin in self.twins.items() if twin in twins}
 
     def _mastered(self, stored: Variable, array: Array) -> Variable:
-        graph, (relative, absolute, _) = stored._graph, _HALVES[stored.dtype.name]
+        graph, (relative, absolute, _) = graph_of(stored), _HALVES[stored.dtype.name]
         master = graph.add_stored(graph.fresh_name(f"{stored.name}/{MASTER}"), "parameter", array)
         # Where the parameter is not its master rounded, someone has written to it since the last step.
         rounded = _widened(stored)

@@ -9,11 +9,12 @@ from typing import Any
 
 import numpy as np
 
+from unfreeze._util.errors import TrainingError
 from unfreeze.core import pickling
 from unfreeze.core.dtypes import Array
-from unfreeze.core.errors import TrainingError
 from unfreeze.core.graph import GraphData
 from unfreeze.core.training import TrainingConfig
+from unfreeze.core.variable import array_of, is_stored
 from unfreeze.formats.native import layout
 
 _LAYOUT = {"first_epoch": int, "order": dict, "batches": int, "loss_total": (float, int), "callbacks": dict}
@@ -52,7 +53,7 @@ class Progress:
 
 def changing_arrays(graph: GraphData, config: TrainingConfig) -> dict[tuple[str, str], Array]:
     """All that a step may write to, by name and slot. A weight's own slot is ""."""
-    arrays = {(item.name, ""): item._array for item in graph.of_kind("parameter") if item._array is not None}
+    arrays = {(item.name, ""): array_of(item) for item in graph.of_kind("parameter") if is_stored(item)}
     return arrays | {(item.name, slot): array for item, slots in config.state.items() for slot, array in slots.items()}
 
 

@@ -13,7 +13,7 @@ from unfreeze.api.execution import Prepared
 from unfreeze.core.dtypes import Array
 from unfreeze.core.program import Program
 from unfreeze.core.types import TensorType
-from unfreeze.core.variable import Variable
+from unfreeze.core.variable import Variable, type_of
 from unfreeze.core.walk import leaves, nodes_between
 from unfreeze.engine.choice import Engine, Runner
 from unfreeze.engine.threads import get_threads, set_threads
@@ -48,7 +48,7 @@ class _Cuts:
         return self.shares.loss
 
     def exchange(self, gradients: Mapping[Variable, Variable]) -> dict[Variable, Variable]:
-        types = {item: TensorType(gradient.dtype, item._type.sizes) for item, gradient in gradients.items()}
+        types = {item: TensorType(gradient.dtype, type_of(item).sizes) for item, gradient in gradients.items()}
         totals = {item: self.shares.placeholder(type) for item, type in types.items()}
         self.pairs = [(gradients[item], total) for item, total in totals.items()]
         return totals
@@ -67,9 +67,9 @@ class _Phases:
             for old, new in step.updates.items()
             if not set(fed).isdisjoint(leaves(nodes_between(received, [new]), [new]))
         }
-        averaged = {old: shares.placeholder(old._type) for old in self.statistics}
+        averaged = {old: shares.placeholder(type_of(old)) for old in self.statistics}
         received += averaged.values()
-        self.layout = [(item._type.static_shape or (), item.dtype) for item in received]
+        self.layout = [(type_of(item).static_shape or (), item.dtype) for item in received]
         self.count_dtypes = [item.dtype for item in shares.counts]
         given = [*fed, numbers, shares.portion, *shares.counts.values()]
         self.count = Runner(Program(fed, list(shares.counts)))

@@ -10,16 +10,17 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from unfreeze.api.weights import WeightFinder
+from unfreeze._util.configurable import Settings
+from unfreeze._util.errors import TrainingError
 from unfreeze.core.dtypes import Array
-from unfreeze.core.errors import TrainingError
 from unfreeze.core.graph import GraphData
-from unfreeze.core.training import MASTER, Settings, TrainingConfig
-from unfreeze.core.variable import Variable
+from unfreeze.core.training import MASTER, TrainingConfig
+from unfreeze.core.variable import Variable, stored_value, type_of
 from unfreeze.core.walk import nodes_between
-from unfreeze.ops._tuning import statistics_in
+from unfreeze.ops.nn.tuning import statistics_in
+from unfreeze.optim import Optimizer
+from unfreeze.passes.weights import WeightFinder
 from unfreeze.train.forward import working_dtype
-from unfreeze.train.optim import Optimizer
 from unfreeze.train.step import ACCUMULATED
 
 Groups: TypeAlias = Mapping[Any, Optimizer | Mapping[str, Any]]
@@ -77,7 +78,7 @@ def own_state(
     for optimizer, members in groups.items():
         starts = optimizer._slots() | ({ACCUMULATED: 0} if config.accumulate > 1 else {})
         for item in members:
-            shape, dtype = item._type.static_shape or (), working_dtype(item.dtype)
+            shape, dtype = type_of(item).static_shape or (), working_dtype(item.dtype)
             if not config.state:
                 # Zeros take no memory until the first step.
                 state[item] = {
@@ -95,6 +96,6 @@ def own_state(
     statistics = statistics_in(nodes_between((), config.losses)) if "batch_norm" in config.training_mode else []
     for item in [*state, *statistics]:
         if item.kind == "parameter" and (dtype := working_dtype(item.dtype)) != item.dtype:
-            master = config.state.get(item, {}).get(MASTER, item._array)
+            master = config.state.get(item, {}).get(MASTER, stored_value(item))
             state.setdefault(item, {})[MASTER] = np.array(master, dtype, order="C")
     return state

@@ -9,12 +9,12 @@ from __future__ import annotations
 from collections.abc import Collection
 
 from unfreeze import ops
+from unfreeze._util.errors import TrainingError
 from unfreeze.autodiff.reverse import reached_by_gradient
 from unfreeze.core import dtypes
-from unfreeze.core.errors import TrainingError
 from unfreeze.core.op import Composite
 from unfreeze.core.types import TensorType
-from unfreeze.core.variable import Node, Variable, map_operands
+from unfreeze.core.variable import Node, Variable, graph_of, map_operands, producer, type_of
 from unfreeze.core.walk import leaves, nodes_between
 
 _LINEAR = (ops.add, ops.subtract, ops.negative, ops.cast, ops.identity, ops.sum)
@@ -22,7 +22,7 @@ _LINEAR = (ops.add, ops.subtract, ops.negative, ops.cast, ops.identity, ops.sum)
 
 class Shares:
     def __init__(self, loss: Variable, trained: Collection[Variable]) -> None:
-        self._graph, self._trained = loss._graph, trained
+        self._graph, self._trained = graph_of(loss), trained
         self.portion = self.placeholder(TensorType(dtypes.FLOAT64, ()))
         """The part's fraction of the examples."""
         self.counts: dict[Variable, Variable] = {}
@@ -44,13 +44,13 @@ class Shares:
         return all(item.shape == () or not self._varies(item) for item in node.inputs)
 
     def _adds_examples(self, node: Node) -> bool:
-        return node.op is ops.sum and node.inputs[0]._type.static_shape is None
+        return node.op is ops.sum and type_of(node.inputs[0]).static_shape is None
 
     def _share(self, variable: Variable) -> Variable:
         if self._is_factor(variable):
             part: Variable = self._whole(variable) * ops.cast(self.portion, variable.dtype)
             return part
-        node = variable._node
+        node = producer(variable)
         assert node is not None
         if self._adds_examples(node):
             return variable
@@ -68,7 +68,7 @@ class Shares:
         return self._share(self._expanded(variable))
 
     def _whole(self, variable: Variable) -> Variable:
-        node = variable._node
+        node = producer(variable)
         if node is None or not self._varies(variable):
             return variable
         if self._of_scalars(node):
@@ -84,13 +84,13 @@ class Shares:
         return self.counts[variable]
 
     def _again(self, variable: Variable, inputs: list[Variable]) -> Variable:
-        node, replacements = variable._node, iter(inputs)
+        node, replacements = producer(variable), iter(inputs)
         assert node is not None
         operands = map_operands(lambda _: next(replacements), node.operands)
         return self._graph.apply(node.op, operands, node.attributes)[node.outputs.index(variable)]
 
     def _expanded(self, variable: Variable) -> Variable:
-        node = variable._node
+        node = producer(variable)
         assert node is not None
         if not isinstance(node.op, Composite):
             raise TrainingError(

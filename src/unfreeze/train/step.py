@@ -10,19 +10,19 @@ from typing import Protocol
 import numpy as np
 
 from unfreeze import ops
+from unfreeze._util.errors import TrainingError
 from unfreeze.api.execution import Prepared
 from unfreeze.autodiff.recompute import backpropagate_recomputing
 from unfreeze.autodiff.reverse import backpropagate
 from unfreeze.core import dtypes
 from unfreeze.core.dtypes import Array
-from unfreeze.core.errors import TrainingError
 from unfreeze.core.program import Program
 from unfreeze.core.training import MASTER, TrainingConfig
 from unfreeze.core.types import TensorType
 from unfreeze.core.variable import Variable
 from unfreeze.engine.choice import Runner
+from unfreeze.optim import Optimizer
 from unfreeze.train.forward import Forward
-from unfreeze.train.optim import Optimizer
 
 ACCUMULATED = "accumulated"
 

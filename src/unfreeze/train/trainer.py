@@ -10,32 +10,34 @@ from typing import Any, Self
 
 import numpy as np
 
+from unfreeze._util.arguments import require_count
+from unfreeze._util.errors import TrainingError, UntrainedParameterWarning
+from unfreeze._util.interrupts import uninterrupted
+from unfreeze._util.text import listed
 from unfreeze.api.execution import Prepared, ProgramCache
-from unfreeze.api.feeds import Feeds
-from unfreeze.api.graph import Graph
+from unfreeze.api.graph import Graph, data_of, graph_around
 from unfreeze.autodiff.reverse import reached_by_gradient
+from unfreeze.callbacks import Callback
 from unfreeze.core import dtypes
 from unfreeze.core.dtypes import Array
-from unfreeze.core.errors import TrainingError, UntrainedParameterWarning
+from unfreeze.core.feeds import Feeds
 from unfreeze.core.graph import GraphData
 from unfreeze.core.residency import on_host
-from unfreeze.core.text import listed
 from unfreeze.core.training import TrainingConfig
-from unfreeze.core.variable import Variable
+from unfreeze.core.variable import Variable, graph_of, stored_value, trace_of
 from unfreeze.engine.choice import Engine, checked_device, require_engine
 from unfreeze.engine.device import Device, lent_to
 from unfreeze.engine.summary import PlanSummary
-from unfreeze.ops._tuning import statistics_in
-from unfreeze.train import modes, setup
-from unfreeze.train.batches import Batches, Columns, require_count
-from unfreeze.train.callbacks import Callback
+from unfreeze.metrics import Metric
+from unfreeze.ops.nn.tuning import statistics_in
+from unfreeze.optim import Optimizer
+from unfreeze.passes import modes
+from unfreeze.train import setup
+from unfreeze.train.batches import Batches, Columns
 from unfreeze.train.diagnosis import first_non_finite
 from unfreeze.train.evaluation import Evaluation
 from unfreeze.train.export import export_step
 from unfreeze.train.fitting import History, Run
-from unfreeze.train.interrupts import uninterrupted
-from unfreeze.train.metrics import Metric
-from unfreeze.train.optim import Optimizer
 from unfreeze.train.step import Split, prepare_step, step_numbers
 
 _NAMES_SHOWN = 8
@@ -74,7 +76,7 @@ class Trainer:
             raise TrainingError(f"expected the loss to be a float variable of shape (), got {loss!r}")
         if not isinstance(optimizer, Optimizer):
             raise TrainingError(f"expected an optimiser such as unfreeze.optim.AdamW(), got {optimizer!r}")
-        graph = loss._graph
+        graph = graph_of(loss)
         config = TrainingConfig(
             optimizer._settings(),
             [loss],
@@ -94,13 +96,13 @@ class Trainer:
         """Goes on from where the graph's latest trainer is, or from the training config of its .ufz or .fb file."""
         if not isinstance(graph, Graph):
             raise TrainingError(f"expected a graph, got {type(graph).__name__}")
-        if graph._data.training is None:
+        if (stored := data_of(graph).training) is None:
             raise TrainingError("the graph has no training config; make a Trainer(loss, optimizer) instead")
-        config = graph._data.training.within(set(graph.variables))
+        config = stored.within(set(graph.variables))
         if config is None or not config.losses or not all(dtypes.is_float(loss.dtype) for loss in config.losses):
             raise TrainingError("the training config has no float loss or no parameter left; make a new trainer")
         trainer = cls.__new__(cls)
-        trainer._start(graph._data, config, engine, device, scalar_only=False)
+        trainer._start(data_of(graph), config, engine, device, scalar_only=False)
         return trainer
 
     def _start(
@@ -110,7 +112,7 @@ class Trainer:
         self._device = checked_device(device, engine)
         self._graph, self._config, self._engine, self._scalar_only = graph, setup.checked(config), engine, scalar_only
         modes.prepare_graph(graph, self._config)
-        self._parameters = {variable: variable._array for variable in self._graph.of_kind("parameter")}
+        self._parameters = {variable: stored_value(variable) for variable in self._graph.of_kind("parameter")}
         reached, loss_names = self._reached(), _listed(config.losses)
         self._trained = [variable for variable in self._parameters if variable in reached]
         if not self._trained:
@@ -129,7 +131,7 @@ class Trainer:
         self._groups = setup.optimizers_of(config, self._trained)
         self._config.state = setup.own_state(self._config, self._groups)
         self._programs = ProgramCache(self._graph)
-        self._runs = Graph._of(graph)
+        self._runs = graph_around(graph)
         self._split: Split | None = None
         self._stepping = threading.Lock()
         graph.training = self._config
@@ -160,9 +162,9 @@ class Trainer:
         if self._revision != self._graph.revision:
             if self._rewirings != self._graph.rewirings:
                 raise TrainingError("the graph was rewired after this trainer was made; make a new one")
-            if any(item._trace is not self._graph for item in (*self._config.losses, *self._parameters)):
+            if any(trace_of(item) is not self._graph for item in (*self._config.losses, *self._parameters)):
                 raise TrainingError("the loss or a parameter was removed after this trainer was made; make a new one")
-            now = {variable: variable._array for variable in self._graph.of_kind("parameter")}
+            now = {variable: stored_value(variable) for variable in self._graph.of_kind("parameter")}
             changed = [item for item in self._parameters if now.get(item) is not self._parameters[item]]
             reached = self._reached()
             if changed := changed + [item for item in now if item not in self._parameters and item in reached]:

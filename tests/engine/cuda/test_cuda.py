@@ -9,12 +9,12 @@ import threading
 import numpy as np
 import onnx
 import pytest
-from cuda_emulator.fixtures import cupy as cupy
-from cuda_emulator.fixtures import machine as machine
-from helpers import assert_matches, normal, run_in_onnxruntime
-from small_models import residual_network, tokens, transformer
 
 import unfreeze as uf
+from tests.engine.cuda.emulator.fixtures import cupy as cupy
+from tests.engine.cuda.emulator.fixtures import machine as machine
+from tests.support.helpers import assert_matches, normal, run_in_onnxruntime
+from tests.support.small_models import residual_network, tokens, transformer
 from unfreeze import ops
 from unfreeze.engine.cuda import gpu, plan
 

@@ -2,13 +2,13 @@
 
 import numpy as np
 import pytest
-from cuda_emulator.fixtures import cupy as cupy
-from helpers import assert_matches
-from sample_graphs import build, is_float
-from samples import SAMPLES
-from test_ops import differentiable_graph, is_differentiable
 
 import unfreeze as uf
+from tests.engine.cuda.emulator.fixtures import cupy as cupy
+from tests.ops.samples import SAMPLES
+from tests.ops.test_ops import differentiable_graph, is_differentiable
+from tests.support.helpers import assert_matches
+from tests.support.sample_graphs import build, is_float
 
 PARTS = 4
 

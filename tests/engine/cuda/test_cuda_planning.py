@@ -9,11 +9,11 @@ from types import SimpleNamespace
 import architectures
 import numpy as np
 import pytest
-from cuda_emulator import libraries
-from sample_graphs import build
-from samples import SAMPLES
 
 import unfreeze as uf
+from tests.engine.cuda.emulator import libraries
+from tests.ops.samples import SAMPLES
+from tests.support.sample_graphs import build
 from unfreeze.engine.compiler.loops import STATUS
 from unfreeze.engine.compiler.lowering import StageBreakError
 from unfreeze.engine.compiler.rules import RULES

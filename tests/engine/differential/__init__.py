@@ -1,5 +1,5 @@
 """Differential testing on random graphs.
 
 `graphs` makes them from `moves`, `comparisons` runs each in several ways, and `oracle` judges the numbers.
-tests/test_random_graphs.py is the quick run, and tools/random_graphs.py the long one.
+tests/engine/test_random_graphs.py is the quick run, and tools/random_graphs.py the long one.
 """

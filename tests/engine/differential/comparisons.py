@@ -10,7 +10,6 @@ import os
 import warnings
 from unittest import mock
 
-import guard_pages
 import llvmlite.binding as llvm
 import ml_dtypes
 import numpy as np
@@ -19,7 +18,9 @@ import onnx.reference
 import onnxruntime
 
 import unfreeze as uf
-from differential.oracle import distance, judge
+from tests.engine.differential.oracle import distance, judge
+from tests.support import guard_pages
+from unfreeze.api.graph import graph_around
 from unfreeze.core import dtypes
 from unfreeze.core.body import Body
 from unfreeze.engine.cpu import jit, target
@@ -97,7 +98,7 @@ def compiled(case, folder):
     fenced, width = guard_pages.AVAILABLE and random.random() < 0.8, random.integers(20)
     host = target.Target(*WIDTHS[width]) if width < len(WIDTHS) else target.host()
     optimised = random.random() < OPTIMISED_SHARE
-    graph = uf.Graph._of(case.graph._data)  # with no plans yet
+    graph = graph_around(case.graph._data)  # with no plans yet
     shared_pool()
     for side, feeds in enumerate(case.feeds):
         before = {name: np.array(array) for name, array in feeds.items()}

@@ -12,7 +12,7 @@ import numpy as np
 from hypothesis import strategies as st
 
 import unfreeze as uf
-from differential import moves
+from tests.engine.differential import moves
 from unfreeze import ops
 from unfreeze.core import dtypes
 from unfreeze.core.variable import map_operands

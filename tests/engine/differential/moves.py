@@ -1,14 +1,14 @@
 """The ways in which a random graph grows. Each takes a `Draft`, and returns the variables that it added."""
 
 import numpy as np
-from sample_graphs import map_arrays
-from samples import SAMPLES
 
+from tests.ops.samples import SAMPLES
+from tests.support.sample_graphs import map_arrays
 from unfreeze import ops
 from unfreeze.core import dtypes
 from unfreeze.core.op import Primitive
-from unfreeze.ops._creation import barrier
-from unfreeze.ops._indexing import check_indices, unslice
+from unfreeze.ops.indexing.indexing import check_indices, unslice
+from unfreeze.ops.shapes.creation import barrier
 
 MOVES, WEIGHTED = {}, []
 ANY, NUMBER, REAL = "biufcT", "iufc", "iuf"

@@ -2,19 +2,19 @@ import io
 import json
 import pickle
 import zipfile
-from pathlib import Path
 
 import numpy as np
 import onnx
 import pytest
 import safetensors.numpy
-from helpers import ENGINES, assert_matches, normal, run_in_onnxruntime
-from sample_graphs import build
-from samples import SAMPLES
-from small_models import tokens, transformer
-from test_training import batch, regression
 
 import unfreeze as uf
+from tests import ROOT
+from tests.ops.samples import SAMPLES
+from tests.support.helpers import ENGINES, assert_matches, normal, run_in_onnxruntime
+from tests.support.sample_graphs import build
+from tests.support.small_models import tokens, transformer
+from tests.train.test_training import batch, regression
 from unfreeze import ops
 from unfreeze.core import dtypes, registry, sizes
 from unfreeze.core.graph import GraphData
@@ -72,7 +72,7 @@ def test_every_field_of_a_graph_is_saved_or_known_to_be_transient():
         "metadata",
         "run_counter",
         "runs",
-        "_unseeded",
+        "unseeded",
         *transient.split(),
     }
 
@@ -274,7 +274,7 @@ def test_other_kinds_of_file_are_named_with_a_way_forward(message, path):
 
 def test_the_first_version_still_opens():
     """Never write this file anew: it stands for those that users have."""
-    graph = uf.load(Path(__file__).parent / "data/version1.ufz")
+    graph = uf.load(ROOT / "tests/data/version1.ufz")
     x, w = np.array([[1.0, -2], [3, 0.5]]), graph["w"].value
     results = graph.run({"x": x, "axes": [1]}, ["y", "sums", "words"])
     assert_matches(results["y"], abs(x * w**3))

@@ -5,10 +5,10 @@ import re
 import numpy as np
 import onnx
 import pytest
-from helpers import ENGINES, assert_matches, normal, run_in_onnxruntime, write_onnx
-from small_models import residual_network, tokens, transformer
 
 import unfreeze as uf
+from tests.support.helpers import ENGINES, assert_matches, normal, run_in_onnxruntime, write_onnx
+from tests.support.small_models import residual_network, tokens, transformer
 from unfreeze import ops
 
 MODELS = {

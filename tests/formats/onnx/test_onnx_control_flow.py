@@ -5,9 +5,9 @@ import pickle
 import numpy as np
 import onnx
 import pytest
-from helpers import ENGINES, assert_matches, normal, run_in_onnxruntime, write_onnx
 
 import unfreeze as uf
+from tests.support.helpers import ENGINES, assert_matches, normal, run_in_onnxruntime, write_onnx
 
 engines = pytest.mark.parametrize("engine", ENGINES)
 

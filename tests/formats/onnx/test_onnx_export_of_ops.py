@@ -2,12 +2,12 @@
 
 import numpy as np
 import onnx
-from helpers import assert_matches, run_in_onnxruntime
-from sample_graphs import build, is_float, map_arrays
-from samples import SAMPLES
-from test_ops import differentiable_graph, is_differentiable, over
 
 import unfreeze as uf
+from tests.ops.samples import SAMPLES
+from tests.ops.test_ops import differentiable_graph, is_differentiable, over
+from tests.support.helpers import assert_matches, run_in_onnxruntime
+from tests.support.sample_graphs import build, is_float, map_arrays
 
 REFUSED = {
     *("eig", "eigh", "lstsq", "lu", "pinv", "qr", "solve_anticommutator", "sqrtm", "svd"),

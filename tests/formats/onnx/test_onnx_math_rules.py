@@ -3,10 +3,10 @@
 import numpy as np
 import onnx
 import pytest
-from helpers import ENGINES, assert_matches, normal, run_in_onnxruntime, write_onnx
 from onnx import helper
 
 import unfreeze as uf
+from tests.support.helpers import ENGINES, assert_matches, normal, run_in_onnxruntime, write_onnx
 
 CUBE, MATRIX = normal(2, 3, 4), normal(3, 5)
 WHOLE = np.array([[7, -3, 2], [-8, 5, -5]], np.int32)

@@ -2,9 +2,9 @@
 
 import numpy as np
 import pytest
-from onnx_layers import MICROSOFT, check_layer, levels, normal, weight_names
 
 import unfreeze as uf
+from tests.support.onnx_layers import MICROSOFT, check_layer, levels, normal, weight_names
 
 i32, i64 = np.int32, np.int64
 X = normal(2, 3, 32)

@@ -3,9 +3,9 @@
 import numpy as np
 import pytest
 from onnx import helper
-from onnx_layers import assert_agrees, check_layer, levels, model_of, normal, weight_names
 
 import unfreeze as uf
+from tests.support.onnx_layers import assert_agrees, check_layer, levels, model_of, normal, weight_names
 
 f32, i32, i64 = np.float32, np.int32, np.int64
 IMAGE = normal(2, 4, 6, 7)

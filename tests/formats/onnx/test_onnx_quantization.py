@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 from onnx import helper
 from onnx.reference import ReferenceEvaluator
-from onnx_layers import MICROSOFT, assert_agrees, check_layer, levels, model_of, normal, weight_names
 
 import unfreeze as uf
-from unfreeze.ops._packed_blocks import FORMATS
+from tests.support.onnx_layers import MICROSOFT, assert_agrees, check_layer, levels, model_of, normal, weight_names
+from unfreeze.ops.quantized.packed_blocks import FORMATS
 
 f32, u8, i8 = np.float32, np.uint8, np.int8
 node = helper.make_node

@@ -7,9 +7,9 @@ import ml_dtypes
 import numpy as np
 import onnx
 import pytest
-from helpers import ENGINES, assert_matches, normal, write_onnx
 
 import unfreeze as uf
+from tests.support.helpers import ENGINES, assert_matches, normal, write_onnx
 from unfreeze import ops
 from unfreeze.formats.onnx import import_rules
 

@@ -4,10 +4,10 @@ import numpy as np
 import onnx
 import onnxruntime
 import pytest
-from helpers import assert_matches, normal, run_in_onnxruntime, write_onnx
-from small_models import residual_network, tokens, transformer
 
 import unfreeze as uf
+from tests.support.helpers import assert_matches, normal, run_in_onnxruntime, write_onnx
+from tests.support.small_models import residual_network, tokens, transformer
 from unfreeze import ops
 from unfreeze.formats.onnx import storage
 

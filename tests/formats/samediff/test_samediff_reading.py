@@ -6,10 +6,10 @@ import zipfile
 
 import numpy as np
 import pytest
-from flat_files import CONSTANT, VARIABLE, File, flat_array, java_text, sdnb
-from helpers import assert_matches, normal
 
 import unfreeze as uf
+from tests.formats.samediff.flat_files import CONSTANT, VARIABLE, File, flat_array, java_text, sdnb
+from tests.support.helpers import assert_matches, normal
 
 LOGIC = 119
 x, w = normal(4, 2), normal(2, 3)

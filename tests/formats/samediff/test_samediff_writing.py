@@ -2,12 +2,12 @@
 
 import numpy as np
 import pytest
-import small_models
-from helpers import assert_matches, normal
-from sample_graphs import build
-from samples import SAMPLES
 
 import unfreeze as uf
+from tests.ops.samples import SAMPLES
+from tests.support import small_models
+from tests.support.helpers import assert_matches, normal
+from tests.support.sample_graphs import build
 from unfreeze import ops
 from unfreeze.core.op import Composite
 from unfreeze.formats.samediff import records, writer

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 
 import numpy as np
 import scipy.special
-from helpers import normal
+
+from tests.support.helpers import normal
 
 
 @dataclass

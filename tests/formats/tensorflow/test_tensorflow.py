@@ -7,9 +7,22 @@ import numpy as np
 import pytest
 from google.protobuf import text_format
 from numpy.testing import assert_allclose, assert_array_equal
-from tensorflow_text import FLOAT, INT, Raw, const, func, function, graph_text, load, node, placeholder, shape, stored
 
 import unfreeze as uf
+from tests.formats.tensorflow.tensorflow_text import (
+    FLOAT,
+    INT,
+    Raw,
+    const,
+    func,
+    function,
+    graph_text,
+    load,
+    node,
+    placeholder,
+    shape,
+    stored,
+)
 from unfreeze.formats.tensorflow import schemas
 
 LAYER = (

@@ -3,9 +3,22 @@
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
-from tensorflow_text import BOOL, FLOAT, INT, const, frame, func, function, load, node, placeholder, shape, stored
 
 import unfreeze as uf
+from tests.formats.tensorflow.tensorflow_text import (
+    BOOL,
+    FLOAT,
+    INT,
+    const,
+    frame,
+    func,
+    function,
+    load,
+    node,
+    placeholder,
+    shape,
+    stored,
+)
 
 ENGINES = pytest.mark.parametrize("engine", ["reference", "compiled"])
 

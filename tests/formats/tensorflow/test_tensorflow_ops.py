@@ -3,11 +3,11 @@
 import numpy as np
 import pytest
 import scipy.stats
-import tensorflow_text as text
-from helpers import assert_matches, normal
-from tensorflow_cases import ROWS, f32, i64, tensor
 
 import unfreeze as uf
+from tests.formats.tensorflow import tensorflow_text as text
+from tests.formats.tensorflow.tensorflow_cases import ROWS, f32, i64, tensor
+from tests.support.helpers import assert_matches, normal
 from unfreeze.formats.tensorflow import reader
 
 _TYPES = {"float32": "FLOAT", "float64": "DOUBLE", "float16": "HALF", "object": "STRING"}

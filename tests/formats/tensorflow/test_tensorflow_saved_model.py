@@ -6,9 +6,19 @@ import numpy as np
 import pytest
 from google.protobuf import text_format
 from numpy.testing import assert_array_equal
-from tensorflow_text import FLOAT, STRING, const, func, function, graph_text, node, placeholder, shape
 
 import unfreeze as uf
+from tests.formats.tensorflow.tensorflow_text import (
+    FLOAT,
+    STRING,
+    const,
+    func,
+    function,
+    graph_text,
+    node,
+    placeholder,
+    shape,
+)
 from unfreeze.formats.tensorflow import checkpoint, schemas
 
 KERNEL, BIAS = np.array([[1, 2], [3, 4]], np.float32), np.array([10, 20], np.float32)

@@ -9,7 +9,8 @@ import zlib
 from dataclasses import dataclass
 
 import numpy as np
-import samples
+
+from tests.ops import samples
 
 
 @dataclass

@@ -1,9 +1,9 @@
 import numpy as np
-from samples import f32, floats
-from samples.activations import JUDGES, elu
 from scipy.special import expit
 
-from nd4j_cases import case, finite_differences
+from tests.nd4j.cases import case, finite_differences
+from tests.ops.samples import f32, floats
+from tests.ops.samples.activations import JUDGES, elu
 
 x, g = floats(2, 5, low=-4, high=7), floats(2, 5)
 

@@ -1,8 +1,8 @@
 import numpy as np
-from samples import f32, floats
-from samples.vision import stamp
 
-from nd4j_cases import case, finite_differences
+from tests.nd4j.cases import case, finite_differences
+from tests.ops.samples import f32, floats
+from tests.ops.samples.vision import stamp
 
 
 def patches(x, window, strides=1, pads=None, dilation=1, fill=0):

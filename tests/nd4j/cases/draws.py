@@ -1,8 +1,8 @@
 import numpy as np
-from samples import f32
 from scipy import stats
 
-from nd4j_cases import case
+from tests.nd4j.cases import case
+from tests.ops.samples import f32
 
 SHAPE = np.array([50, 80])
 ones = np.ones(SHAPE, np.float32)

@@ -1,8 +1,8 @@
 import numpy as np
 import scipy.special
-from samples import f32, floats
 
-from nd4j_cases import case, finite_differences
+from tests.nd4j.cases import case, finite_differences
+from tests.ops.samples import f32, floats
 
 x, y, g = floats(2, 3, low=0.1, high=0.9), floats(3, low=0.3, high=2), floats(2, 3)
 signed, odd = f32([-7.5, -0.5, 0, 2, 7.5]), f32([1, np.inf, np.nan])

@@ -1,7 +1,7 @@
 import numpy as np
-from samples import f32, floats
 
-from nd4j_cases import case
+from tests.nd4j.cases import case
+from tests.ops.samples import f32, floats
 
 a, b, rows = floats(2), floats(2), floats(3, 2)
 for name in ("enter", "exit", "loop_cond", "next_iteration"):

@@ -1,10 +1,10 @@
 import colorsys
 
 import numpy as np
-from samples import f32, floats
-from samples.vision import KERNELS, by_pixel, filtered, in_hsv
 
-from nd4j_cases import case
+from tests.nd4j.cases import case
+from tests.ops.samples import f32, floats
+from tests.ops.samples.vision import KERNELS, by_pixel, filtered, in_hsv
 
 
 def row(*values):

@@ -1,9 +1,9 @@
 import numpy as np
-from samples import f32, floats
 from scipy.special import log_softmax, softmax
 from scipy.stats import zscore
 
-from nd4j_cases import case, finite_differences
+from tests.nd4j.cases import case, finite_differences
+from tests.ops.samples import f32, floats
 
 
 def pair(name, judge, inputs, mask=(), **options):

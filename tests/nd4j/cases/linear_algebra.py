@@ -1,8 +1,8 @@
 import numpy as np
 import scipy.linalg
-from samples import f32, floats
 
-from nd4j_cases import case, finite_differences
+from tests.nd4j.cases import case, finite_differences
+from tests.ops.samples import f32, floats
 
 x, y, g = floats(4, 2), floats(4, 3), floats(3, 2)
 options = {"i_args": [1, 0, 1], "t_args": [2.0, 0.0]}

@@ -1,10 +1,10 @@
 import numpy as np
 import scipy.special
-from samples import f32, floats
-from samples.sequences import beams, spellings
 from scipy.special import expit, log_softmax
 
-from nd4j_cases import case, finite_differences
+from tests.nd4j.cases import case, finite_differences
+from tests.ops.samples import f32, floats
+from tests.ops.samples.sequences import beams, spellings
 
 x, y, column = floats(3, 4), floats(3, 4, low=0.1, high=0.9), floats(3, 1, low=0.5, high=2)
 

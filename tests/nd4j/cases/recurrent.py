@@ -1,9 +1,9 @@
 import numpy as np
-from samples import floats
-from samples.sequences import both_ways, gru_step, lstm_step, sru_step, unrolled
 from scipy.special import expit
 
-from nd4j_cases import case, finite_differences
+from tests.nd4j.cases import case, finite_differences
+from tests.ops.samples import floats
+from tests.ops.samples.sequences import both_ways, gru_step, lstm_step, sru_step, unrolled
 
 
 def gradients(judge, inputs, cotangents):

@@ -3,9 +3,9 @@ import functools
 import numpy as np
 import scipy.spatial.distance
 import scipy.special
-from samples import f32, floats
 
-from nd4j_cases import case, finite_differences
+from tests.nd4j.cases import case, finite_differences
+from tests.ops.samples import f32, floats
 
 x, y, g = floats(2, 3), floats(2, 3), floats(2)
 p, q = floats(2, 3, low=0.1, high=0.9), floats(2, 3, low=0.1, high=0.9)

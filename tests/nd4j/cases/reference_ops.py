@@ -1,7 +1,7 @@
 import numpy as np
-from samples import f32, floats
 
-from nd4j_cases import case, finite_differences
+from tests.nd4j.cases import case, finite_differences
+from tests.ops.samples import f32, floats
 
 case("cross", [f32([1, 2, 3]), f32([4, 5, 6])], f32([-3, 6, -3]))
 case("crelu", [f32([2, -3, 0])], f32([2, 0, 0, 0, 3, 0]))

@@ -1,7 +1,7 @@
 import numpy as np
-from samples import f32, floats
 
-from nd4j_cases import case, finite_differences
+from tests.nd4j.cases import case, finite_differences
+from tests.ops.samples import f32, floats
 
 i32, i64 = np.int32, np.int64
 x, y, cube = floats(2, 3), floats(2, 3), floats(2, 3, 4)

@@ -1,7 +1,7 @@
 import numpy as np
-from samples import f32, floats
 
-from nd4j_cases import case
+from tests.nd4j.cases import case
+from tests.ops.samples import f32, floats
 
 g, m, v, peak = floats(2, 3), floats(2, 3), floats(2, 3, low=0.5, high=2), floats(2, 3, low=0.5, high=2)
 case("apply_sgd", [m, g], m - 0.1 * g, t_args=[0.1])

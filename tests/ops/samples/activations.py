@@ -1,7 +1,7 @@
 import numpy as np
 import scipy.special
 
-from samples import f32, floats, sample
+from tests.ops.samples import f32, floats, sample
 from unfreeze import ops
 
 

@@ -1,12 +1,12 @@
 import ml_dtypes
 import numpy as np
 
-from samples import bools, f32, floats, integers, sample
+from tests.ops.samples import bools, f32, floats, integers, sample
 from unfreeze import ops
-from unfreeze.ops._gathering import take_jointly
-from unfreeze.ops._padding import pad_axes, pad_constant
-from unfreeze.ops._ranges import range_length
-from unfreeze.ops._rearranging import repeated_positions, split_by_sizes, split_equally, unstack_parts
+from unfreeze.ops.indexing.gathering import take_jointly
+from unfreeze.ops.shapes.padding import pad_axes, pad_constant
+from unfreeze.ops.shapes.ranges import range_length
+from unfreeze.ops.shapes.rearranging import repeated_positions, split_by_sizes, split_equally, unstack_parts
 
 words = np.array([["a", "bc", ""], ["d", "e", "fg"]], object)
 

@@ -2,12 +2,12 @@
 
 import numpy as np
 
-from samples import f32, floats, sample
+from tests.ops.samples import f32, floats, sample
 from unfreeze import ops
 from unfreeze.autodiff.control_flow import pull_back_node
 from unfreeze.core.body import close, trace_body
 from unfreeze.core.types import TensorType
-from unfreeze.ops import _lists
+from unfreeze.ops.control import lists as _lists
 
 
 def program(name, function, expected, *args):

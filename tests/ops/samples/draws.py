@@ -5,7 +5,7 @@ import math
 import numpy as np
 import scipy.stats
 
-from samples import f32, floats, sample
+from tests.ops.samples import f32, floats, sample
 from unfreeze import ops
 from unfreeze.core.registry import OPS
 

@@ -3,7 +3,7 @@ import operator
 import numpy as np
 import scipy.special
 
-from samples import SPECIAL, bools, f32, floats, integers, sample
+from tests.ops.samples import SPECIAL, bools, f32, floats, integers, sample
 from unfreeze import ops
 
 EVERY_PAIR = SPECIAL[:, None], SPECIAL

@@ -2,7 +2,7 @@ import numpy as np
 import scipy.special
 import scipy.stats
 
-from samples import bools, f32, floats, sample
+from tests.ops.samples import bools, f32, floats, sample
 from unfreeze import ops
 
 sample(ops.linear, lambda x, w, b: x @ w + b, floats(2, 3, 4), floats(4, 5), floats(5))

@@ -1,7 +1,7 @@
 import numpy as np
 import scipy.linalg
 
-from samples import f32, floats, sample
+from tests.ops.samples import f32, floats, sample
 from unfreeze import ops
 from unfreeze.core.registry import OPS
 

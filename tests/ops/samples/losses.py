@@ -4,7 +4,7 @@ import numpy as np
 import scipy.spatial
 import scipy.special
 
-from samples import f32, floats, sample
+from tests.ops.samples import f32, floats, sample
 from unfreeze import ops
 
 x, y, p = floats(3, 4), floats(3, 4, low=0.1, high=0.9), floats(3, 4, low=0.1, high=0.9)

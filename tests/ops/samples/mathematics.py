@@ -1,10 +1,10 @@
 import numpy as np
 import scipy.special
 
-from samples import SPECIAL, bools, f32, floats, integers, sample
+from tests.ops.samples import SPECIAL, bools, f32, floats, integers, sample
 from unfreeze import ops
-from unfreeze.ops._complex import imag_of_complex
-from unfreeze.ops._special import betainc_derivative, igamma_derivative, zeta_derivative
+from unfreeze.ops.elementwise.complex import imag_of_complex
+from unfreeze.ops.elementwise.special import betainc_derivative, igamma_derivative, zeta_derivative
 
 UNIT, POSITIVE = {"low": -0.9, "high": 0.9}, {"low": 1.2, "high": 4}
 

@@ -1,7 +1,7 @@
 import ml_dtypes
 import numpy as np
 
-from samples import f32, sample
+from tests.ops.samples import f32, sample
 from unfreeze import ops
 
 E4M3, E8M0 = ml_dtypes.float8_e4m3fn, ml_dtypes.float8_e8m0fnu

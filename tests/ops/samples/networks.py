@@ -3,9 +3,9 @@ import scipy.signal
 import scipy.special
 import scipy.stats
 
-from samples import f32, floats, integers, sample
+from tests.ops.samples import f32, floats, integers, sample
 from unfreeze import ops
-from unfreeze.ops._windows import overlap_add, windows
+from unfreeze.ops.nn.windows import overlap_add, windows
 
 sample(ops.crelu, lambda x: np.concatenate([x.clip(0), (-x).clip(0)], -1), floats(2, 5))
 sample(ops.crelu, f32([2, 0, 0, np.nan, 0, 3, 0, np.nan]), f32([2, -3, 0, np.nan]), smooth=False)

@@ -1,6 +1,6 @@
 import numpy as np
 
-from samples import floats, integers, sample
+from tests.ops.samples import floats, integers, sample
 from unfreeze import ops
 from unfreeze.core.registry import OPS
 

@@ -1,11 +1,11 @@
 import numpy as np
 
-from samples import f32, floats, sample
-from unfreeze.ops._image_files import decode_image
-from unfreeze.ops._losses import nll_loss
-from unfreeze.ops._normalization import moving_average
-from unfreeze.ops._packed_blocks import decode_blocks
-from unfreeze.ops._quantization import accumulator, dequantize, dynamic_quantize, quantize, straight_through
+from tests.ops.samples import f32, floats, sample
+from unfreeze.ops.images.image_files import decode_image
+from unfreeze.ops.nn.losses import nll_loss
+from unfreeze.ops.nn.normalization import moving_average
+from unfreeze.ops.quantized.packed_blocks import decode_blocks
+from unfreeze.ops.quantized.quantization import accumulator, dequantize, dynamic_quantize, quantize, straight_through
 
 u8, i8 = np.uint8, np.int8
 

@@ -1,6 +1,6 @@
 import numpy as np
 
-from samples import bools, f32, floats, integers, sample
+from tests.ops.samples import bools, f32, floats, integers, sample
 from unfreeze import ops
 
 for op, judge in [(ops.sum, np.sum), (ops.mean, np.mean), (ops.max, np.max), (ops.min, np.min)]:

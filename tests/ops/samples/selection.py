@@ -1,9 +1,9 @@
 import numpy as np
 
-from samples import bools, f32, floats, integers, sample
+from tests.ops.samples import bools, f32, floats, integers, sample
 from unfreeze import ops
-from unfreeze.ops._scattering import combine_rows
-from unfreeze.ops._selecting import equal_rows, range_width, true_places
+from unfreeze.ops.indexing.scattering import combine_rows
+from unfreeze.ops.indexing.selecting import equal_rows, range_width, true_places
 
 UFUNCS = {"add": np.add, "multiply": np.multiply, "max": np.maximum, "min": np.minimum, "set": lambda old, new: new}
 i64 = np.int64

@@ -7,7 +7,7 @@ import numpy as np
 import scipy.special
 from scipy.special import expit
 
-from samples import f32, floats, sample
+from tests.ops.samples import f32, floats, sample
 from unfreeze import ops
 
 

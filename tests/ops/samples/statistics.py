@@ -1,9 +1,9 @@
 import numpy as np
 import scipy.special
 
-from samples import bools, f32, floats, integers, sample
+from tests.ops.samples import bools, f32, floats, integers, sample
 from unfreeze import ops
-from unfreeze.ops._cumulative import linear_recurrence
+from unfreeze.ops.reductions.cumulative import linear_recurrence
 
 WITH_ZEROS = f32([[2, 0, 3, -1, 0.5], [0, 4, 0, 2, 1], [1.5, -2, 1, 3, 0.5]])
 

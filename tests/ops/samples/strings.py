@@ -1,6 +1,6 @@
 import numpy as np
 
-from samples import f32, sample
+from tests.ops.samples import f32, sample
 from unfreeze import ops
 
 

@@ -1,10 +1,10 @@
 import numpy as np
 
-from samples import f32, floats, integers, sample
+from tests.ops.samples import f32, floats, integers, sample
 from unfreeze import ops
-from unfreeze.ops._creation import barrier, fill_like
-from unfreeze.ops._indexing import check_indices, unslice
-from unfreeze.ops._shapes import check_shape
+from unfreeze.ops.indexing.indexing import check_indices, unslice
+from unfreeze.ops.shapes.creation import barrier, fill_like
+from unfreeze.ops.shapes.shapes import check_shape
 
 sample(ops.zeros_like, np.zeros_like, f32([1, np.nan]))
 sample(ops.zeros_like, np.zeros_like, floats(2, 3), dtype="int8")

@@ -1,5 +1,5 @@
-from samples import f32, floats, sample
-from unfreeze.ops._tuning import dropout_site, low_rank_update, running_statistic
+from tests.ops.samples import f32, floats, sample
+from unfreeze.ops.nn.tuning import dropout_site, low_rank_update, running_statistic
 
 sample(
     low_rank_update,

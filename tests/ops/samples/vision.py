@@ -4,7 +4,7 @@ import itertools
 import numpy as np
 import scipy.ndimage
 
-from samples import f32, floats, integers, sample
+from tests.ops.samples import f32, floats, integers, sample
 from unfreeze import ops
 
 

@@ -13,11 +13,23 @@ from unfreeze.core import dtypes, sizes
 from unfreeze.core.assumptions import Assumptions, DataDependentSizeError
 from unfreeze.core.boxes import Box
 from unfreeze.core.dtypes import Array
-from unfreeze.core.op import Composite, Op, type_of
+from unfreeze.core.op import Composite, Op
 from unfreeze.core.program import Program
 from unfreeze.core.sizes import Atom, Size, Symbol
 from unfreeze.core.types import TensorType
-from unfreeze.core.variable import Attributes, Node, Operands, Trace, Variable, flatten, map_operands
+from unfreeze.core.variable import (
+    Attributes,
+    Node,
+    Operands,
+    Trace,
+    Variable,
+    array_of,
+    flatten,
+    is_stored,
+    map_operands,
+    stored_value,
+    type_of,
+)
 from unfreeze.engine.compiler import (
     math_rules,  # noqa: F401  # registers its rules
     values,
@@ -27,7 +39,7 @@ from unfreeze.engine.compiler.loops import Buffer
 from unfreeze.engine.compiler.products import Tiling
 from unfreeze.engine.compiler.rules import RULES, Rule, Site, size_table
 from unfreeze.engine.compiler.values import Value
-from unfreeze.ops._flow_nodes import ControlFlow, cond_node
+from unfreeze.ops.control.flow_nodes import ControlFlow, cond_node
 
 _FOLDED_GROWTH = 4096
 """Folding may make a constant larger than its operands only up to this many elements."""
@@ -81,8 +93,8 @@ class _Lowering(Trace):
 
     def value(self, variable: Variable) -> Value:
         if variable not in self._values:
-            array = variable._array
-            self._values[variable] = size_table(variable._type) if array is None else values.constant(array)
+            array = stored_value(variable)
+            self._values[variable] = size_table(type_of(variable)) if array is None else values.constant(array)
         return self._values[variable]
 
     def literal(self, array: Array) -> Variable:
@@ -93,7 +105,7 @@ class _Lowering(Trace):
     def apply(self, op: Op, operands: Operands, attributes: Attributes) -> tuple[Variable, ...]:
         if op.name in ("identity", "stop_gradient"):
             return operands
-        if op is cond_node and (taken := operands[0]._type.contents) is not None and len(taken) == 1:
+        if op is cond_node and (taken := type_of(operands[0]).contents) is not None and len(taken) == 1:
             return tuple(attributes["then" if taken[0] else "otherwise"].replay(self, operands[1]))
         key = (op, operands, self.node if op.name == "barrier" else repr(attributes))
         if key not in self._seen:
@@ -128,14 +140,16 @@ class _Lowering(Trace):
             return tuple(map(self._from_contents, results))
         if not isinstance(op, ControlFlow) and self._can_fold(op, operands, results):
             arrays = map_operands(
-                lambda x: np.broadcast_to(x.dtype.type(0), x._type.static_shape) if x._array is None else x._array,
+                lambda x: (
+                    array_of(x) if is_stored(x) else np.broadcast_to(x.dtype.type(0), type_of(x).static_shape or ())
+                ),
                 operands,
             )
             return tuple(map(self.literal, op.evaluate(arrays, attributes)))
         if lowered := self._by_rule(op, operands, attributes, results):
             return lowered
         inputs = map_operands(self.value, operands)
-        attributes = self._prepare_call(op, [operand._array for operand in flatten(operands)], attributes)
+        attributes = self._prepare_call(op, [stored_value(operand) for operand in flatten(operands)], attributes)
         buffers = [Buffer(result.dtype, result.shape) for result in results]
         call = Value(
             dtypes.BOOL, (0,), tuple(flatten(inputs)), plan=KernelCall(op, inputs, attributes, self.node, buffers)
@@ -157,11 +171,11 @@ class _Lowering(Trace):
     def _can_fold(op: Op, operands: Operands, results: Sequence[TensorType]) -> bool:
         budget = _FOLDED_GROWTH
         for role, operand in op.schema.paired(operands):
-            if role.use == "type" and operand._type.static_shape is not None:
+            if role.use == "type" and type_of(operand).static_shape is not None:
                 continue
-            if operand._array is None:
+            if not is_stored(operand):
                 return False
-            budget += operand._array.size
+            budget += array_of(operand).size
         return all(result.static_shape is not None and math.prod(result.static_shape) <= budget for result in results)
 
 
@@ -174,7 +188,7 @@ def _input_buffers(
     buffers = []
     for number, (variable, shape) in enumerate(zip(program.inputs, shapes, strict=True)):
         extents = []
-        for axis, declared in enumerate(variable._type.sizes or [None] * len(shape)):
+        for axis, declared in enumerate(type_of(variable).sizes or [None] * len(shape)):
             named = (
                 declared is not None and variable.kind == "placeholder" and isinstance(sizes.public_size(declared), str)
             )
@@ -201,11 +215,11 @@ def lower(
     homes = dict(zip(program.inputs, inputs, strict=True))
     twins: dict[Variable, Variable] = {}
     for variable in (*program.stored, *program.updates):
-        assert variable._array is not None
+        assert is_stored(variable)
         if variable.kind == "constant":
-            twins[variable] = trace.literal(variable._array)
+            twins[variable] = trace.literal(array_of(variable))
         else:
-            homes[variable] = Buffer(variable.dtype, variable._array.shape, "array", variable._array)
+            homes[variable] = Buffer(variable.dtype, array_of(variable).shape, "array", array_of(variable))
     for variable, buffer in homes.items():
         twins[variable] = trace.bind(TensorType(buffer.dtype, buffer.shape), values.leaf(buffer))
 

@@ -31,9 +31,9 @@ from unfreeze.engine.compiler.loops import (
     guarded,
 )
 from unfreeze.engine.compiler.values import Cost, Read, Value
-from unfreeze.ops._indexing import out_of_range, spans
-from unfreeze.ops._shapes import permutation
-from unfreeze.ops._windows import Sweep, fill_value, sweeps
+from unfreeze.ops.indexing.indexing import out_of_range, spans
+from unfreeze.ops.nn.windows import Sweep, fill_value, sweeps
+from unfreeze.ops.shapes.shapes import permutation
 
 _WIDEST_JOIN = 16
 _FEW_CHANNELS = 4

@@ -16,7 +16,7 @@ from unfreeze.engine.compiler import products, values
 from unfreeze.engine.compiler.loops import Apply, Const, Expr, Index, guarded
 from unfreeze.engine.compiler.rules import Site, rule
 from unfreeze.engine.compiler.values import Cost, Read, Value
-from unfreeze.ops._windows import Sweep, sweeps
+from unfreeze.ops.nn.windows import Sweep, sweeps
 
 _FEWEST_CHANNELS = 32
 """With fewer, the transforms cost more than they save."""

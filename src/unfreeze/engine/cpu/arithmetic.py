@@ -6,9 +6,9 @@ import functools
 import math
 from collections.abc import Callable, Sequence
 
+from unfreeze._util.errors import EngineError
 from unfreeze.core import sizes
 from unfreeze.core.dtypes import DType
-from unfreeze.core.errors import EngineError
 from unfreeze.core.sizes import Atom, Call, Size
 from unfreeze.engine.cpu.builder import Builder, Register, constant, mangled, scalar_type
 

@@ -14,8 +14,8 @@ from typing import TypeVar
 import llvmlite
 import llvmlite.binding as llvm
 
+from unfreeze._util.building import building
 from unfreeze._version import __version__
-from unfreeze.core.building import building
 from unfreeze.engine import cache
 
 T = TypeVar("T")

@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from unfreeze._util.errors import EngineError
 from unfreeze.core import sizes
 from unfreeze.core.dtypes import Array
-from unfreeze.core.errors import EngineError
 from unfreeze.core.mapped import aligned_bytes
 from unfreeze.core.program import Program
 from unfreeze.core.variable import Variable, flatten
@@ -26,7 +26,7 @@ from unfreeze.engine.cpu.emitter import KernelCode, emit_kernel
 from unfreeze.engine.cpu.pool import Pool, shared_pool
 from unfreeze.engine.profile import Event, recording
 from unfreeze.engine.threads import get_threads
-from unfreeze.ops._indexing import out_of_range
+from unfreeze.ops.indexing.indexing import out_of_range
 
 _Entry = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p)
 _Repeat = ctypes.CFUNCTYPE(ctypes.c_int64, _Entry, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int64, ctypes.c_int64)

@@ -16,7 +16,7 @@ import threading
 
 import llvmlite.binding as llvm
 
-from unfreeze.core.building import building
+from unfreeze._util.building import building
 from unfreeze.engine.cpu import jit
 from unfreeze.engine.threads import get_threads
 

@@ -13,9 +13,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from unfreeze._util.errors import EngineError, OutOfMemoryError
+from unfreeze._util.extras import import_extra
 from unfreeze.core.dtypes import Array, DType
-from unfreeze.core.errors import EngineError, OutOfMemoryError
-from unfreeze.core.extras import import_extra
 
 _CUBLAS_WORKSPACE = 32 * 2**20
 """What NVIDIA recommends for Hopper. Without one of ours, cuBLAS would allocate inside each captured graph."""

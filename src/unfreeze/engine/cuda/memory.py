@@ -11,9 +11,9 @@ from typing import Any
 
 import numpy as np
 
+from unfreeze._util.errors import FeedError
 from unfreeze.core import residency
 from unfreeze.core.dtypes import Array, DType
-from unfreeze.core.errors import FeedError
 from unfreeze.engine.cuda import nvrtc
 from unfreeze.engine.cuda.gpu import Gpu, gpu_at
 from unfreeze.engine.threads import get_threads

@@ -11,8 +11,8 @@ from collections.abc import Sequence
 from importlib import resources
 from typing import Any
 
-from unfreeze.core.errors import EngineError
-from unfreeze.core.extras import import_extra
+from unfreeze._util.errors import EngineError
+from unfreeze._util.extras import import_extra
 from unfreeze.engine import cache
 
 # An element that two kernels compute must get the same bits in both, which contraction would not promise.

@@ -10,12 +10,12 @@ from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 
+from unfreeze._util.errors import EngineError
 from unfreeze.core import dtypes, sizes
 from unfreeze.core.dtypes import Array
-from unfreeze.core.errors import EngineError
 from unfreeze.core.program import Program
 from unfreeze.core.sizes import Atom, Size
-from unfreeze.core.variable import flatten, map_operands
+from unfreeze.core.variable import flatten, held_array, map_operands
 from unfreeze.engine.compiler.loops import STATUS, Buffer
 from unfreeze.engine.compiler.lowering import PrepareCall
 from unfreeze.engine.compiler.schedule import Fallback
@@ -27,7 +27,7 @@ from unfreeze.engine.cuda.memory import DeviceArray, cupy_has, store_of
 from unfreeze.engine.cuda.products import Matrices
 from unfreeze.engine.device import Precision
 from unfreeze.engine.profile import Event, recording, timing
-from unfreeze.ops._indexing import out_of_range
+from unfreeze.ops.indexing.indexing import out_of_range
 
 Shapes: TypeAlias = tuple[tuple[int, ...], ...]
 Command: TypeAlias = Callable[[], None]
@@ -124,7 +124,9 @@ class Plan:
     ) -> None:
         self._gpu, self._precision, self._store = gpu, precision, store_of(gpu)
         self._blueprint = blueprint = Blueprint(program, shapes, precision, prepare)
-        self._changing = {id(item._held) for item in (*program.stored, *program.updates) if item.kind != "constant"}
+        self._changing = {
+            id(held_array(item)) for item in (*program.stored, *program.updates) if item.kind != "constant"
+        }
         self._sizes: dict[Shapes, _Sizes] = {}
         self._functions: dict[int, dict[str, Any]] = {}
         self.fallbacks = {number: step for number, step in enumerate(blueprint.steps) if isinstance(step, Fallback)}

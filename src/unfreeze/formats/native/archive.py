@@ -12,10 +12,11 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
+from unfreeze._util import limits
+from unfreeze._util.errors import ModelFileError
 from unfreeze._version import __version__
-from unfreeze.core import limits, mapped
+from unfreeze.core import mapped
 from unfreeze.core.dtypes import Array
-from unfreeze.core.errors import ModelFileError
 from unfreeze.formats.files import unpacked
 from unfreeze.formats.native import layout
 from unfreeze.formats.native.tensors import ALIGNMENT

@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import Any
 
 from unfreeze.core.graph import GraphData
-from unfreeze.core.variable import Node, Variable
+from unfreeze.core.variable import Node, Variable, trace_of
 from unfreeze.formats.native.values import Decoder, Encoder, fields_of
 from unfreeze.formats.onnx.provenance import ImportedNode, NodeState, if_unedited
 
@@ -29,7 +29,7 @@ def _with_present_inputs(imported: ImportedNode) -> ImportedNode:
     """A node that merely reads other variables by now, as with a LoRA adapter, is still the file's."""
     if all(state.operands == state.node.operands for state in imported.nodes):
         return imported
-    graph = imported.nodes[-1].node.outputs[0]._trace
+    graph = trace_of(imported.nodes[-1].node.outputs[0])
     if not isinstance(graph, GraphData) or (current := if_unedited(imported, graph)) is None:
         raise _OutdatedError
     return replace(current, nodes=tuple(state._replace(operands=state.node.operands) for state in current.nodes))

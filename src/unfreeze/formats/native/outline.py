@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from unfreeze.core.errors import ModelFileError
+from unfreeze._util.errors import ModelFileError
 from unfreeze.core.types import TensorType
 from unfreeze.formats.files import open_file
 from unfreeze.formats.native.archive import GRAPH, WEIGHTS, Archive

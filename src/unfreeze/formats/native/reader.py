@@ -9,18 +9,19 @@ from typing import Any
 
 import numpy as np
 
-from unfreeze.core import dtypes, limits
+from unfreeze._util import limits
+from unfreeze._util.errors import ModelFileError, OpError, UnsupportedOpError
+from unfreeze.core import dtypes
 from unfreeze.core.body import Body
 from unfreeze.core.boxes import Box
 from unfreeze.core.coercion import coerce
 from unfreeze.core.eager import EagerValues
-from unfreeze.core.errors import ModelFileError, OpError, UnsupportedOpError
 from unfreeze.core.graph import Derivation, GraphData
 from unfreeze.core.op import Op
 from unfreeze.core.registry import OPS, USER_OPS
 from unfreeze.core.training import MASTER, TrainingConfig
 from unfreeze.core.types import TensorType
-from unfreeze.core.variable import Node, Variable, map_operands
+from unfreeze.core.variable import Node, Variable, is_stored, map_operands, type_of
 from unfreeze.formats.files import MISFITS, open_file
 from unfreeze.formats.native import layout
 from unfreeze.formats.native.archive import GRAPH, OPTIMIZER, WEIGHTS, Archive
@@ -76,7 +77,7 @@ def _graph(document: Any, archive: Archive) -> GraphData:
     for entry in document["bodies"]:
         inner = _computation(entry, decoder)[0].variables
         decoder.bodies.append(Body(*([inner[name] for name in entry[side]] for side in ("inputs", "outputs"))))
-        if any(variable._array is None for variable in decoder.bodies[-1].program.stored):
+        if any(not is_stored(variable) for variable in decoder.bodies[-1].program.stored):
             raise ValueError("a body reads a placeholder that is not among its inputs")
     graph, nodes = _computation(document, decoder)
 
@@ -93,7 +94,7 @@ def _graph(document: Any, archive: Archive) -> GraphData:
     random = document["random"]
     if random["counter"] is not None:
         graph.run_counter = graph.variables[random["counter"]]
-    graph.runs, graph._unseeded = itertools.count(int(random["runs"])), itertools.count(int(random["next_stream"]))
+    graph.runs, graph.unseeded = itertools.count(int(random["runs"])), itertools.count(int(random["next_stream"]))
     if document["examples"] is not None:
         graph.eager = EagerValues(graph)
         examples = decoder.decode_each(document["examples"])
@@ -172,5 +173,5 @@ def _training(entry: Any, variables: Mapping[str, Variable], archive: Archive) -
         for item, slots in config.state.items():
             dtype = dtypes.FLOAT32 if MASTER in entry["state"][item.name] else item.dtype
             for slot, key in entry["state"][item.name].items():
-                slots[slot] = stored.view(key, dtype, item._type.static_shape or ())
+                slots[slot] = stored.view(key, dtype, type_of(item).static_shape or ())
     return config

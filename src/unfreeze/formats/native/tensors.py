@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 
-from unfreeze.core import limits
+from unfreeze._util import limits
 from unfreeze.core.dtypes import Array, DType
 from unfreeze.formats.native import layout
 

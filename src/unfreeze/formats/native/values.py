@@ -10,11 +10,11 @@ from typing import Any
 
 import numpy as np
 
+from unfreeze._util.errors import ModelFileError
 from unfreeze.core import dtypes, sizes
 from unfreeze.core.body import Body
 from unfreeze.core.boxes import Box
 from unfreeze.core.dtypes import Array, DType
-from unfreeze.core.errors import ModelFileError
 from unfreeze.core.types import TensorType
 from unfreeze.formats.deferred import Recipe
 from unfreeze.formats.native.tensors import RESERVED_KEY, Tensors

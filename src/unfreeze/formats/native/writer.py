@@ -7,20 +7,20 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from unfreeze._util.atomic import replacing
+from unfreeze._util.errors import ModelFileError
 from unfreeze.core import pickling
 from unfreeze.core.body import Body
 from unfreeze.core.dtypes import Array
-from unfreeze.core.errors import ModelFileError
 from unfreeze.core.graph import GraphData
 from unfreeze.core.op import Op
 from unfreeze.core.registry import OPS
 from unfreeze.core.training import MASTER, TrainingConfig
-from unfreeze.core.variable import Node, Variable, map_operands
+from unfreeze.core.variable import Node, Variable, array_of, is_stored, map_operands, type_of
 from unfreeze.core.walk import nodes_between
 from unfreeze.formats.native import archive, tensors
 from unfreeze.formats.native.origins import encode_origin
 from unfreeze.formats.native.values import Encoder, dtype_name, unique
-from unfreeze.formats.saving import replacing
 
 
 def write(graph: GraphData, outputs: Sequence[Variable] | None, path: Path) -> None:
@@ -77,7 +77,7 @@ class _Writer:
             "random": {
                 "counter": None if graph.run_counter is None else names.get(graph.run_counter),
                 "runs": pickling.position(graph.runs),
-                "next_stream": pickling.position(graph._unseeded),
+                "next_stream": pickling.position(graph.unseeded),
             },
             "examples": examples
             and self.encoder.encode_each({names[item]: array for item, array in examples.items() if item in names}),
@@ -93,9 +93,9 @@ class _Writer:
         for variable, name in names.items():
             entry: dict[str, Any] = {"name": name, "kind": "placeholder" if variable in inputs else variable.kind}
             if variable in inputs:
-                entry["type"] = self.encoder.encode(variable._type)
-            elif variable._array is not None:
-                entry["value"] = self.encoder.encode(variable._array, name)
+                entry["type"] = self.encoder.encode(type_of(variable))
+            elif is_stored(variable):
+                entry["value"] = self.encoder.encode(array_of(variable), name)
             variables.append(entry)
         return {"variables": variables, "nodes": [self._node(node, names) for node in nodes]}
 

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 
 import onnx
 
-from unfreeze.core.variable import Variable
+from unfreeze.core.variable import Variable, type_of
 from unfreeze.formats.onnx import protos, tensors
 
 
@@ -31,7 +31,7 @@ def standard_body(node: onnx.NodeProto, opset: int, inputs: Sequence[Variable | 
         return max((version for version in versions if version <= opset), default=min(versions))
 
     if schema.has_context_dependent_function:  # type: ignore[attr-defined]
-        types = [b"" if item is None else tensors.type_proto(item._type).SerializeToString() for item in inputs]
+        types = [b"" if item is None else tensors.type_proto(type_of(item)).SerializeToString() for item in inputs]
         try:
             content = schema.get_context_dependent_function_with_opset_version(  # type: ignore[attr-defined]
                 closest(schema.context_dependent_function_opset_versions),  # type: ignore[attr-defined]

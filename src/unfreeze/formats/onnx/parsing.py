@@ -11,8 +11,8 @@ import numpy as np
 import onnx
 from google.protobuf.message import DecodeError
 
+from unfreeze._util.errors import ModelFileError
 from unfreeze.core.dtypes import Array
-from unfreeze.core.errors import ModelFileError
 from unfreeze.formats.files import open_file
 
 _GRAPH, _INITIALIZER, _RAW_DATA = (number << 3 | 2 for number in (7, 5, 9))

@@ -8,7 +8,19 @@ from typing import NamedTuple, TypedDict
 from unfreeze.core.dtypes import Array
 from unfreeze.core.graph import GraphData
 from unfreeze.core.op import Op
-from unfreeze.core.variable import Attributes, Node, Operands, Variable, flatten, map_operands
+from unfreeze.core.variable import (
+    Attributes,
+    Node,
+    Operands,
+    Variable,
+    array_of,
+    flatten,
+    is_stored,
+    map_operands,
+    producer,
+    trace_of,
+    type_of,
+)
 
 
 class NodeState(NamedTuple):
@@ -68,7 +80,7 @@ def if_unedited(imported: ImportedNode, graph: GraphData) -> ImportedNode | None
                 return None
             if old is not new and not (old in sources and _may_stand_in(imported, old, new)):
                 return None
-    if any(item._array is not array for item, array in imported.literals.items()):
+    if any(array_of(item) is not array for item, array in imported.literals.items()):
         return None
     current = replace(
         imported,
@@ -76,7 +88,7 @@ def if_unedited(imported: ImportedNode, graph: GraphData) -> ImportedNode | None
         captured={name: now.get(item, item) for name, item in imported.captured.items()},
     )
     # A constant that became an attribute has no readers, and so may have been pruned.
-    return current if all(item._trace is graph or item._array is not None for item in sources_of(current)) else None
+    return current if all(trace_of(item) is graph or is_stored(item) for item in sources_of(current)) else None
 
 
 def _layout(operands: Operands) -> Operands:
@@ -85,5 +97,6 @@ def _layout(operands: Operands) -> Operands:
 
 def _may_stand_in(imported: ImportedNode, old: Variable, new: Variable) -> bool:
     """The translation may have relied on all of the type, and one output must not come to depend on another."""
-    is_earlier = len(imported.outputs) == 1 or new._node is None or new._node.serial < imported.nodes[0].node.serial
-    return is_earlier and old._type == new._type
+    source = producer(new)
+    is_earlier = len(imported.outputs) == 1 or source is None or source.serial < imported.nodes[0].node.serial
+    return is_earlier and type_of(old) == type_of(new)

@@ -11,11 +11,12 @@ from pathlib import Path
 import onnx
 
 from unfreeze import ops
-from unfreeze.core import dtypes, limits
+from unfreeze._util import limits
+from unfreeze._util.errors import ModelFileError, UnsupportedOpError
+from unfreeze.core import dtypes
 from unfreeze.core.assumptions import UndecidedError
-from unfreeze.core.errors import ModelFileError, UnsupportedOpError
 from unfreeze.core.graph import GraphData
-from unfreeze.core.variable import Variable, wrapped_seed
+from unfreeze.core.variable import Variable, array_of, graph_of, is_stored, wrapped_seed
 from unfreeze.formats.files import MISFITS, loading, misfit_cause, unsupported_ops
 from unfreeze.formats.onnx import functions, hoisting, parsing, protos, tensors
 from unfreeze.formats.onnx.import_rules import lookup
@@ -54,7 +55,7 @@ def unsupported_nodes(model: onnx.ModelProto) -> list[onnx.NodeProto]:
 def translate_deferred(payload: bytes, operands: list[Variable]) -> list[Variable]:
     """Translates a model of one node, which could not be translated when its file was read."""
     model = onnx.ModelProto.FromString(payload)
-    scope = Scope.of(model, operands[0]._graph, None)
+    scope = Scope.of(model, graph_of(operands[0]), None)
     scope.require_bounded(model.graph.node)
     scope.values.update(zip((info.name for info in model.graph.input), operands, strict=True))
     if SEED_INPUT in scope.values:
@@ -179,6 +180,6 @@ class _Reader:
                 captured,
                 tuple(outputs),
                 tuple(NodeState(added, added.op, added.operands, added.attributes) for added in nodes),
-                {x: x._array for added in nodes for x in added.inputs if x._array is not None and x not in given},
+                {x: array_of(x) for added in nodes for x in added.inputs if is_stored(x) and x not in given},
             )
         )

@@ -9,10 +9,10 @@ from pathlib import Path
 import numpy as np
 import onnx
 
+from unfreeze._util.atomic import Save, saving
+from unfreeze._util.errors import ModelFileError
 from unfreeze.core import dtypes
 from unfreeze.core.dtypes import Array
-from unfreeze.core.errors import ModelFileError
-from unfreeze.formats.atomic import Save, saving
 from unfreeze.formats.onnx import protos, tensors
 
 LARGEST_FILE = 2**31 - 2**20

@@ -11,7 +11,8 @@ from typing import Any
 import numpy as np
 import onnx
 
-from unfreeze.core import dtypes, limits, mapped, sizes
+from unfreeze._util import limits
+from unfreeze.core import dtypes, mapped, sizes
 from unfreeze.core.dtypes import Array, DType
 from unfreeze.core.types import TensorType
 from unfreeze.formats import files

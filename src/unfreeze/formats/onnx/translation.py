@@ -14,12 +14,13 @@ from typing import Any
 import numpy as np
 import onnx
 
-from unfreeze.core import dtypes, limits, sizes
+from unfreeze._util import limits
+from unfreeze._util.errors import OpError
+from unfreeze.core import dtypes, sizes
 from unfreeze.core.assumptions import UndecidedError
-from unfreeze.core.errors import OpError
 from unfreeze.core.graph import GraphData
 from unfreeze.core.types import TensorType
-from unfreeze.core.variable import Variable, open_body
+from unfreeze.core.variable import Variable, graph_of, open_body, type_of
 from unfreeze.formats.constants import NotConstantError
 from unfreeze.formats.deferred import Recipe, deferred_node
 from unfreeze.formats.files import MISFITS
@@ -247,7 +248,7 @@ class Scope:
         for formal, operand in zip(formals, self.inputs(node), strict=False):
             is_setting = formal.differentiation_category == onnx.defs.OpSchema.DifferentiationCategory.NonDifferentiable
             if is_setting and operand is not None and operand.kind == "constant" and dtypes.is_float(operand.dtype):
-                operand._graph.baked.add(operand)
+                graph_of(operand).baked.add(operand)
 
     def _model_of(self, node: onnx.NodeProto, operands: Mapping[str, Variable]) -> onnx.ModelProto:
         model = onnx.ModelProto(ir_version=onnx.IR_VERSION)
@@ -289,7 +290,7 @@ def _result_types(model: onnx.ModelProto, operands: Mapping[str, Variable]) -> t
     """The dtypes and containers of the results of a model of one node, by ONNX's inference."""
     typed = onnx.ModelProto.FromString(model.SerializeToString())
     for info, variable in zip(typed.graph.input, operands.values(), strict=True):
-        info.type.CopyFrom(tensors.type_proto(replace(variable._type, sizes=None)))
+        info.type.CopyFrom(tensors.type_proto(replace(type_of(variable), sizes=None)))
     try:
         found = [tensors.type_of(info.type) for info in onnx.shape_inference.infer_shapes(typed).graph.output]
     except (ValueError, onnx.shape_inference.InferenceError, onnx.checker.ValidationError):
@@ -302,11 +303,11 @@ def _probed_types(model: onnx.ModelProto, operands: Mapping[str, Variable]) -> t
     for rank in range(7):
         scope = Scope.of(model, GraphData(), None)
         for name, variable in operands.items():
-            type = variable._type
+            type = type_of(variable)
             if type.sizes is None and not type.containers:
                 type = type.with_shape([sizes.symbol() for _ in range(rank)])
             scope.values[name] = scope.graph.add_placeholder(name, type)
         with suppress(NotImplementedError, UndecidedError, ValueError):
             results = scope.translate_now(model.graph.node[0])
-            return tuple(x._type.without_shape() for x in results if x is not None)
+            return tuple(type_of(x).without_shape() for x in results if x is not None)
     return None

@@ -12,14 +12,14 @@ import numpy as np
 import onnx
 
 from unfreeze import ops
+from unfreeze._util.errors import ModelFileError, OpError, UnsupportedOpError
 from unfreeze._version import __version__
 from unfreeze.core import dtypes
 from unfreeze.core.assumptions import DataDependentSizeError, UndecidedError
 from unfreeze.core.boxes import Box
-from unfreeze.core.errors import ModelFileError, OpError, UnsupportedOpError
 from unfreeze.core.graph import GraphData
 from unfreeze.core.types import TensorType
-from unfreeze.core.variable import Node, Variable, map_operands
+from unfreeze.core.variable import Node, Variable, map_operands, producer, stored_value, trace_of, type_of
 from unfreeze.core.walk import nodes_between
 from unfreeze.formats.onnx import protos, tensors
 from unfreeze.formats.onnx.export.target import (
@@ -147,7 +147,7 @@ class _Writer:
 
     def _maker(self, variable: Variable) -> ImportedNode | Node | None:
         if (imported := self._original.unedited.get(variable)) is None:
-            return variable._node
+            return producer(variable)
         if imported not in self._protos:
             node = onnx.NodeProto.FromString(imported.proto)
             # Nodes that we write keep complex numbers in another form.
@@ -157,7 +157,7 @@ class _Writer:
             if protos.makes_maps(node):  # which only a caller can take, under the type that the file declared
                 fits = fits and self._is_last_output(variable)
             self._protos[imported] = node if fits else None
-        return variable._node if self._protos[imported] is None else imported
+        return producer(variable) if self._protos[imported] is None else imported
 
     def _is_last_output(self, variable: Variable) -> bool:
         is_read = any(variable in node.inputs for node in nodes_between((), self._outputs))
@@ -200,14 +200,14 @@ class _Writer:
             self.problems.setdefault((name, _REASONS.get(type(error), str(error))), []).append(repr(step))
 
     def _name(self, variable: Variable) -> str:
-        if variable._trace is self._graph:
+        if trace_of(variable) is self._graph:
             return variable.name
         if variable not in self._names:  # it was pruned, and its name may be another's by now
             self._names[variable] = self.target.fresh_name(variable.name)
         return self._names[variable]
 
     def _add_source(self, variable: Variable) -> None:
-        target, original, array, name = self.target, self._original, variable._array, self._name(variable)
+        target, original, array, name = self.target, self._original, stored_value(variable), self._name(variable)
         if variable is self._graph.run_counter:
             target.write("", [name], lambda: [_random_counter(target)])
         elif array is None:
@@ -225,11 +225,11 @@ class _Writer:
             self._initializers.append(target.storage.tensor(stored_array(array), name))
             # Before, every initializer had to be an input too. Now that would keep runtimes from folding it.
             if original.shell.ir_version >= _OPTIONAL_INPUTS_IR and (info := original.info(original.inputs, variable)):
-                self._inputs[variable] = info if _describes(info, variable._type) else _value_info(variable)
+                self._inputs[variable] = info if _describes(info, type_of(variable)) else _value_info(variable)
 
     def _declare_input(self, variable: Variable) -> onnx.ValueInfoProto:
         info = self._original.info(self._original.inputs, variable)
-        if info is not None and tensors.type_proto(tensors.type_of(info.type)) == tensors.type_proto(variable._type):
+        if info is not None and tensors.type_proto(tensors.type_of(info.type)) == tensors.type_proto(type_of(variable)):
             self._as_imported.add(variable)
             return info
         return _value_info(variable, info)
@@ -247,7 +247,9 @@ class _Writer:
     def _add_node(self, node: Node) -> None:
         target = self.target
         operands = map_operands(
-            lambda item: target.named(self._name(item), item._type, item._array if item.kind == "constant" else None),
+            lambda item: target.named(
+                self._name(item), type_of(item), stored_value(item) if item.kind == "constant" else None
+            ),
             node.operands,
         )
         names = [self._name(item) if self._makers.get(item) is node else None for item in node.outputs]
@@ -255,7 +257,7 @@ class _Writer:
 
     def _declare_output(self, variable: Variable) -> onnx.ValueInfoProto:
         info = self._original.info(self._original.outputs, variable)
-        if info is not None and variable in self._as_imported and _describes(info, variable._type):
+        if info is not None and variable in self._as_imported and _describes(info, type_of(variable)):
             return info
         maker = self._makers[variable]
         node = self._protos[maker] if isinstance(maker, ImportedNode) else None
@@ -263,7 +265,7 @@ class _Writer:
             return info
         ours = _value_info(variable, info)
         dims, theirs = (item.type.tensor_type.shape.dim for item in (ours, info or ours))
-        if variable.shape is None and not variable._type.containers:  # edits keep ranks
+        if variable.shape is None and not type_of(variable).containers:  # edits keep ranks
             dims.extend(onnx.TensorShapeProto.Dimension() for _ in list(theirs))
         if len(dims) == len(theirs):
             taken = {dim.dim_param for item in self._inputs.values() for dim in item.type.tensor_type.shape.dim}
@@ -315,7 +317,7 @@ class _Writer:
         for item, maker in self._makers.items():
             if maker is not None and item in self._as_imported and item.name in read and item.name not in names:
                 info = original.info(original.inner, item)
-                body.value_info.extend([info] if info is not None and _describes(info, item._type) else [])
+                body.value_info.extend([info] if info is not None and _describes(info, type_of(item)) else [])
         return model
 
     def _opsets(self) -> dict[str, int]:
@@ -342,7 +344,7 @@ def _value_info(variable: Variable, former: onnx.ValueInfoProto | None = None) -
     info = onnx.ValueInfoProto(name=variable.name)
     if former is not None:
         info.CopyFrom(former)
-    info.type.CopyFrom(tensors.type_proto(variable._type))
+    info.type.CopyFrom(tensors.type_proto(type_of(variable)))
     return info
 
 

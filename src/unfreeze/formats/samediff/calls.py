@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 
 from unfreeze import ops
+from unfreeze._util.errors import OpError
 from unfreeze.core import dtypes
-from unfreeze.core.errors import OpError
-from unfreeze.core.variable import Variable
+from unfreeze.core.variable import Variable, trace_of
 from unfreeze.formats.samediff import arrays, catalogue, table
 from unfreeze.formats.samediff.records import RANDOM, REDUCTIONS, SCALAR_OPS, FlatNode
 
@@ -79,7 +79,7 @@ def call(entry: catalogue.Entry, node: FlatNode, operands: Sequence[Variable]) -
         if dtypes.is_float(scalar.dtype) or abs(scalar.item()) < 2**53:
             arguments["t"] = [float(scalar.item())]
         else:
-            inputs.append(inputs[0]._trace.literal(scalar))
+            inputs.append(trace_of(inputs[0]).literal(scalar))
     elif node.op_type == RANDOM and not listed_dtypes:
         arguments["d"] = [table.dtype_of(number) for number in node.output_types if number in table.DTYPE_NAMES]
     kernel = table.lookup(entry)

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import replace
 from pathlib import Path
 
-from unfreeze.core import limits
+from unfreeze._util import limits
 from unfreeze.core.dtypes import Array
 from unfreeze.core.graph import GraphData
 from unfreeze.formats.files import companion, open_file, read_bytes, unpacked

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from unfreeze.core.errors import ModelFileError, UnsupportedOpError
+from unfreeze._util.errors import ModelFileError, UnsupportedOpError
 
 
 @contextmanager

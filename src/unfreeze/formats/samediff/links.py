@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 
+from unfreeze._util.errors import UnsupportedOpError
 from unfreeze.core import dtypes
-from unfreeze.core.errors import UnsupportedOpError
 from unfreeze.formats.dataflow import FlowNode, Port, Role
 from unfreeze.formats.samediff import calls, catalogue, records
 from unfreeze.formats.samediff.records import FlatGraph, FlatNode, FlatVariable

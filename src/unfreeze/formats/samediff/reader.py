@@ -14,13 +14,14 @@ from typing import Any
 import numpy as np
 
 from unfreeze import ops
-from unfreeze.core import dtypes, limits, sizes
+from unfreeze._util import limits
+from unfreeze._util.errors import OpError, UnsupportedOpError
+from unfreeze.core import dtypes, sizes
 from unfreeze.core.assumptions import UndecidedError
 from unfreeze.core.dtypes import Array
-from unfreeze.core.errors import OpError, UnsupportedOpError
 from unfreeze.core.graph import GraphData
 from unfreeze.core.types import TensorType
-from unfreeze.core.variable import Variable, open_body
+from unfreeze.core.variable import Variable, graph_of, open_body, type_of
 from unfreeze.formats.constants import NotConstantError
 from unfreeze.formats.conversions import as_dtype
 from unfreeze.formats.dataflow import Dataflow
@@ -33,7 +34,7 @@ from unfreeze.formats.samediff.links import LIST_WRITES, Links
 from unfreeze.formats.samediff.records import FlatGraph, FlatNode, FlatVariable
 from unfreeze.formats.samediff.settings import seeding
 from unfreeze.formats.samediff.table import DTYPE_NAMES, dtype_of
-from unfreeze.ops._lists import list_sizes
+from unfreeze.ops.control.lists import list_sizes
 
 
 class _NodeError(ValueError):
@@ -65,7 +66,7 @@ def translate_deferred(payload: bytes, inputs: list[Variable]) -> list[Variable]
     node = records.decode(FlatNode, payload)
     if (entry := calls.identify(node)) is None:
         raise OpError(f"the op {node.op_name!r} is not supported")
-    return _as_declared(node.output_types, calls.call(entry, node, inputs), inputs[0]._graph)
+    return _as_declared(node.output_types, calls.call(entry, node, inputs), graph_of(inputs[0]))
 
 
 def _as_declared(numbers: Sequence[int], results: Sequence[Any], graph: GraphData) -> list[Variable]:
@@ -224,7 +225,7 @@ class _Reader:
             return Outcome([cell] * count, effects.writing([cell], calls.call(entry, node, [items, *operands])))
         if "concat" in node.op_name.lower():
             results = [ops.list_concatenate(items), list_sizes(items)]
-        elif entry.name == "gather_list" and operands[0]._type.contents == (-1,):  # how SameDiff spells "all"
+        elif entry.name == "gather_list" and type_of(operands[0]).contents == (-1,):  # how SameDiff spells "all"
             results = [ops.list_stack(items)]
         else:
             results = calls.call(entry, node, [items, *operands])

@@ -13,7 +13,7 @@ import flatbuffers
 import numpy as np
 from flatbuffers.table import Table
 
-from unfreeze.core import limits
+from unfreeze._util import limits
 
 R = TypeVar("R")
 Buffer: TypeAlias = bytes | memoryview

@@ -10,8 +10,8 @@ from typing import Any, TypeVar
 import numpy as np
 
 from unfreeze import ops
+from unfreeze._util.errors import OpError
 from unfreeze.core import dtypes
-from unfreeze.core.errors import OpError
 from unfreeze.core.variable import Variable
 from unfreeze.formats.constants import constant_list
 from unfreeze.formats.conversions import as_scalar

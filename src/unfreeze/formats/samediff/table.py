@@ -17,10 +17,10 @@ from dataclasses import dataclass
 from typing import Annotated, Any, TypeAlias, TypeVar
 
 from unfreeze import ops
+from unfreeze._util.errors import OpError
 from unfreeze.autodiff import reverse
 from unfreeze.core import dtypes
-from unfreeze.core.errors import OpError
-from unfreeze.core.variable import Variable
+from unfreeze.core.variable import Variable, type_of
 from unfreeze.formats.samediff import catalogue, kernels
 
 I: TypeAlias = Annotated[int, "i"]  # noqa: E741
@@ -153,7 +153,7 @@ def pull_back(
 
 
 def _fitted(cotangent: Variable, result: Variable) -> Any:
-    same_count = ops.size(cotangent)._type.contents == ops.size(result)._type.contents is not None
+    same_count = type_of(ops.size(cotangent)).contents == type_of(ops.size(result)).contents is not None
     return (ops.reshape if same_count else ops.broadcast_to)(cotangent, ops.shape(result))
 
 

@@ -6,8 +6,10 @@ import json
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from unfreeze._util.configurable import Settings
 from unfreeze.core.graph import GraphData
-from unfreeze.core.training import MASTER, Settings, TrainingConfig
+from unfreeze.core.training import MASTER, TrainingConfig
+from unfreeze.core.variable import type_of
 from unfreeze.formats.samediff import arrays
 from unfreeze.formats.samediff.records import UpdaterState
 
@@ -119,7 +121,9 @@ def read(graph: GraphData, text: str, losses: Sequence[str], states: Sequence[Up
         for state in states if slots else ():
             parameter = graph.find(state.parameter)
             training.state[parameter] = {
-                slots[key]: arrays.from_flat(value).astype(parameter.dtype).reshape(parameter._type.static_shape or ())
+                slots[key]: arrays.from_flat(value)
+                .astype(parameter.dtype)
+                .reshape(type_of(parameter).static_shape or ())
                 for key, value in zip(state.keys, state.values, strict=True)
             }
     except (AttributeError, KeyError, TypeError, ValueError, OverflowError) as error:

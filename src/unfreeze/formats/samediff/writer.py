@@ -8,15 +8,15 @@ import warnings
 from collections.abc import Collection, Iterable, Sequence
 from pathlib import Path
 
-from unfreeze.core.errors import ModelFileError, OpError, UnsupportedOpError
+from unfreeze._util.atomic import replacing
+from unfreeze._util.errors import ModelFileError, OpError, UnsupportedOpError
 from unfreeze.core.graph import GraphData
-from unfreeze.core.variable import Node, Variable, map_operands
+from unfreeze.core.variable import Node, Variable, array_of, is_stored, map_operands, type_of
 from unfreeze.core.walk import leaves, nodes_between
 from unfreeze.formats.samediff import arrays, records, training
 from unfreeze.formats.samediff.export import draws, flow, mathematics, networks, structure  # noqa: F401  # they add rules
 from unfreeze.formats.samediff.export.target import Step, Target, Wire
 from unfreeze.formats.samediff.records import FlatConfiguration, FlatGraph, FlatVariable, IntPair
-from unfreeze.formats.saving import replacing
 
 _KINDS = {"parameter": records.VARIABLE, "constant": records.CONSTANT, "placeholder": records.PLACEHOLDER}
 _LARGEST_FILE = 2**31 - 2**24
@@ -41,13 +41,17 @@ class _Translation:
 
     def _declare(self, variable: Variable, is_literal: bool, counts_runs: bool) -> None:
         if variable.kind == "placeholder" or not is_literal:
-            wire = Wire(variable.dtype, _KINDS[variable.kind], variable.name, variable._array, counts_runs=counts_runs)
-            self.twins[variable] = self.target.standing_for(wire, variable._type)
+            wire = Wire(
+                variable.dtype, _KINDS[variable.kind], variable.name, array_of(variable), counts_runs=counts_runs
+            )
+            self.twins[variable] = self.target.standing_for(wire, type_of(variable))
         else:
-            assert variable._array is not None
-            self.twins[variable] = self.target.literal(variable._array)
-        if variable._type.containers or variable.dtype.name not in arrays.DTYPE_NUMBERS:
-            self.unsupported.setdefault("a tensor list" if variable._type.containers else variable.dtype.name, variable)
+            assert is_stored(variable)
+            self.twins[variable] = self.target.literal(array_of(variable))
+        if type_of(variable).containers or variable.dtype.name not in arrays.DTYPE_NUMBERS:
+            self.unsupported.setdefault(
+                "a tensor list" if type_of(variable).containers else variable.dtype.name, variable
+            )
 
     def _write(self, node: Node) -> None:
         target = self.target
@@ -56,7 +60,7 @@ class _Translation:
             results = target.apply(node.op, map_operands(self.twins.__getitem__, node.operands), node.attributes)
         for variable, result in zip(node.outputs, results, strict=True):
             self.twins[variable] = result
-            if result._array is None and not target.unsupported:
+            if not is_stored(result) and not target.unsupported:
                 self._named(variable)
         self.unsupported = dict.fromkeys(target.unsupported, node) | self.unsupported
         is_draw = node.op.name.startswith("random_") or node.op.name.endswith("dropout")
@@ -66,7 +70,7 @@ class _Translation:
     def _named(self, variable: Variable) -> Wire:
         wire = self.target.wire(self.twins[variable])
         if wire.name != variable.name and (wire.name or wire.step is None):
-            self.twins[variable] = self.target.emit("identity", self.twins[variable], giving=variable._type)
+            self.twins[variable] = self.target.emit("identity", self.twins[variable], giving=type_of(variable))
             wire = self.target.wire(self.twins[variable])
         wire.name = variable.name
         return wire

@@ -9,7 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from unfreeze.core import dtypes, limits
+from unfreeze._util import limits
+from unfreeze.core import dtypes
 from unfreeze.core.dtypes import Array
 from unfreeze.formats.files import companion, open_file
 from unfreeze.formats.tensorflow import schemas, tensors

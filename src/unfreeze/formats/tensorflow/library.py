@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
-from unfreeze.core import limits
+from unfreeze._util import limits
 from unfreeze.formats.dataflow import Dataflow, FlowNode, Port, Role
 from unfreeze.formats.tensorflow.signatures import output_index
 

@@ -11,10 +11,10 @@ from typing import Any
 from google.protobuf import text_format
 from google.protobuf.message import DecodeError
 
+from unfreeze._util.errors import ModelFileError, OpError, UnsupportedOpError
 from unfreeze.core.dtypes import Array
-from unfreeze.core.errors import ModelFileError, OpError, UnsupportedOpError
 from unfreeze.core.graph import GraphData
-from unfreeze.core.variable import Variable
+from unfreeze.core.variable import Variable, type_of
 from unfreeze.formats.dataflow import Walk
 from unfreeze.formats.files import read_bytes, unsupported_ops
 from unfreeze.formats.tensorflow import schemas, stateful, tensor_arrays, tensors  # noqa: F401  # these register rules
@@ -119,7 +119,7 @@ def _read(source: Any) -> GraphData:
 
 
 def _is_result(value: object) -> bool:
-    return isinstance(value, Variable) and value.kind == "result" and not value._type.containers
+    return isinstance(value, Variable) and value.kind == "result" and not type_of(value).containers
 
 
 def _has_used_exit(nodes: NodeSet, exit: str, used: set[str]) -> bool:

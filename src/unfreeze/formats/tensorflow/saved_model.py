@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from unfreeze import ops
-from unfreeze.core import limits
+from unfreeze._util import limits
 from unfreeze.core.dtypes import Array
 from unfreeze.core.graph import GraphData
 from unfreeze.core.variable import Variable

@@ -7,7 +7,8 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from unfreeze.core import dtypes, limits
+from unfreeze._util import limits
+from unfreeze.core import dtypes
 from unfreeze.core.dtypes import DType
 from unfreeze.core.variable import Variable
 from unfreeze.formats.tensorflow import tensors

@@ -11,7 +11,7 @@ from unfreeze import ops
 from unfreeze.core import dtypes
 from unfreeze.core.graph import GraphData
 from unfreeze.core.types import TensorType
-from unfreeze.core.variable import Variable
+from unfreeze.core.variable import Variable, array_of, is_stored, rank
 from unfreeze.formats.effects import ABSENT, Branch, Cell, Effects, Outcome, Value, branch, loop, token_for
 from unfreeze.formats.tensorflow import schemas
 from unfreeze.formats.tensorflow.source import RULES
@@ -163,9 +163,9 @@ def _assert(step: Step, condition: Value, *data: Value) -> Any:
     condition = _read(step, condition)
     if condition._type.contents != (1,):
         texts = [
-            str(item._array.item())
+            str(array_of(item).item())
             for item in data
-            if isinstance(item, Variable) and item._array is not None and item.dtype == object and item.shape == ()
+            if isinstance(item, Variable) and is_stored(item) and item.dtype == object and item.shape == ()
         ]
         message = f"the assertion {step.translation.prefix + step.name!r}: {' '.join(texts) or 'expected it to hold'}"
         step.effects = step.effects.having(token_for(condition, message))
@@ -194,7 +194,7 @@ def _truth(x: Variable) -> Variable:
     """A scalar counts as true unless it is zero or an empty string, and any other tensor unless it is empty."""
     if x.dtype == dtypes.BOOL and x.shape in (None, ()):
         return x
-    truth: Variable = ops.not_equal(x, ops.zeros_like(x)) if x._type.ndim == 0 else ops.size(x) > 0
+    truth: Variable = ops.not_equal(x, ops.zeros_like(x)) if rank(x) == 0 else ops.size(x) > 0
     return truth
 
 

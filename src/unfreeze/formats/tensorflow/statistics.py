@@ -8,14 +8,14 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from unfreeze.core.graph import GraphData
-from unfreeze.core.variable import Node, Variable
+from unfreeze.core.variable import Node, Variable, producer
 
 _PASSES_VALUES_ON = {"identity", "cast", "reshape", "expand_dims", "squeeze", "negative"}
 
 
 def _origin(variable: Variable) -> Variable:
-    while variable._node is not None and variable._node.op.name in _PASSES_VALUES_ON:
-        variable = variable._node.inputs[0]
+    while producer(variable) is not None and producer(variable).op.name in _PASSES_VALUES_ON:
+        variable = producer(variable).inputs[0]
     return variable
 
 
@@ -29,7 +29,7 @@ def _products(graph: GraphData, factor: Variable) -> Iterator[tuple[Node, Variab
 
 
 def _is_subtracted(graph: GraphData, product: Node, other: Variable) -> bool:
-    if other._node is not None and other._node.op.name == "negative":
+    if producer(other) is not None and producer(other).op.name == "negative":
         return True
     readers = graph.readers(product.outputs[0])
     return any(node.op.name in ("subtract", "negative") and node.inputs[-1] is product.outputs[0] for node in readers)
@@ -47,7 +47,7 @@ def _means(graph: GraphData, scale: Variable, may_be_scaled: bool = True) -> Ite
 
 def mark_statistics(graph: GraphData) -> None:
     for node in graph.nodes:
-        total = _origin(node.inputs[0])._node if node.op.name == "rsqrt" else None
+        total = producer(_origin(node.inputs[0])) if node.op.name == "rsqrt" else None
         if total is not None and total.op.name == "add":
             variance, epsilon = map(_origin, total.inputs)
             if variance.kind == epsilon.kind == "constant" and epsilon.shape == ():

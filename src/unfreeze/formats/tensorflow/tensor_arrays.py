@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from unfreeze import ops
-from unfreeze.core.variable import Variable
+from unfreeze.core.variable import Variable, type_of
 from unfreeze.formats.effects import Value
 from unfreeze.formats.tensorflow.rules.lists import concatenated, item_at, stacked
 from unfreeze.formats.tensorflow.source import Rule
@@ -45,7 +45,7 @@ def _array_op(name: str) -> Callable[[Rule], Rule]:
                 raise ValueError("expected the handle of a TensorArray as the first input")
             *tensors, flow = map(step.effects.dereference, (first, *others))
             # Before V3, the first flow is a constant.
-            return rule(step, handle, flow if flow._type.containers else handle.empty, *tensors)
+            return rule(step, handle, flow if type_of(flow).containers else handle.empty, *tensors)
 
         _versions(name)(with_items)
         return rule

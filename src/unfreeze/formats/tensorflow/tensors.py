@@ -7,7 +7,8 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from unfreeze.core import dtypes, limits, sizes
+from unfreeze._util import limits
+from unfreeze.core import dtypes, sizes
 from unfreeze.core.dtypes import Array, DType
 from unfreeze.core.types import TensorType
 from unfreeze.formats.tensorflow.schemas import DATA_TYPES, REFERENCE_OFFSET

@@ -14,12 +14,12 @@ from typing import Any
 import numpy as np
 
 from unfreeze import ops
-from unfreeze.core import limits
+from unfreeze._util import limits
+from unfreeze._util.errors import OpError
 from unfreeze.core.assumptions import UndecidedError
 from unfreeze.core.dtypes import Array
-from unfreeze.core.errors import OpError
 from unfreeze.core.graph import GraphData
-from unfreeze.core.variable import Variable, open_body
+from unfreeze.core.variable import Variable, graph_of, open_body
 from unfreeze.formats.constants import NotConstantError
 from unfreeze.formats.deferred import Recipe, deferred_node
 from unfreeze.formats.effects import Cell, Effects, Outcome, Value, varied_by_iteration
@@ -211,7 +211,7 @@ def _applied(rule: Rule, source: Source, inputs: Sequence[Value]) -> list[Value]
 
 
 def translate_deferred(payload: bytes, inputs: list[Variable]) -> list[Variable]:
-    node, graph = schemas.Node.FromString(payload), inputs[0]._graph
+    node, graph = schemas.Node.FromString(payload), graph_of(inputs[0])
     if node.op not in RULES:
         raise NotImplementedError(f"the op {node.op} is not supported")
     operands = inputs[:-1] if _DRAWS.match(node.op) else inputs

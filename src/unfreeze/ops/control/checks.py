@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import numpy as np
 
-from unfreeze.core.errors import OpError
+from unfreeze._util.errors import OpError
 from unfreeze.core.op import composite, primitive
 from unfreeze.core.schema import Float, Mask, Tensor
-from unfreeze.ops._logic import isfinite
 from unfreeze.ops._rules import same
+from unfreeze.ops.elementwise.logic import isfinite
 
 __all__ = ["check", "check_numerics"]
 

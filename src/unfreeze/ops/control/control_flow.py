@@ -8,16 +8,16 @@ from typing import Any
 
 import numpy as np
 
+from unfreeze._util.errors import OpError
 from unfreeze.core import dtypes
 from unfreeze.core.body import BodyGraph, close, trace_body
 from unfreeze.core.boxes import Box, box, unbox
 from unfreeze.core.coercion import find_trace
 from unfreeze.core.dtypes import DType
-from unfreeze.core.errors import OpError
 from unfreeze.core.op import EagerTrace, owned
 from unfreeze.core.types import TensorType
-from unfreeze.core.variable import Trace, Variable
-from unfreeze.ops._flow_nodes import call_node, cond_node, scan_node, settle, step_type, while_loop_node
+from unfreeze.core.variable import Trace, Variable, stored_value, type_of
+from unfreeze.ops.control.flow_nodes import call_node, cond_node, scan_node, settle, step_type, while_loop_node
 
 __all__ = ["call", "cond", "scan", "while_loop"]
 
@@ -43,7 +43,7 @@ def _data(item: Any, dtype: DType | None = None) -> Any:
 
 
 def _type(item: Any) -> TensorType:
-    return replace(item._type if isinstance(item, Variable) else TensorType.of(item), contents=None)
+    return replace(type_of(item) if isinstance(item, Variable) else TensorType.of(item), contents=None)
 
 
 def _variables(trace: Trace, items: Sequence[Any], like: Sequence[TensorType] = ()) -> list[Variable]:
@@ -61,7 +61,7 @@ def _apply(op: Callable[..., Any], *operands: Any, **attributes: Any) -> Sequenc
 
 
 def _value_of(variable: Variable) -> Any:
-    return unbox(owned(variable._array, [variable._array]))
+    return unbox(owned(stored_value(variable), [stored_value(variable)]))
 
 
 def cond(predicate: Any, then: Callable[..., Any], otherwise: Callable[..., Any], *operands: Any) -> Any:
@@ -106,7 +106,7 @@ def while_loop(
 
     def step(types: list[TensorType]) -> list[TensorType]:
         traced.append(trace_body(lambda graph, *values: _variables(graph, _parts(body(*values)), types), types))
-        return [result._type for result in traced[-1].results]
+        return [type_of(result) for result in traced[-1].results]
 
     types = settle(list(map(_type, start)), step)
     test = trace_body(lambda graph, *values: _variables(graph, [condition(*values)]), types)

@@ -13,15 +13,16 @@ from typing import Any
 
 import numpy as np
 
-from unfreeze.core import assumptions, dtypes, limits
+from unfreeze._util import limits
+from unfreeze._util.errors import OpError
+from unfreeze.core import assumptions, dtypes
 from unfreeze.core.body import Body
 from unfreeze.core.dtypes import Array
-from unfreeze.core.errors import OpError
 from unfreeze.core.op import Op, TypeRule, composite
 from unfreeze.core.schema import Anything, Mask, Tensor
 from unfreeze.core.sizes import Size
 from unfreeze.core.types import TensorType, join
-from unfreeze.core.variable import Attributes, Operands
+from unfreeze.core.variable import Attributes, Operands, trace_of, type_of
 
 
 class ControlFlow(Op):
@@ -80,7 +81,7 @@ def _cond_types(
     if (counts := {len(body.program.inputs) for body in (then, otherwise)}) != {len(values)}:
         raise OpError(f"expected both branches to take {len(values)} values, got {sorted(counts)}")
     _require_captured(values, captured)
-    declared = [[output._type for output in body.program.outputs] for body in (then, otherwise)]
+    declared = [[type_of(output) for output in body.program.outputs] for body in (then, otherwise)]
     _require_count(declared[1], len(declared[0]), "the second branch, like the first,")
     for a, b in zip(*declared, strict=True):
         join(a.without_shape(), b.without_shape(), "the results of both branches")
@@ -241,4 +242,4 @@ def scan_node(
 @_named_plainly
 def call_node(values: Sequence[Anything], *, body: Body) -> tuple[Tensor, ...]:
     """Runs a body as one node."""
-    return tuple(body.replay(values[0]._trace, values))
+    return tuple(body.replay(trace_of(values[0]), values))

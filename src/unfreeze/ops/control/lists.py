@@ -12,16 +12,17 @@ from typing import Any, Literal
 
 import numpy as np
 
+from unfreeze._util.errors import OpError
 from unfreeze.core import assumptions, dtypes, sizes
 from unfreeze.core.boxes import Box
-from unfreeze.core.errors import OpError
 from unfreeze.core.op import composite, no_gradient, primitive
 from unfreeze.core.schema import Indices, Item, Maybe, Sizes, Template, Tensor, TensorList
 from unfreeze.core.types import TensorType, join, normalize_axis
-from unfreeze.ops._creation import cast, iota, shape, zeros_like
-from unfreeze.ops._indexing import concatenate, out_of_range
-from unfreeze.ops._logic import where
-from unfreeze.ops._shapes import broadcast_to, reshape
+from unfreeze.core.variable import trace_of, type_of
+from unfreeze.ops.elementwise.logic import where
+from unfreeze.ops.indexing.indexing import concatenate, out_of_range
+from unfreeze.ops.shapes.creation import cast, iota, shape, zeros_like
+from unfreeze.ops.shapes.shapes import broadcast_to, reshape
 
 __all__ = [
     "empty_list",
@@ -75,23 +76,24 @@ def _written(items: Box, like: Any) -> list[Any]:
 
 def zeros_for(value: Any) -> Any:
     """The zero cotangent of a tensor or a container."""
-    if not value._type.containers:
+    if not type_of(value).containers:
         return zeros_like(value)
-    return relabel(empty_list(_only_type(value), list_length(relabel(value, "list"))), value._type.containers[0])
+    return relabel(empty_list(_only_type(value), list_length(relabel(value, "list"))), type_of(value).containers[0])
 
 
 def _only_type(value: Any) -> Any:
     """A literal with the dtype and containers of an item of `value`."""
-    inner = value._type.containers[1:]
-    return value._trace.literal(Box(value.dtype, inner, ()) if inner else np.zeros((), value.dtype))
+    inner = type_of(value).containers[1:]
+    blank: Any = Box(value.dtype, inner, ()) if inner else np.zeros((), value.dtype)
+    return trace_of(value).literal(blank)
 
 
 def add_values(a: Any, b: Any) -> Any:
     """The sum of two cotangents of a tensor or a container."""
-    if not a._type.containers:
+    if not type_of(a).containers:
         return a + b
     total, more = relabel(a, "list"), relabel(b, "list")
-    return relabel(list_put(total, iota(list_length(more)), more, add=True), a._type.containers[0])
+    return relabel(list_put(total, iota(list_length(more)), more, add=True), type_of(a).containers[0])
 
 
 def _relabel_type(x: TensorType, container: Literal["list", "optional"]) -> TensorType:
@@ -100,7 +102,7 @@ def _relabel_type(x: TensorType, container: Literal["list", "optional"]) -> Tens
     return replace(x, containers=(container, *x.containers[1:]))
 
 
-@primitive(_relabel_type, lambda g, out, x, container: relabel(g, x._type.containers[0]))
+@primitive(_relabel_type, lambda g, out, x, container: relabel(g, type_of(x).containers[0]))
 def relabel(x: Item, container: Literal["list", "optional"]) -> Tensor:
     """An optional as a list of one item or none, or the reverse."""
     return replace(x, containers=(container, *x.containers[1:]))

@@ -7,12 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from unfreeze.core.errors import OpError
+from unfreeze._util.errors import OpError
 from unfreeze.core.op import no_gradient, primitive
 from unfreeze.core.schema import Float, Mask, Tensor
 from unfreeze.ops._rules import broadcast, same
-from unfreeze.ops._special import differences
-from unfreeze.ops._transcendental import exp
+from unfreeze.ops.elementwise.special import differences
+from unfreeze.ops.elementwise.transcendental import exp
 
 
 def _require(valid: Tensor, values: Tensor, expected: str) -> None:

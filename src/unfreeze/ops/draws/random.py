@@ -7,30 +7,31 @@ from typing import Annotated, Any, TypeAlias
 
 import numpy as np
 
+from unfreeze._util.errors import OpError
 from unfreeze.core import assumptions, dtypes
 from unfreeze.core.coercion import find_trace
 from unfreeze.core.dtypes import DType
-from unfreeze.core.errors import OpError
 from unfreeze.core.op import EagerTrace, composite, no_gradient
 from unfreeze.core.schema import DTypeLike, Float, Integer, Role, Seed, Sizes, Tensor
-from unfreeze.core.variable import rank
-from unfreeze.ops import _creation, _reductions
-from unfreeze.ops._arithmetic import maximum, minimum
-from unfreeze.ops._creation import cast, iota, size
-from unfreeze.ops._indexing import take
-from unfreeze.ops._logic import equal, isfinite, where
-from unfreeze.ops._quantiles import (
+from unfreeze.core.variable import rank, sizes_of, stored_value, type_of
+from unfreeze.ops.draws.quantiles import (
     binomial_quantile,
     check_parameter,
     log_gamma_quantile,
     normal_quantile,
     poisson_quantile,
 )
-from unfreeze.ops._random_bits import bits, open_unit, unit, working_dtype
-from unfreeze.ops._shapes import broadcast_to, expand_dims
-from unfreeze.ops._sorting import argsort
-from unfreeze.ops._transcendental import exp, log, sqrt
-from unfreeze.ops._trigonometry import cos
+from unfreeze.ops.draws.random_bits import bits, open_unit, unit, working_dtype
+from unfreeze.ops.elementwise.arithmetic import maximum, minimum
+from unfreeze.ops.elementwise.logic import equal, isfinite, where
+from unfreeze.ops.elementwise.transcendental import exp, log, sqrt
+from unfreeze.ops.elementwise.trigonometry import cos
+from unfreeze.ops.indexing.indexing import take
+from unfreeze.ops.indexing.sorting import argsort
+from unfreeze.ops.reductions import reductions
+from unfreeze.ops.shapes import creation
+from unfreeze.ops.shapes.creation import cast, iota, size
+from unfreeze.ops.shapes.shapes import broadcast_to, expand_dims
 
 __all__ = [
     "alpha_dropout",
@@ -66,7 +67,7 @@ def random_seed(like: Tensor, seed: int | None = None) -> Tensor:
         raise OpError(f"random_seed: expected seed to be an int or None, got {seed!r}")
     trace = find_trace((like,))
     stream = (trace or EagerTrace()).random_seed(None if seed is None else int(seed))
-    return stream._array if trace is None else stream
+    return stored_value(stream) if trace is None else stream
 
 
 def _float_dtype(dtype: DType | None, parameter: Tensor) -> DType:
@@ -193,13 +194,13 @@ def random_categorical(logits: Float, shape: Sizes = (), seed: Seed = None) -> T
     The result has the other axes of `logits`, and then `shape`.
     """
     assumptions.require_at_least(rank(logits), 1, "the rank of logits")
-    largest = _reductions.max(logits, -1, keepdims=True)
+    largest = reductions.max(logits, -1, keepdims=True)
     largest = check_parameter(largest, isfinite(largest), "the largest logit to be finite")
-    whole = (_creation.shape(logits)[:-1], shape, size(logits, -1))
+    whole = (creation.shape(logits)[:-1], shape, size(logits, -1))
     aligned = expand_dims(
-        cast(logits, dtypes.FLOAT64) - cast(largest, dtypes.FLOAT64), range(-1 - len(shape._type.entries()), -1)
+        cast(logits, dtypes.FLOAT64) - cast(largest, dtypes.FLOAT64), range(-1 - len(type_of(shape).entries()), -1)
     )
-    return _reductions.argmax(aligned - log(-log(open_unit(whole, seed))), -1)
+    return reductions.argmax(aligned - log(-log(open_unit(whole, seed))), -1)
 
 
 @composite()
@@ -211,12 +212,12 @@ def random_shuffle(x: Tensor, seed: Seed = None, axis: int = 0) -> Tensor:
 @composite()
 def random_crop(x: Tensor, shape: Sizes, seed: Seed = None) -> Tensor:
     """A block of this shape from a random place in `x`."""
-    wanted = shape._type.entries()
+    wanted = type_of(shape).entries()
     assumptions.require_equal(len(wanted), rank(x), "the length of shape and the rank of x")
     draws = cast(bits([rank(x)], seed, 63), dtypes.INT64)
     for axis, entry in enumerate(wanted):
         if entry is not None:
-            assumptions.require_at_least(x._type.shape[axis], entry, f"the size of axis {axis}")
+            assumptions.require_at_least(sizes_of(x)[axis], entry, f"the size of axis {axis}")
         length = cast(shape[axis], dtypes.INT64)
         x = take(x, draws[axis] % maximum(size(x, axis) - length + 1, 1) + iota(length), axis)
     return x
@@ -224,7 +225,7 @@ def random_crop(x: Tensor, shape: Sizes, seed: Seed = None) -> Tensor:
 
 def _kept(x: Tensor, rate: Tensor, mask_shape: Tensor | None, seed: Tensor) -> tuple[Tensor, Tensor]:
     """Which elements stay, and the rate to compute with: NaN where it is no probability."""
-    shape = _creation.shape(x)
+    shape = creation.shape(x)
     rate = cast(rate, working_dtype(x.dtype))
     rate = broadcast_to(where((rate >= 0) & (rate <= 1), rate, np.nan), shape)
     draws = broadcast_to(unit(shape if mask_shape is None else mask_shape, seed, dtypes.FLOAT32), shape)

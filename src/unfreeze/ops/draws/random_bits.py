@@ -10,8 +10,9 @@ from typing import Any
 from unfreeze.core import assumptions, dtypes, sizes
 from unfreeze.core.dtypes import DType
 from unfreeze.core.schema import Tensor
-from unfreeze.ops._creation import cast, iota, size
-from unfreeze.ops._shapes import broadcast_to, reshape
+from unfreeze.core.variable import sizes_of
+from unfreeze.ops.shapes.creation import cast, iota, size
+from unfreeze.ops.shapes.shapes import broadcast_to, reshape
 
 _KEY = 0x548C9DECBCE65297
 _HALF = 2**32
@@ -29,7 +30,7 @@ def _squares(counter: Tensor) -> Tensor:
 
 def words(shape: Any, seed: Tensor, lane: int) -> Tensor:
     """Uniform uint64 below 2**32. Each `lane` is a stream of its own."""
-    assumptions.require_equal(sizes.product(seed._type.shape), 1, "the number of seeds and 1")
+    assumptions.require_equal(sizes.product(sizes_of(seed)), 1, "the number of seeds and 1")
     seed = reshape(seed, ())
     start = _squares(_squares(cast(seed, "uint64")) + lane)
     like = broadcast_to(seed, shape)

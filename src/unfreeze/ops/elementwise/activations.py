@@ -4,16 +4,16 @@ from __future__ import annotations
 
 import math
 
-from unfreeze.core.errors import OpError
+from unfreeze._util.errors import OpError
 from unfreeze.core.op import composite
 from unfreeze.core.schema import Axes, Float, Real, Tensor
-from unfreeze.ops import _reductions as reductions
-from unfreeze.ops._arithmetic import maximum, sign
-from unfreeze.ops._creation import stop_gradient
-from unfreeze.ops._indexing import concatenate
-from unfreeze.ops._logic import isfinite, where
 from unfreeze.ops._precision import restored, widened
-from unfreeze.ops._transcendental import erf, exp, expm1, log, log1p, tanh
+from unfreeze.ops.elementwise.arithmetic import maximum, sign
+from unfreeze.ops.elementwise.logic import isfinite, where
+from unfreeze.ops.elementwise.transcendental import erf, exp, expm1, log, log1p, tanh
+from unfreeze.ops.indexing.indexing import concatenate
+from unfreeze.ops.reductions import reductions
+from unfreeze.ops.shapes.creation import stop_gradient
 
 __all__ = [
     "celu",

@@ -10,11 +10,11 @@ from unfreeze.core import assumptions, dtypes, sizes
 from unfreeze.core.op import composite, no_gradient, primitive
 from unfreeze.core.schema import Exponent, Float, Inexact, Integer, Number, Real, Tensor
 from unfreeze.core.sizes import Size
-from unfreeze.ops._complex import conj, is_complex, real, real_type
-from unfreeze.ops._creation import cast
-from unfreeze.ops._logic import equal, isnan, one_for_zero, where
 from unfreeze.ops._rules import broadcast, same
-from unfreeze.ops._transcendental import log
+from unfreeze.ops.elementwise.complex import conj, is_complex, real, real_type
+from unfreeze.ops.elementwise.logic import equal, isnan, one_for_zero, where
+from unfreeze.ops.elementwise.transcendental import log
+from unfreeze.ops.shapes.creation import cast
 
 __all__ = [
     "abs",

@@ -6,14 +6,14 @@ from typing import Annotated, Any, TypeAlias
 
 import numpy as np
 
+from unfreeze._util.errors import OpError
 from unfreeze.core import assumptions, dtypes
 from unfreeze.core.dtypes import DType
-from unfreeze.core.errors import OpError
 from unfreeze.core.op import composite, no_gradient, primitive
 from unfreeze.core.schema import DTypeLike, Integer, Role, Tensor
 from unfreeze.core.types import TensorType
-from unfreeze.ops._creation import cast
 from unfreeze.ops._rules import broadcast, same
+from unfreeze.ops.shapes.creation import cast
 
 __all__ = [
     "bitcast", "bitwise_and", "bitwise_count", "bitwise_not", "bitwise_or", "bitwise_xor", "left_shift", "right_shift",

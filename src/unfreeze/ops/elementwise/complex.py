@@ -8,14 +8,14 @@ from __future__ import annotations
 
 import numpy as np
 
+from unfreeze._util.errors import OpError
 from unfreeze.core import dtypes
 from unfreeze.core.dtypes import DType
-from unfreeze.core.errors import OpError
 from unfreeze.core.op import composite, primitive
 from unfreeze.core.schema import Complex, Float, Number, Tensor
 from unfreeze.core.types import TensorType
-from unfreeze.ops._creation import cast, identity, zeros_like
 from unfreeze.ops._rules import broadcast
+from unfreeze.ops.shapes.creation import cast, identity, zeros_like
 
 __all__ = ["complex", "conj", "imag", "real"]
 

@@ -6,15 +6,15 @@ from typing import Annotated, Any, TypeAlias
 
 import numpy as np
 
+from unfreeze._util.errors import OpError
 from unfreeze.core import dtypes
-from unfreeze.core.errors import OpError
 from unfreeze.core.op import composite, no_gradient, primitive
 from unfreeze.core.schema import Float, Real, Role, Tensor
-from unfreeze.ops._arithmetic import ceil, divide_no_nan, floor, maximum, minimum
-from unfreeze.ops._creation import identity
-from unfreeze.ops._logic import where
 from unfreeze.ops._precision import restored, widened
 from unfreeze.ops._rules import same
+from unfreeze.ops.elementwise.arithmetic import ceil, divide_no_nan, floor, maximum, minimum
+from unfreeze.ops.elementwise.logic import where
+from unfreeze.ops.shapes.creation import identity
 
 __all__ = ["clip", "fake_quantize", "round", "round_straight_through", "trunc"]
 

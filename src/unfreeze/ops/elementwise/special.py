@@ -8,14 +8,14 @@ from typing import Any
 
 import numpy as np
 
+from unfreeze._util.errors import GradientError
 from unfreeze.core.dtypes import Array
-from unfreeze.core.errors import GradientError
 from unfreeze.core.op import composite, primitive
 from unfreeze.core.schema import Float, Statistic, Tensor
-from unfreeze.ops._arithmetic import xlogy
-from unfreeze.ops._logic import equal, where
 from unfreeze.ops._rules import broadcast, same
-from unfreeze.ops._transcendental import exp, log, log1p
+from unfreeze.ops.elementwise.arithmetic import xlogy
+from unfreeze.ops.elementwise.logic import equal, where
+from unfreeze.ops.elementwise.transcendental import exp, log, log1p
 
 __all__ = ["betainc", "digamma", "igamma", "igammac", "lgamma", "polygamma", "zeta"]
 

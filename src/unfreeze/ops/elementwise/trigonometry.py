@@ -8,10 +8,10 @@ import numpy as np
 
 from unfreeze.core.op import composite, primitive
 from unfreeze.core.schema import Float, Inexact, Tensor
-from unfreeze.ops._complex import imag, real
-from unfreeze.ops._logic import one_for_zero
 from unfreeze.ops._rules import broadcast, same
-from unfreeze.ops._transcendental import sqrt
+from unfreeze.ops.elementwise.complex import imag, real
+from unfreeze.ops.elementwise.logic import one_for_zero
+from unfreeze.ops.elementwise.transcendental import sqrt
 
 __all__ = [
     "acos", "acosh", "angle", "asin", "asinh", "atan", "atan2", "atanh", "cos", "cosh", "hypot", "sin", "sinh", "tan",

@@ -8,12 +8,12 @@ from unfreeze.core import assumptions
 from unfreeze.core.op import composite
 from unfreeze.core.schema import Axes, Float, Tensor
 from unfreeze.core.types import normalize_axis
-from unfreeze.core.variable import rank
-from unfreeze.ops import _reductions as reductions
-from unfreeze.ops._arithmetic import maximum, minimum
-from unfreeze.ops._indexing import stack, take
-from unfreeze.ops._logic import equal, where
-from unfreeze.ops._rounding import clip
+from unfreeze.core.variable import rank, sizes_of
+from unfreeze.ops.elementwise.arithmetic import maximum, minimum
+from unfreeze.ops.elementwise.logic import equal, where
+from unfreeze.ops.elementwise.rounding import clip
+from unfreeze.ops.indexing.indexing import stack, take
+from unfreeze.ops.reductions import reductions
 
 __all__ = ["adjust_contrast", "adjust_hue", "adjust_saturation", "convert_color"]
 
@@ -34,7 +34,7 @@ _TO_RGB: dict[str, Matrix] = {
 
 
 def _channels(x: Tensor, axis: int, count: int = 3) -> list[Tensor]:
-    extent = x._type.shape[normalize_axis(axis, rank(x))]
+    extent = sizes_of(x)[normalize_axis(axis, rank(x))]
     assumptions.require_equal(extent, count, f"the number of channels and {count}")
     return [take(x, channel, axis) for channel in range(count)]
 

@@ -7,19 +7,19 @@ from typing import Annotated, Any, Literal, TypeAlias
 
 import numpy as np
 
+from unfreeze._util.errors import OpError
 from unfreeze.core import assumptions, dtypes
 from unfreeze.core.dtypes import Array
-from unfreeze.core.errors import OpError
 from unfreeze.core.op import composite, primitive
 from unfreeze.core.schema import Float, Indices, Role, Tensor
 from unfreeze.core.types import TensorType
-from unfreeze.core.variable import rank
-from unfreeze.ops import _reductions as reductions
-from unfreeze.ops._creation import cast, iota, size
-from unfreeze.ops._indexing import take
-from unfreeze.ops._logic import equal, where
-from unfreeze.ops._resize import Geometry
-from unfreeze.ops._shapes import expand_dims
+from unfreeze.core.variable import rank, sizes_of
+from unfreeze.ops.elementwise.logic import equal, where
+from unfreeze.ops.images.resize import Geometry
+from unfreeze.ops.indexing.indexing import take
+from unfreeze.ops.reductions import reductions
+from unfreeze.ops.shapes.creation import cast, iota, size
+from unfreeze.ops.shapes.shapes import expand_dims
 
 __all__ = ["draw_bounding_boxes", "non_max_suppression"]
 
@@ -117,9 +117,9 @@ def draw_bounding_boxes(x: Float, boxes: Geometry, colors: Float) -> Tensor:
     """
     for operand, wanted, name in ((x, 4, "x"), (boxes, 3, "boxes"), (colors, 2, "colors")):
         assumptions.require_equal(rank(operand), wanted, f"the rank of {name} and {wanted}")
-    assumptions.require_equal(boxes._type.shape[0], x._type.shape[0], "the batch sizes of boxes and x")
-    assumptions.require_equal(boxes._type.shape[2], 4, "the last size of boxes and 4")
-    assumptions.require_at_least(colors._type.shape[1], x._type.shape[3], "the channels of colors")
+    assumptions.require_equal(sizes_of(boxes)[0], sizes_of(x)[0], "the batch sizes of boxes and x")
+    assumptions.require_equal(sizes_of(boxes)[2], 4, "the last size of boxes and 4")
+    assumptions.require_at_least(sizes_of(colors)[1], sizes_of(x)[3], "the channels of colors")
     within, on_edge = True, False
     for axis in (0, 1):  # each array here is (batch, boxes, height, width)
         extent = size(x, axis + 1)

@@ -5,10 +5,10 @@ from __future__ import annotations
 import math
 
 from unfreeze.core.schema import Tensor
-from unfreeze.ops._arithmetic import maximum
-from unfreeze.ops._logic import equal, where
-from unfreeze.ops._transcendental import exp
-from unfreeze.ops._trigonometry import sin
+from unfreeze.ops.elementwise.arithmetic import maximum
+from unfreeze.ops.elementwise.logic import equal, where
+from unfreeze.ops.elementwise.transcendental import exp
+from unfreeze.ops.elementwise.trigonometry import sin
 
 DIAMETERS = {"linear": 2, "cubic": 4, "mitchell": 4, "gaussian": 3, "lanczos3": 6, "lanczos5": 10}
 BLURRING = ("mitchell", "gaussian")

@@ -7,9 +7,9 @@ from typing import Literal
 
 import numpy as np
 
+from unfreeze._util.errors import MissingExtraError, OpError
+from unfreeze._util.extras import import_extra
 from unfreeze.core import assumptions
-from unfreeze.core.errors import MissingExtraError, OpError
-from unfreeze.core.extras import import_extra
 from unfreeze.core.op import primitive
 from unfreeze.core.schema import Integer, Tensor
 from unfreeze.core.types import TensorType

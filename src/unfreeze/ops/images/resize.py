@@ -10,22 +10,22 @@ from typing import Annotated, Any, Literal, NamedTuple, TypeAlias
 
 import numpy as np
 
+from unfreeze._util.errors import OpError
 from unfreeze.core import assumptions, dtypes
-from unfreeze.core.errors import OpError
 from unfreeze.core.op import composite
 from unfreeze.core.schema import Axes, Role, Sizes, Tensor
 from unfreeze.core.types import normalize_axes
-from unfreeze.core.variable import rank
-from unfreeze.ops import _creation as creation
-from unfreeze.ops import _reductions as reductions
-from unfreeze.ops._arithmetic import ceil, floor, maximum, minimum
-from unfreeze.ops._convolution import entries, size_entries
-from unfreeze.ops._creation import cast, iota
-from unfreeze.ops._filters import BLURRING, DIAMETERS, filter_weights
-from unfreeze.ops._indexing import take
-from unfreeze.ops._logic import where
-from unfreeze.ops._rounding import clip, round
-from unfreeze.ops._shapes import expand_dims
+from unfreeze.core.variable import rank, type_of
+from unfreeze.ops.elementwise.arithmetic import ceil, floor, maximum, minimum
+from unfreeze.ops.elementwise.logic import where
+from unfreeze.ops.elementwise.rounding import clip, round
+from unfreeze.ops.images.filters import BLURRING, DIAMETERS, filter_weights
+from unfreeze.ops.indexing.indexing import take
+from unfreeze.ops.nn.convolution import entries, size_entries
+from unfreeze.ops.reductions import reductions
+from unfreeze.ops.shapes import creation
+from unfreeze.ops.shapes.creation import cast, iota
+from unfreeze.ops.shapes.shapes import expand_dims
 
 __all__ = ["resize"]
 
@@ -67,7 +67,7 @@ class _Stretch(NamedTuple):
         return (count * self.down + self.up - 1) // self.up
 
     def keeps_pixels(self) -> bool:
-        up, down = self.up._type.contents, self.down._type.contents
+        up, down = type_of(self.up).contents, type_of(self.down).contents
         return up is not None and down is not None and bool(assumptions.are_equal(up[0], down[0]))
 
 

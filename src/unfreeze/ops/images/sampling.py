@@ -10,18 +10,18 @@ import numpy as np
 from unfreeze.core import assumptions
 from unfreeze.core.op import composite
 from unfreeze.core.schema import Float, Indices, Sizes, Tensor
-from unfreeze.core.variable import rank
-from unfreeze.ops import _reductions as reductions
-from unfreeze.ops._arithmetic import ceil, floor, maximum, minimum
-from unfreeze.ops._convolution import channels_last, size_entries
-from unfreeze.ops._creation import cast, iota, ones_like, size
-from unfreeze.ops._filters import filter_weights
-from unfreeze.ops._indexing import check_indices, stack, take
-from unfreeze.ops._logic import isnan, where
+from unfreeze.core.variable import rank, sizes_of
 from unfreeze.ops._precision import restored, widened
-from unfreeze.ops._resize import Geometry, double, pixel, region_places
-from unfreeze.ops._rounding import clip, round
-from unfreeze.ops._shapes import expand_dims, moveaxis, reshape
+from unfreeze.ops.elementwise.arithmetic import ceil, floor, maximum, minimum
+from unfreeze.ops.elementwise.logic import isnan, where
+from unfreeze.ops.elementwise.rounding import clip, round
+from unfreeze.ops.images.filters import filter_weights
+from unfreeze.ops.images.resize import Geometry, double, pixel, region_places
+from unfreeze.ops.indexing.indexing import check_indices, stack, take
+from unfreeze.ops.nn.convolution import channels_last, size_entries
+from unfreeze.ops.reductions import reductions
+from unfreeze.ops.shapes.creation import cast, iota, ones_like, size
+from unfreeze.ops.shapes.shapes import expand_dims, moveaxis, reshape
 
 __all__ = ["affine_grid", "crop_and_resize", "grid_sample", "roi_align"]
 
@@ -91,8 +91,8 @@ def grid_sample(
     assumptions.require_at_least(rank(x), 3, "the rank of x")
     assumptions.require_equal(rank(grid), rank(x), "the ranks of grid and x")
     count = rank(x) - 2
-    assumptions.require_equal(grid._type.shape[0], x._type.shape[0], "the batch sizes of grid and x")
-    assumptions.require_equal(grid._type.shape[-1], count, "the last size of grid and the number of spatial axes")
+    assumptions.require_equal(sizes_of(grid)[0], sizes_of(x)[0], "the batch sizes of grid and x")
+    assumptions.require_equal(sizes_of(grid)[-1], count, "the last size of grid and the number of spatial axes")
     axes = []
     for axis in range(count):
         extent, share = double(size(x, axis + 2)), (double(grid[..., count - 1 - axis]) + 1) / 2
@@ -108,8 +108,8 @@ def grid_sample(
 def affine_grid(theta: Float, output_size: Sizes, *, align_corners: bool = False) -> Tensor:
     """The grid of spatial sizes `output_size` with which `grid_sample` applies the `(batch, n, n + 1)` maps `theta`."""
     assumptions.require_equal(rank(theta), 3, "the rank of theta and 3")
-    count = assumptions.fixed(theta._type.shape[1])
-    assumptions.require_equal(theta._type.shape[2], count + 1, "the columns of theta and one more than its rows")
+    count = assumptions.fixed(sizes_of(theta)[1])
+    assumptions.require_equal(sizes_of(theta)[2], count + 1, "the columns of theta and one more than its rows")
     columns = expand_dims(theta, range(1, count + 1))
     grid = columns[..., count]
     for axis, length in enumerate(size_entries(output_size, count)):
@@ -123,8 +123,8 @@ def _box_parts(x: Tensor, boxes: Tensor, images: Tensor) -> tuple[list[Tensor], 
     """The four columns of `boxes`, each of shape `(boxes, 1)`, and the checked image numbers."""
     for operand, wanted, name in ((x, 4, "x"), (boxes, 2, "boxes"), (images, 1, "images")):
         assumptions.require_equal(rank(operand), wanted, f"the rank of {name} and {wanted}")
-    assumptions.require_equal(boxes._type.shape[1], 4, "the last size of boxes and 4")
-    assumptions.require_equal(boxes._type.shape[0], images._type.shape[0], "the lengths of boxes and images")
+    assumptions.require_equal(sizes_of(boxes)[1], 4, "the last size of boxes and 4")
+    assumptions.require_equal(sizes_of(boxes)[0], sizes_of(images)[0], "the lengths of boxes and images")
     return [double(boxes)[:, column, None] for column in range(4)], check_indices(cast(images, "int64"), x)
 
 

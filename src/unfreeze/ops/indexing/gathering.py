@@ -4,17 +4,25 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from unfreeze._util.errors import OpError
 from unfreeze.core import assumptions
-from unfreeze.core.errors import OpError
 from unfreeze.core.op import composite
 from unfreeze.core.schema import Indices, Tensor
 from unfreeze.core.types import normalize_axis
-from unfreeze.core.variable import rank
-from unfreeze.ops._coordinates import along, coordinates, extents, flat_positions, positions, ravel, require_same_sizes
-from unfreeze.ops._creation import iota, size
-from unfreeze.ops._indexing import take
-from unfreeze.ops._ranges import zeros
-from unfreeze.ops._shapes import expand_dims, reshape, transpose
+from unfreeze.core.variable import rank, sizes_of
+from unfreeze.ops.indexing.indexing import take
+from unfreeze.ops.shapes.coordinates import (
+    along,
+    coordinates,
+    extents,
+    flat_positions,
+    positions,
+    ravel,
+    require_same_sizes,
+)
+from unfreeze.ops.shapes.creation import iota, size
+from unfreeze.ops.shapes.ranges import zeros
+from unfreeze.ops.shapes.shapes import expand_dims, reshape, transpose
 
 __all__ = ["gather", "gather_nd", "take_along_axis"]
 
@@ -54,7 +62,7 @@ def gather(x: Tensor, indices: Indices, axis: int | None = None, batch_dims: int
 def tuple_positions(x: Tensor, indices: Tensor, batch: int = 0) -> tuple[Tensor, int]:
     """Where the tuples in the last axis of `indices` point, once some leading axes of `x` are merged; and how many."""
     assumptions.require_at_least(rank(indices), batch + 1, "the rank of indices")
-    count = batch + assumptions.fixed(indices._type.shape[-1])
+    count = batch + assumptions.fixed(sizes_of(indices)[-1])
     assumptions.require_at_least(rank(x), count, "the rank of x, for index tuples this long,")
     require_same_sizes(x, indices, range(batch), "x and indices")
     places = [along(iota(size(x, a)), a, rank(indices) - 1) for a in range(batch)]

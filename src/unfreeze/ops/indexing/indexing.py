@@ -8,14 +8,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from unfreeze._util.errors import IndexRangeError, OpError
 from unfreeze.core import assumptions, sizes
-from unfreeze.core.errors import IndexRangeError, OpError
 from unfreeze.core.op import composite, primitive
 from unfreeze.core.schema import Indices, Like, Number, Sizes, Tensor
 from unfreeze.core.sizes import Size
 from unfreeze.core.types import TensorType, normalize_axes, normalize_axis
-from unfreeze.ops._creation import size, zeros_like
-from unfreeze.ops._shapes import expand_dims
+from unfreeze.ops.shapes.creation import size, zeros_like
+from unfreeze.ops.shapes.shapes import expand_dims
 
 __all__ = ["concatenate", "scatter_add", "slice", "stack", "take"]
 

@@ -7,14 +7,27 @@ from typing import Any, Literal, TypeAlias
 
 import numpy as np
 
+from unfreeze._util.errors import OpError
 from unfreeze.core import assumptions, dtypes
-from unfreeze.core.errors import OpError
 from unfreeze.core.op import composite, primitive
 from unfreeze.core.schema import Indices, Number, Tensor
 from unfreeze.core.types import TensorType, normalize_axis
-from unfreeze.core.variable import rank
-from unfreeze.ops._arithmetic import maximum, truncate_divide
-from unfreeze.ops._coordinates import (
+from unfreeze.core.variable import rank, sizes_of
+from unfreeze.ops._precision import restored, widened
+from unfreeze.ops.elementwise.arithmetic import maximum, truncate_divide
+from unfreeze.ops.elementwise.logic import equal, isnan, where
+from unfreeze.ops.elementwise.transcendental import sqrt
+from unfreeze.ops.indexing.gathering import merge_leading, tuple_positions
+from unfreeze.ops.indexing.indexing import (
+    check_indices,
+    concatenate,
+    require_in_range,
+    require_shape,
+    scatter_add,
+    take,
+)
+from unfreeze.ops.reductions.reductions import max
+from unfreeze.ops.shapes.coordinates import (
     along,
     coordinates,
     extents,
@@ -25,15 +38,9 @@ from unfreeze.ops._coordinates import (
     scalar,
     wide,
 )
-from unfreeze.ops._creation import cast, iota, shape, size, zeros_like
-from unfreeze.ops._gathering import merge_leading, tuple_positions
-from unfreeze.ops._indexing import check_indices, concatenate, require_in_range, require_shape, scatter_add, take
-from unfreeze.ops._logic import equal, isnan, where
-from unfreeze.ops._precision import restored, widened
-from unfreeze.ops._ranges import full, ones, zeros
-from unfreeze.ops._reductions import max
-from unfreeze.ops._shapes import broadcast_to, moveaxis, reshape
-from unfreeze.ops._transcendental import sqrt
+from unfreeze.ops.shapes.creation import cast, iota, shape, size, zeros_like
+from unfreeze.ops.shapes.ranges import full, ones, zeros
+from unfreeze.ops.shapes.shapes import broadcast_to, moveaxis, reshape
 
 __all__ = ["dynamic_stitch", "scatter", "scatter_along_axis", "scatter_nd", "segment_reduce"]
 
@@ -113,7 +120,7 @@ def scatter_along_axis(
     assumptions.require_equal(rank(indices), rank(x), "the ranks of indices and x")
     axis = normalize_axis(axis, rank(x))
     for other in set(range(rank(x))) - {axis}:
-        assumptions.require_at_least(x._type.shape[other], indices._type.shape[other], f"the size of axis {other}")
+        assumptions.require_at_least(sizes_of(x)[other], sizes_of(indices)[other], f"the size of axis {other}")
     places = [positions(indices, size(x, a)) if a == axis else coordinates(indices, a) for a in range(rank(x))]
     return reshape(scatter(ravel(x), flat_positions(places, extents(x)), updates, 0, mode), shape(x))
 

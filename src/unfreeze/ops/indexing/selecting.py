@@ -6,22 +6,22 @@ import math
 
 import numpy as np
 
+from unfreeze._util.errors import OpError
 from unfreeze.core import assumptions, dtypes
-from unfreeze.core.errors import OpError
 from unfreeze.core.op import composite, no_gradient, primitive
 from unfreeze.core.schema import Indices, Mask, Number, Real, Tensor
 from unfreeze.core.types import TensorType
-from unfreeze.core.variable import rank
-from unfreeze.ops._arithmetic import maximum, minimum
-from unfreeze.ops._coordinates import extents, ravel, scalar, wide
-from unfreeze.ops._creation import cast, iota, shape, size, zero_of
-from unfreeze.ops._indexing import check_indices, concatenate, take
-from unfreeze.ops._logic import equal, not_equal
-from unfreeze.ops._ranges import ones
+from unfreeze.core.variable import rank, sizes_of
 from unfreeze.ops._rules import broadcast
-from unfreeze.ops._scattering import count_of, segment_reduce
-from unfreeze.ops._shapes import check_shape, moveaxis, reshape
-from unfreeze.ops._strings import encoded
+from unfreeze.ops.elementwise.arithmetic import maximum, minimum
+from unfreeze.ops.elementwise.logic import equal, not_equal
+from unfreeze.ops.indexing.indexing import check_indices, concatenate, take
+from unfreeze.ops.indexing.scattering import count_of, segment_reduce
+from unfreeze.ops.shapes.coordinates import extents, ravel, scalar, wide
+from unfreeze.ops.shapes.creation import cast, iota, shape, size, zero_of
+from unfreeze.ops.shapes.ranges import ones
+from unfreeze.ops.shapes.shapes import check_shape, moveaxis, reshape
+from unfreeze.ops.text.strings import encoded
 
 __all__ = [
     "argwhere",
@@ -76,7 +76,7 @@ def boolean_mask(x: Tensor, mask: Mask, axis: int = 0) -> Tensor:
     end, sizes = start + rank(mask), extents(x)
     if start < 0 or end > rank(x):
         raise OpError(f"expected a mask that fits from axis {axis} of {rank(x)}, got one of rank {rank(mask)}")
-    for covered, extent in zip(x._type.shape[start:end], mask._type.shape, strict=True):
+    for covered, extent in zip(sizes_of(x)[start:end], sizes_of(mask), strict=True):
         assumptions.require_equal(covered, extent, "the sizes of x and mask")
     return take(reshape(x, [*sizes[:start], size(x, range(start, end)), *sizes[end:]]), _flat_places(mask), start)
 

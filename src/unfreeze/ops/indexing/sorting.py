@@ -6,20 +6,20 @@ from typing import Literal
 
 import numpy as np
 
+from unfreeze._util.errors import OpError
 from unfreeze.core import assumptions, dtypes
-from unfreeze.core.errors import OpError
 from unfreeze.core.op import composite, primitive
 from unfreeze.core.schema import Axes, Indices, Ordered, Real, Tensor
 from unfreeze.core.types import TensorType, normalize_axes, normalize_axis
-from unfreeze.core.variable import rank
-from unfreeze.ops._arithmetic import ceil, floor
-from unfreeze.ops._coordinates import extents, scalar, wide
-from unfreeze.ops._creation import cast, size
-from unfreeze.ops._gathering import take_along_axis
-from unfreeze.ops._indexing import check_indices, slice, take
-from unfreeze.ops._logic import equal, isfinite, isnan, where
-from unfreeze.ops._reductions import all, sum
-from unfreeze.ops._shapes import expand_dims, reshape, squeeze, transpose
+from unfreeze.core.variable import rank, sizes_of, type_of
+from unfreeze.ops.elementwise.arithmetic import ceil, floor
+from unfreeze.ops.elementwise.logic import equal, isfinite, isnan, where
+from unfreeze.ops.indexing.gathering import take_along_axis
+from unfreeze.ops.indexing.indexing import check_indices, slice, take
+from unfreeze.ops.reductions.reductions import all, sum
+from unfreeze.ops.shapes.coordinates import extents, scalar, wide
+from unfreeze.ops.shapes.creation import cast, size
+from unfreeze.ops.shapes.shapes import expand_dims, reshape, squeeze, transpose
 
 __all__ = ["argsort", "in_top_k", "invert_permutation", "nth_element", "percentile", "searchsorted", "sort", "top_k"]
 
@@ -47,9 +47,9 @@ def sort(x: Ordered, axis: int = -1, descending: bool = False) -> Tensor:
 def top_k(x: Ordered, k: Indices, axis: int = -1, largest: bool = True) -> tuple[Tensor, Tensor]:
     """The `k` largest or smallest elements along `axis`, best first, and their positions. The earlier wins a tie."""
     axis, k = normalize_axis(axis, rank(x)), scalar(k, "k")
-    for known in k._type.contents or ():
+    for known in type_of(k).contents or ():
         assumptions.require_at_least(known, 0, "k")
-        assumptions.require_at_least(x._type.shape[axis], known, "the size of the axis, to hold k elements,")
+        assumptions.require_at_least(sizes_of(x)[axis], known, "the size of the axis, to hold k elements,")
     sizes = extents(x)
     sizes[axis] = k
     places = reshape(slice(argsort(x, axis, largest), [0], [k], [axis]), sizes)

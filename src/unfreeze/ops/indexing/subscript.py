@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from unfreeze.core.errors import OpError
+from unfreeze._util.errors import OpError
 from unfreeze.core.registry import OPS
-from unfreeze.core.variable import Variable, rank
+from unfreeze.core.variable import Variable, rank, trace_of
 
 END = np.iinfo(np.int64).max
 """A slice bound past any axis; `-END` lies before any."""
@@ -60,7 +60,7 @@ def _is_mask(item: Any) -> bool:
 def _masked(x: Variable, items: list[Any]) -> Variable:
     """Turns the first mask into one index array, over the axes that it covers."""
     at = next(position for position, item in enumerate(items) if _is_mask(item))
-    mask = items[at] if isinstance(items[at], Variable) else x._trace.literal(np.asarray(items[at]))
+    mask = items[at] if isinstance(items[at], Variable) else trace_of(x).literal(np.asarray(items[at]))
     if len(items) == 1:
         result: Variable = OPS["boolean_mask"](x, mask)
         return result

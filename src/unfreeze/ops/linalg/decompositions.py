@@ -6,19 +6,18 @@ from typing import Any
 
 import numpy as np
 
+from unfreeze._util.errors import GradientError, OpError
 from unfreeze.core import assumptions, sizes
-from unfreeze.core.errors import GradientError, OpError
 from unfreeze.core.op import primitive
 from unfreeze.core.schema import Float, Tensor
 from unfreeze.core.types import TensorType
-from unfreeze.ops import _reductions
-from unfreeze.ops._arithmetic import minimum
-from unfreeze.ops._complex import conj, imag, real
-from unfreeze.ops._creation import cast, iota, size, zeros_like
-from unfreeze.ops._diagonals import tril, triu
-from unfreeze.ops._indexing import concatenate, unslice
-from unfreeze.ops._logic import equal, where
-from unfreeze.ops._matrices import (
+from unfreeze.core.variable import producer, sizes_of, type_of
+from unfreeze.ops.elementwise.arithmetic import minimum
+from unfreeze.ops.elementwise.complex import conj, imag, real
+from unfreeze.ops.elementwise.logic import equal, where
+from unfreeze.ops.indexing.indexing import concatenate, unslice
+from unfreeze.ops.linalg.diagonals import tril, triu
+from unfreeze.ops.linalg.matrices import (
     expecting,
     in_double,
     matrix_sizes,
@@ -28,14 +27,16 @@ from unfreeze.ops._matrices import (
     symmetric_part,
     transposed,
 )
-from unfreeze.ops._solvers import solve, triangular_solve
+from unfreeze.ops.linalg.solvers import solve, triangular_solve
+from unfreeze.ops.reductions import reductions
+from unfreeze.ops.shapes.creation import cast, iota, size, zeros_like
 
 __all__ = ["cholesky", "eig", "eigh", "lu", "qr", "svd"]
 
 
 def _is_unused(cotangent: Tensor) -> bool:
     """Whether autodiff filled it in. Its terms are then left out, as they can be 0 / 0 where the gradient exists."""
-    return cotangent._node is not None and cotangent._node.op is zeros_like
+    return (node := producer(cotangent)) is not None and node.op is zeros_like
 
 
 def _over_upper_transposed(x: Tensor, upper: Tensor) -> Tensor:
@@ -50,14 +51,14 @@ def _over_gaps(x: Tensor, values: Tensor) -> Tensor:
 
 
 def _require_no_extra_columns(name: str, basis: Tensor, a: Tensor) -> None:
-    if not assumptions.are_equal(basis._type.shape[-1], sizes.minimum(*_sides(a))):
+    if not assumptions.are_equal(sizes_of(basis)[-1], sizes.minimum(*_sides(a))):
         raise GradientError(
             f"{name} has no gradient for the arbitrary vectors that complete a basis; pass full_matrices=False"
         )
 
 
 def _sides(a: Tensor) -> Any:
-    return matrix_sizes(a._type)[1:]
+    return matrix_sizes(type_of(a))[1:]
 
 
 def _symmetric_array(a: Tensor) -> Tensor:
@@ -221,8 +222,8 @@ def _eig_gradient(g: Any, out: Any, a: Tensor) -> Tensor:
     (by_values, inner), (values, vectors) = g, out
     if not _is_unused(inner):
         # Changes of length and phase are undone by the way that vectors are normalised.
-        along = _reductions.sum(inner * vectors, -2, keepdims=True)
-        largest = _reductions.argmax(real(vectors), -2, keepdims=True)
+        along = reductions.sum(inner * vectors, -2, keepdims=True)
+        largest = reductions.argmax(real(vectors), -2, keepdims=True)
         is_largest = equal(iota(size(a, -1))[:, None], largest)
         by_phase = where(is_largest, imag(along), 0) / where(is_largest, real(vectors), 1)
         inner = inner - cast(real(along), inner.dtype) * conj(vectors) - 1j * cast(by_phase, inner.dtype)

@@ -7,13 +7,13 @@ from unfreeze.core.op import composite
 from unfreeze.core.schema import DTypeLike, Indices, Tensor
 from unfreeze.core.types import normalize_axes
 from unfreeze.core.variable import rank
-from unfreeze.ops._arithmetic import maximum, minimum
-from unfreeze.ops._coordinates import extents, scalar
-from unfreeze.ops._creation import cast, iota, size, zero_of
-from unfreeze.ops._indexing import take
-from unfreeze.ops._logic import equal, where
-from unfreeze.ops._padding import pad
-from unfreeze.ops._shapes import broadcast_to, expand_dims, reshape, transpose
+from unfreeze.ops.elementwise.arithmetic import maximum, minimum
+from unfreeze.ops.elementwise.logic import equal, where
+from unfreeze.ops.indexing.indexing import take
+from unfreeze.ops.shapes.coordinates import extents, scalar
+from unfreeze.ops.shapes.creation import cast, iota, size, zero_of
+from unfreeze.ops.shapes.padding import pad
+from unfreeze.ops.shapes.shapes import broadcast_to, expand_dims, reshape, transpose
 
 __all__ = ["band_part", "diag_embed", "diagonal", "eye", "set_diagonal", "tri", "tril", "triu"]
 

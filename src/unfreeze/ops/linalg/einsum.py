@@ -8,18 +8,18 @@ import re
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
+from unfreeze._util.errors import OpError
 from unfreeze.core import assumptions
-from unfreeze.core.errors import OpError
 from unfreeze.core.op import composite
 from unfreeze.core.schema import Number, Tensor
 from unfreeze.core.sizes import Size
 from unfreeze.core.types import normalize_axes
-from unfreeze.core.variable import rank
-from unfreeze.ops import _reductions
-from unfreeze.ops._creation import size
-from unfreeze.ops._diagonals import diagonal
-from unfreeze.ops._logic import equal, where
-from unfreeze.ops._shapes import broadcast_to, expand_dims, reshape, transpose
+from unfreeze.core.variable import rank, sizes_of
+from unfreeze.ops.elementwise.logic import equal, where
+from unfreeze.ops.linalg.diagonals import diagonal
+from unfreeze.ops.reductions import reductions
+from unfreeze.ops.shapes.creation import size
+from unfreeze.ops.shapes.shapes import broadcast_to, expand_dims, reshape, transpose
 
 __all__ = ["einsum", "tensordot"]
 
@@ -32,7 +32,7 @@ class _Term(NamedTuple):
     labels: list[str]
 
     def extent(self, label: str) -> Size:
-        extent: Size = self.tensor._type.shape[self.labels.index(label)]
+        extent: Size = sizes_of(self.tensor)[self.labels.index(label)]
         return extent
 
     def size(self, *labels: str) -> Tensor:
@@ -72,7 +72,7 @@ def _parse(equation: str, tensors: Sequence[Tensor]) -> tuple[list[_Term], list[
 def _without_repeats(term: _Term) -> _Term:
     for first, second in itertools.combinations(range(len(term.labels)), 2):
         if (label := term.labels[first]) == term.labels[second]:
-            extents = term.tensor._type.shape
+            extents = sizes_of(term.tensor)
             assumptions.require_equal(extents[first], extents[second], f"the sizes labelled {label!r}")
             rest = [other for axis, other in enumerate(term.labels) if axis not in (first, second)]
             return _without_repeats(_Term(diagonal(term.tensor, 0, first, second), [*rest, label]))
@@ -82,7 +82,7 @@ def _without_repeats(term: _Term) -> _Term:
 def _summed(term: _Term, needed: Collection[str]) -> _Term:
     axes = [axis for axis, label in enumerate(term.labels) if label not in needed]
     return (
-        _Term(_reductions.sum(term.tensor, axes), [label for label in term.labels if label in needed]) if axes else term
+        _Term(reductions.sum(term.tensor, axes), [label for label in term.labels if label in needed]) if axes else term
     )
 
 
@@ -168,6 +168,6 @@ def tensordot(x: Number, y: Number, axes: int | Sequence[int | Sequence[int]] = 
     assumptions.require_equal(len(of_x), len(of_y), "the numbers of axes of x and of y")
     left, right = [f"x{axis}" for axis in range(rank(x))], [f"y{axis}" for axis in range(rank(y))]
     for a, b in zip(of_x, of_y, strict=True):
-        assumptions.require_equal(x._type.shape[a], y._type.shape[b], f"the sizes of axis {a} of x and axis {b} of y")
+        assumptions.require_equal(sizes_of(x)[a], sizes_of(y)[b], f"the sizes of axis {a} of x and axis {b} of y")
         right[b] = left[a]
     return _product(_Term(x, left), _Term(y, right), set(left) ^ set(right)).tensor

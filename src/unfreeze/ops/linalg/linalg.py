@@ -10,9 +10,9 @@ from unfreeze.core import assumptions
 from unfreeze.core.op import composite, primitive
 from unfreeze.core.schema import Number, Tensor
 from unfreeze.core.types import TensorType
-from unfreeze.core.variable import rank
-from unfreeze.ops._indexing import stack
-from unfreeze.ops._shapes import expand_dims, flatten, moveaxis, squeeze
+from unfreeze.core.variable import rank, sizes_of
+from unfreeze.ops.indexing.indexing import stack
+from unfreeze.ops.shapes.shapes import expand_dims, flatten, moveaxis, squeeze
 
 __all__ = ["cross", "matmul"]
 
@@ -47,6 +47,6 @@ def cross(x: Number, y: Number) -> Tensor:
     """The cross product of 3-vectors along the last axis. The other axes broadcast."""
     for name, vectors in (("x", x), ("y", y)):
         assumptions.require_at_least(rank(vectors), 1, f"the rank of {name}")
-        assumptions.require_equal(vectors._type.shape[-1], 3, f"the last size of {name} and 3")
+        assumptions.require_equal(sizes_of(vectors)[-1], 3, f"the last size of {name} and 3")
     a, b = ([vectors[..., position] for position in range(3)] for vectors in (x, y))
     return stack([a[i] * b[j] - a[j] * b[i] for i, j in ((1, 2), (2, 0), (0, 1))], axis=-1)

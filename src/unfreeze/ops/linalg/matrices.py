@@ -7,14 +7,14 @@ from contextlib import contextmanager
 
 import numpy as np
 
+from unfreeze._util.errors import OpError
 from unfreeze.core import assumptions
-from unfreeze.core.errors import OpError
 from unfreeze.core.schema import Tensor
 from unfreeze.core.sizes import Size
 from unfreeze.core.types import TensorType
-from unfreeze.ops._creation import iota, size
-from unfreeze.ops._logic import equal, where
-from unfreeze.ops._shapes import moveaxis
+from unfreeze.ops.elementwise.logic import equal, where
+from unfreeze.ops.shapes.creation import iota, size
+from unfreeze.ops.shapes.shapes import moveaxis
 
 
 def matrix_sizes(a: TensorType) -> tuple[tuple[Size, ...], Size, Size]:

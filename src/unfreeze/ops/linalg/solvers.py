@@ -8,18 +8,18 @@ from typing import Any
 
 import numpy as np
 
+from unfreeze._util.errors import OpError
 from unfreeze.core import assumptions
-from unfreeze.core.errors import OpError
 from unfreeze.core.op import composite, primitive
 from unfreeze.core.schema import Float, Inexact, Tensor
 from unfreeze.core.types import TensorType
-from unfreeze.core.variable import rank
-from unfreeze.ops import _reductions
-from unfreeze.ops._creation import shape, size
-from unfreeze.ops._diagonals import eye, tril, triu
-from unfreeze.ops._indexing import concatenate
-from unfreeze.ops._matrices import expecting, in_double, matrix_sizes, square_type, transposed
-from unfreeze.ops._shapes import broadcast_to
+from unfreeze.core.variable import rank, type_of
+from unfreeze.ops.indexing.indexing import concatenate
+from unfreeze.ops.linalg.diagonals import eye, tril, triu
+from unfreeze.ops.linalg.matrices import expecting, in_double, matrix_sizes, square_type, transposed
+from unfreeze.ops.reductions import reductions
+from unfreeze.ops.shapes.creation import shape, size
+from unfreeze.ops.shapes.shapes import broadcast_to
 
 __all__ = ["det", "inv", "lstsq", "pinv", "slogdet", "solve", "sqrtm", "triangular_solve"]
 
@@ -122,7 +122,7 @@ def pinv(a: Float) -> Tensor:
 @composite()
 def lstsq(a: Float, b: Float, ridge: float = 0.0) -> Tensor:
     """The shortest `x` that minimises `|a @ x - b|**2 + ridge * |x|**2`. `b` is one vector or a batch of matrices."""
-    matrix_sizes(a._type)
+    matrix_sizes(type_of(a))
     if not ridge >= 0:
         raise OpError(f"expected a ridge that is not negative, got {ridge}")
     if not ridge:
@@ -134,7 +134,7 @@ def lstsq(a: Float, b: Float, ridge: float = 0.0) -> Tensor:
 
 def _cofactors_gradient(g: Tensor, out: Tensor, a: Tensor) -> Tensor:
     inverse = transposed(inv(a))
-    return _reductions.sum(g * out, (-2, -1), keepdims=True) * inverse - out @ transposed(g) @ inverse
+    return reductions.sum(g * out, (-2, -1), keepdims=True) * inverse - out @ transposed(g) @ inverse
 
 
 @primitive(square_type, _cofactors_gradient)

@@ -8,20 +8,20 @@ from typing import Any
 
 import numpy as np
 
+from unfreeze._util.errors import OpError
 from unfreeze.core import assumptions, dtypes
-from unfreeze.core.errors import OpError
 from unfreeze.core.op import composite
 from unfreeze.core.schema import Float, Real, Sizes, Tensor
-from unfreeze.core.subscript import END
-from unfreeze.core.variable import rank
-from unfreeze.ops import _reductions as reductions
-from unfreeze.ops._arithmetic import maximum
-from unfreeze.ops._creation import cast, iota, shape, size
-from unfreeze.ops._indexing import slice, unslice
-from unfreeze.ops._logic import equal, where
+from unfreeze.core.variable import rank, sizes_of, type_of
 from unfreeze.ops._precision import restored, widened
-from unfreeze.ops._shapes import broadcast_to, expand_dims, flatten, moveaxis, reshape, transpose
-from unfreeze.ops._windows import Padding, PerAxis, overlap_add, per_axis, sweeps, windows
+from unfreeze.ops.elementwise.arithmetic import maximum
+from unfreeze.ops.elementwise.logic import equal, where
+from unfreeze.ops.indexing.indexing import slice, unslice
+from unfreeze.ops.indexing.subscript import END
+from unfreeze.ops.nn.windows import Padding, PerAxis, overlap_add, per_axis, sweeps, windows
+from unfreeze.ops.reductions import reductions
+from unfreeze.ops.shapes.creation import cast, iota, shape, size
+from unfreeze.ops.shapes.shapes import broadcast_to, expand_dims, flatten, moveaxis, reshape, transpose
 
 __all__ = ["avg_pool", "col2im", "conv", "conv_transpose", "dilate", "im2col", "max_pool"]
 
@@ -44,7 +44,7 @@ def tap_axes(x: Tensor) -> range:
 def entries(vector: Tensor, count: int, name: str) -> list[Tensor]:
     """The elements of a vector that must have `count` of them, each as a scalar."""
     flat = reshape(vector, (size(vector),))
-    assumptions.require_equal(flat._type.shape[0], count, f"the length of {name} and the number of its axes")
+    assumptions.require_equal(sizes_of(flat)[0], count, f"the length of {name} and the number of its axes")
     return [flat[position] for position in range(count)]
 
 
@@ -61,7 +61,7 @@ def _add_bias(image: Tensor, bias: Tensor | None) -> Tensor:
     if bias is None:
         return image
     assumptions.require_equal(rank(bias), 1, "the rank of bias and 1")
-    assumptions.require_equal(bias._type.shape[0], image._type.shape[-1], "the size of bias and the number of filters")
+    assumptions.require_equal(sizes_of(bias)[0], sizes_of(image)[-1], "the size of bias and the number of filters")
     return image + bias
 
 
@@ -71,11 +71,11 @@ def _conv_gradient(
     """The body's gradient, in the forms that make the fastest kernels."""
     if groups != 1:
         return NotImplemented
-    image, window = channels_last(x), [assumptions.fixed(extent) for extent in weight._type.shape[2:]]
+    image, window = channels_last(x), [assumptions.fixed(extent) for extent in sizes_of(weight)[2:]]
     patches = windows(image, window, **geometry)
     rows, kernel = flatten(channels_last(g), -1), channels_last(weight)
     by_weight = moveaxis(reshape(transpose(rows) @ flatten(patches, rank(x) - 1), shape(kernel)), -1, 1)
-    axes = sweeps(image._type.shape, window, ceil_mode=False, **geometry)
+    axes = sweeps(sizes_of(image), window, ceil_mode=False, **geometry)
     margins: Any = [(axis.reach - 1 - axis.before, axis.reach - 1 - axis.after) for axis in axes]
     if all(axis.stride == 1 for axis in axes) and all(isinstance(m, int) and m >= 0 for pair in margins for m in pair):
         spatial = range(2, rank(x))
@@ -111,10 +111,10 @@ def conv(
     """
     assumptions.require_equal(rank(x), rank(weight), "the ranks of x and weight")
     image, weight, bias = channels_last(widened(x)), widened(weight), None if bias is None else widened(bias)
-    filters, depth, *window = weight._type.shape
-    window = [assumptions.fixed(extent) for extent in window]
+    filters, depth, *extents = sizes_of(weight)
+    window = [assumptions.fixed(extent) for extent in extents]
     assumptions.require_at_least(groups, 1, "groups")
-    assumptions.require_equal(x._type.shape[1], depth * groups, "the channels of x and those that weight takes")
+    assumptions.require_equal(sizes_of(x)[1], depth * groups, "the channels of x and those that weight takes")
     assumptions.require_equal(filters % groups, 0, "the filters left over by the groups and 0")
 
     patches = windows(image, window, strides, dilations, padding)
@@ -124,7 +124,7 @@ def conv(
     kernel = transpose(reshape(weight, (groups, width, depth, taps)), (0, 3, 2, 1))
     if groups == 1:
         product = reshape(patches, (rows, taps * depth)) @ reshape(kernel, (taps * depth, width))
-    elif weight._type.shape[:2] == (groups, 1):  # depthwise: matrices of one column would waste the vector unit
+    elif sizes_of(weight)[:2] == (groups, 1):  # depthwise: matrices of one column would waste the vector unit
         product = reductions.sum(
             reshape(patches, (rows, taps, groups)) * transpose(reshape(weight, (groups, taps))), axis=1
         )
@@ -168,10 +168,10 @@ def conv_transpose(
     """
     assumptions.require_equal(rank(x), rank(weight), "the ranks of x and weight")
     image, count = channels_last(x), rank(x) - 2
-    window = [assumptions.fixed(extent) for extent in weight._type.shape[2:]]
+    window = [assumptions.fixed(extent) for extent in sizes_of(weight)[2:]]
     assumptions.require_at_least(groups, 1, "groups")
-    assumptions.require_equal(x._type.shape[1], weight._type.shape[0], "the channels of x and those that weight takes")
-    assumptions.require_equal(x._type.shape[1] % groups, 0, "the channels left over by the groups and 0")
+    assumptions.require_equal(sizes_of(x)[1], sizes_of(weight)[0], "the channels of x and those that weight takes")
+    assumptions.require_equal(sizes_of(x)[1] % groups, 0, "the channels left over by the groups and 0")
     settings = {"strides": strides, "dilations": dilations, "padding": padding, "output_padding": output_padding}
     steps, gaps, pads, extras = (per_axis(value, count, name) for name, value in settings.items())
     wanted = [None] * count if output_size is None else size_entries(output_size, count)
@@ -190,7 +190,7 @@ def conv_transpose(
             before, after = per_axis(pad, 2, "a pair of paddings")
             assumptions.require_at_least(min(before, after), 0, "each padding")
             length = whole - before - after + extra if output_size is None else wanted[axis]
-            for surplus in (length - (whole - before - after))._type.contents or ():
+            for surplus in type_of(length - (whole - before - after)).contents or ():
                 assumptions.require_at_least(surplus, 0, "what output_size adds to the shortest result")
                 assumptions.require_at_least(max(step, gap) - 1, surplus, "the room for what output_size adds")
         wholes.append(whole)
@@ -218,8 +218,8 @@ def dilate(x: Float, weight: Float, *, strides: PerAxis = 1, padding: Padding = 
     """Morphological dilation: the largest `x + weight` in each window, for a `weight` shaped `(channels, *window)`."""
     image = channels_last(x)
     assumptions.require_equal(rank(weight), rank(x) - 1, "the rank of weight and that of one image")
-    assumptions.require_equal(x._type.shape[1], weight._type.shape[0], "the channels of x and of weight")
-    window = [assumptions.fixed(extent) for extent in weight._type.shape[1:]]
+    assumptions.require_equal(sizes_of(x)[1], sizes_of(weight)[0], "the channels of x and of weight")
+    window = [assumptions.fixed(extent) for extent in sizes_of(weight)[1:]]
     patches = windows(image, window, strides, dilations, padding, fill=_losing_fill(x))
     return moveaxis(reductions.max(patches + moveaxis(weight, 0, -1), tap_axes(x)), -1, 1)
 
@@ -241,7 +241,7 @@ def col2im(
     if rank(x) < 4 or rank(x) % 2:
         raise OpError(f"expected x to be (batch, channels, *window, *places), got rank {rank(x)}")
     count = rank(x) // 2 - 1
-    window = [assumptions.fixed(extent) for extent in x._type.shape[2 : 2 + count]]
+    window = [assumptions.fixed(extent) for extent in sizes_of(x)[2 : 2 + count]]
     patches = transpose(x, (0, *range(2 + count, rank(x)), *range(2, 2 + count), 1))
     like = blank(x, (size(x, 0), *size_entries(output_size, count), size(x, 1)))
     return moveaxis(overlap_add(patches, like, window, strides, dilations, padding), -1, 1)
@@ -295,7 +295,7 @@ def avg_pool(
         return restored(moveaxis(total / math.prod(per_axis(window, rank(x) - 2, "window")), -1, 1), x)
     counted = [size(image, axis) for axis in range(1, rank(x) - 1)]
     if count_padding:  # the padding counts, but not what ceil_mode lets a window overhang
-        axes = sweeps(image._type.shape, **geometry)
+        axes = sweeps(sizes_of(image), **geometry)
         counted = [extent + axis.before + axis.after for extent, axis in zip(counted, axes, strict=True)]
         geometry["padding"] = 0
     ones = broadcast_to(np.ones((), image.dtype), (1, *counted, 1))

@@ -7,23 +7,23 @@ from typing import Any
 
 import numpy as np
 
+from unfreeze._util.errors import IndexRangeError, OpError
 from unfreeze.core import assumptions, dtypes
-from unfreeze.core.errors import IndexRangeError, OpError
 from unfreeze.core.op import composite, no_gradient, primitive
 from unfreeze.core.schema import Float, Indices, Tensor
 from unfreeze.core.types import TensorType
-from unfreeze.core.variable import rank
-from unfreeze.ops._activations import log_softmax
-from unfreeze.ops._arithmetic import maximum
-from unfreeze.ops._control_flow import scan
-from unfreeze.ops._creation import cast, iota, shape, size, zeros_like
-from unfreeze.ops._indexing import check_indices, concatenate, stack, take
-from unfreeze.ops._logic import equal, not_equal, where
-from unfreeze.ops._losses import Reduction, reduce_losses
+from unfreeze.core.variable import rank, sizes_of
 from unfreeze.ops._precision import widened
-from unfreeze.ops._shapes import broadcast_to, expand_dims, flatten, moveaxis, reshape
-from unfreeze.ops._statistics import logsumexp
-from unfreeze.ops._unrolling import live_steps
+from unfreeze.ops.control.control_flow import scan
+from unfreeze.ops.elementwise.activations import log_softmax
+from unfreeze.ops.elementwise.arithmetic import maximum
+from unfreeze.ops.elementwise.logic import equal, not_equal, where
+from unfreeze.ops.indexing.indexing import check_indices, concatenate, stack, take
+from unfreeze.ops.nn.losses import Reduction, reduce_losses
+from unfreeze.ops.nn.unrolling import live_steps
+from unfreeze.ops.reductions.statistics import logsumexp
+from unfreeze.ops.shapes.creation import cast, iota, shape, size, zeros_like
+from unfreeze.ops.shapes.shapes import broadcast_to, expand_dims, flatten, moveaxis, reshape
 
 __all__ = ["ctc_beam_search", "ctc_greedy_decode", "ctc_loss"]
 
@@ -47,7 +47,7 @@ def ctc_loss(
     """
     assumptions.require_equal(rank(logits), 3, "the rank of logits and 3")
     assumptions.require_equal(rank(labels), 2, "the rank of labels and 2")
-    assumptions.require_equal(logits._type.shape[0], labels._type.shape[0], "the batch sizes of logits and labels")
+    assumptions.require_equal(sizes_of(logits)[0], sizes_of(labels)[0], "the batch sizes of logits and labels")
     batch, classes = size(logits, 0), size(logits, 2)
     frames = moveaxis(widened(logits), 1, 0)
     live = live_steps(frames, broadcast_to(size(frames, 0), [batch]) if logit_lengths is None else logit_lengths)

@@ -4,20 +4,20 @@ from __future__ import annotations
 
 import math
 
+from unfreeze._util.errors import OpError
 from unfreeze.core import assumptions
-from unfreeze.core.errors import OpError
 from unfreeze.core.op import composite
 from unfreeze.core.schema import Float, Mask, Number, Statistic, Tensor
-from unfreeze.core.variable import rank
-from unfreeze.ops import _reductions as reductions
-from unfreeze.ops._activations import softmax
-from unfreeze.ops._coordinates import extents
-from unfreeze.ops._creation import cast, iota, shape, size
-from unfreeze.ops._indexing import concatenate, stack, take
-from unfreeze.ops._logic import equal, where
+from unfreeze.core.variable import rank, sizes_of
 from unfreeze.ops._rules import require_broadcasts_to
-from unfreeze.ops._shapes import expand_dims, moveaxis, reshape
-from unfreeze.ops._transcendental import rsqrt, tanh
+from unfreeze.ops.elementwise.activations import softmax
+from unfreeze.ops.elementwise.logic import equal, where
+from unfreeze.ops.elementwise.transcendental import rsqrt, tanh
+from unfreeze.ops.indexing.indexing import concatenate, stack, take
+from unfreeze.ops.reductions import reductions
+from unfreeze.ops.shapes.coordinates import extents
+from unfreeze.ops.shapes.creation import cast, iota, shape, size
+from unfreeze.ops.shapes.shapes import expand_dims, moveaxis, reshape
 
 __all__ = ["attention", "attention_weights", "linear", "multi_head_attention", "rotary_embedding"]
 
@@ -29,7 +29,7 @@ def linear(x: Number, weights: Number, bias: Number | None = None) -> Tensor:
     product = x @ weights
     if bias is None:
         return product
-    require_broadcasts_to(bias._type.shape, product._type.shape)
+    require_broadcasts_to(sizes_of(bias), sizes_of(product))
     return product + bias
 
 
@@ -37,7 +37,7 @@ def _for_each_head(shared: Tensor, like: Tensor) -> Tensor:
     """Repeats each head of keys or values for the query heads that share it."""
     if min(rank(shared), rank(like)) < 4:
         return shared
-    groups, heads = shared._type.shape[-3], like._type.shape[-3]
+    groups, heads = sizes_of(shared)[-3], sizes_of(like)[-3]
     if assumptions.are_equal(groups, heads) or assumptions.are_equal(groups, 1):
         return shared
     assumptions.require_at_least(groups, 1, "the number of key and value heads")
@@ -63,12 +63,12 @@ def attention_weights(
     if softcap:
         scores = tanh(scores / softcap) * softcap
     if bias is not None:
-        require_broadcasts_to(bias._type.shape, scores._type.shape)
+        require_broadcasts_to(sizes_of(bias), sizes_of(scores))
         scores = scores + bias
     if causal:
         scores = where(expand_dims(iota(size(query, -2)), 1) >= iota(size(key, -2)), scores, -math.inf)
     if mask is not None:
-        require_broadcasts_to(mask._type.shape, scores._type.shape)
+        require_broadcasts_to(sizes_of(mask), sizes_of(scores))
         scores = where(mask, scores, -math.inf)
     if mask is None and bias is None:
         return softmax(scores)
@@ -124,7 +124,7 @@ def multi_head_attention(
         assumptions.require_equal(rank(x), 3, "the rank of query, key and value and 3")
         if count < 1:
             raise OpError(f"expected at least 1 head, got {count}")
-        assumptions.require_equal(x._type.shape[-1] % count, 0, f"the features left over by {count} heads and 0")
+        assumptions.require_equal(sizes_of(x)[-1] % count, 0, f"the features left over by {count} heads and 0")
         return moveaxis(reshape(x, [*extents(x)[:-1], count, size(x, -1) // count]), 2, 1)
 
     shared = heads if key_heads is None else key_heads
@@ -140,9 +140,9 @@ def rotary_embedding(x: Float, cos: Statistic, sin: Statistic, *, interleaved: b
     Feature `i` is paired with `i + pairs`, or if `interleaved` with its neighbour. Features past the pairs are kept.
     """
     assumptions.require_at_least(min(rank(x), rank(cos)), 1, "the rank of x and cos")
-    assumptions.require_at_least(x._type.shape[-1], 2 * cos._type.shape[-1], "the number of features")
+    assumptions.require_at_least(sizes_of(x)[-1], 2 * sizes_of(cos)[-1], "the number of features")
     for table in (cos, sin):
-        require_broadcasts_to(table._type.shape, (*x._type.shape[:-1], cos._type.shape[-1]))
+        require_broadcasts_to(sizes_of(table), (*sizes_of(x)[:-1], sizes_of(cos)[-1]))
     pairs = size(cos, -1)
     turned = x[..., : 2 * pairs]
     a, b = (turned[..., ::2], turned[..., 1::2]) if interleaved else (turned[..., :pairs], turned[..., pairs:])

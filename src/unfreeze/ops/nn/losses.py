@@ -9,20 +9,20 @@ from __future__ import annotations
 import math
 from typing import Annotated, Any, Literal, TypeAlias
 
+from unfreeze._util.errors import OpError
 from unfreeze.core import assumptions
-from unfreeze.core.errors import OpError
 from unfreeze.core.op import composite
 from unfreeze.core.schema import Float, Indices, Role, Tensor
-from unfreeze.core.variable import rank
-from unfreeze.ops import _reductions as reductions
-from unfreeze.ops._activations import log_softmax, relu, softplus
-from unfreeze.ops._arithmetic import maximum
-from unfreeze.ops._creation import cast, iota, shape, size, zeros_like
-from unfreeze.ops._indexing import check_indices, require_shape, take
-from unfreeze.ops._logic import equal, not_equal, where
+from unfreeze.core.variable import rank, sizes_of, type_of
 from unfreeze.ops._precision import restored, widened
-from unfreeze.ops._shapes import broadcast_to, expand_dims
-from unfreeze.ops._transcendental import exp, log, rsqrt
+from unfreeze.ops.elementwise.activations import log_softmax, relu, softplus
+from unfreeze.ops.elementwise.arithmetic import maximum
+from unfreeze.ops.elementwise.logic import equal, not_equal, where
+from unfreeze.ops.elementwise.transcendental import exp, log, rsqrt
+from unfreeze.ops.indexing.indexing import check_indices, require_shape, take
+from unfreeze.ops.reductions import reductions
+from unfreeze.ops.shapes.creation import cast, iota, shape, size, zeros_like
+from unfreeze.ops.shapes.shapes import broadcast_to, expand_dims
 
 __all__ = [
     "binary_cross_entropy",
@@ -69,7 +69,7 @@ def reduce_losses(losses: Tensor, weights: Tensor | None, reduction: Reduction, 
 
 def _require_alike(predictions: Tensor, targets: Tensor) -> None:
     """Broadcasting (n, 1) against (n,) would give a plausible and wrong loss."""
-    require_shape(predictions._type, targets._type.shape, "the predictions and targets")
+    require_shape(type_of(predictions), sizes_of(targets), "the predictions and targets")
 
 
 def _error(predictions: Tensor, targets: Tensor) -> Tensor:
@@ -270,7 +270,7 @@ def _class_loss(
     normalized: bool = False,
 ) -> Tensor:
     assumptions.require_equal(rank(labels) + 1, rank(logits), "the rank of labels plus 1 and that of logits")
-    for axis, (ours, theirs) in enumerate(zip(labels._type.shape, logits._type.shape, strict=False)):
+    for axis, (ours, theirs) in enumerate(zip(sizes_of(labels), sizes_of(logits), strict=False)):
         assumptions.require_equal(ours, theirs, f"the sizes of axis {axis} of labels and logits")
     kept = None
     if ignore_index is not None:
@@ -280,7 +280,7 @@ def _class_loss(
     scores = logits if normalized else log_softmax(logits)
     if class_weights is not None:
         assumptions.require_equal(rank(class_weights), 1, "the rank of class_weights and 1")
-        assumptions.require_equal(class_weights._type.shape[0], logits._type.shape[-1], "the numbers of classes")
+        assumptions.require_equal(sizes_of(class_weights)[0], sizes_of(logits)[-1], "the numbers of classes")
         scores = scores * class_weights
     losses = -reductions.sum(where(equal(expand_dims(labels, -1), iota(size(logits, -1))), scores, 0), axis=-1)
     if label_smoothing:

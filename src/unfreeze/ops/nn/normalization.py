@@ -2,20 +2,20 @@
 
 from __future__ import annotations
 
+from unfreeze._util.errors import OpError
 from unfreeze.core import assumptions
-from unfreeze.core.errors import OpError
 from unfreeze.core.op import composite
 from unfreeze.core.schema import Axes, Float, Statistic, Tensor
 from unfreeze.core.types import normalize_axis
-from unfreeze.core.variable import rank
-from unfreeze.ops import _creation
-from unfreeze.ops import _reductions as reductions
-from unfreeze.ops._indexing import slice
-from unfreeze.ops._logic import equal, where
-from unfreeze.ops._padding import pad
+from unfreeze.core.variable import rank, sizes_of
 from unfreeze.ops._precision import restored, widened
-from unfreeze.ops._shapes import expand_dims, reshape, squeeze
-from unfreeze.ops._transcendental import rsqrt
+from unfreeze.ops.elementwise.logic import equal, where
+from unfreeze.ops.elementwise.transcendental import rsqrt
+from unfreeze.ops.indexing.indexing import slice
+from unfreeze.ops.reductions import reductions
+from unfreeze.ops.shapes import creation
+from unfreeze.ops.shapes.padding import pad
+from unfreeze.ops.shapes.shapes import expand_dims, reshape, squeeze
 
 __all__ = [
     "batch_norm",
@@ -73,7 +73,7 @@ def _per_channel(vector: Tensor | None, x: Tensor, axis: int) -> Tensor:
     if vector is None:
         return None
     assumptions.require_equal(rank(vector), 1, "the rank of each per-channel operand and 1")
-    assumptions.require_equal(vector._type.shape[0], x._type.shape[axis], "the channels of each operand")
+    assumptions.require_equal(sizes_of(vector)[0], sizes_of(x)[axis], "the channels of each operand")
     return expand_dims(vector, range(1, rank(x) - axis))
 
 
@@ -96,11 +96,11 @@ def group_norm(
         raise OpError(f"expected at least 1 group and an axis after the batch's, got {groups} and axis {axis}")
     grouped = x
     if groups is not None:
-        assumptions.require_equal(x._type.shape[axis] % groups, 0, f"the channels left over by {groups} groups and 0")
-        sizes = [_creation.size(x, position) for position in range(rank(x))]
+        assumptions.require_equal(sizes_of(x)[axis] % groups, 0, f"the channels left over by {groups} groups and 0")
+        sizes = [creation.size(x, position) for position in range(rank(x))]
         grouped = reshape(x, [*sizes[:axis], groups, sizes[axis] // groups, *sizes[axis + 1 :]])
     _, centred, variance = _moments(grouped, [other for other in range(1, rank(grouped)) if other != axis])
-    result = reshape(restored(centred * rsqrt(variance + epsilon), x), _creation.shape(x))
+    result = reshape(restored(centred * rsqrt(variance + epsilon), x), creation.shape(x))
     return _affine(result, _per_channel(scale, x, axis), _per_channel(bias, x, axis))
 
 
@@ -134,7 +134,7 @@ def local_response_norm(
     if size < 1:
         raise OpError(f"expected a size of at least 1, got {size}")
     axis, wide = normalize_axis(axis, rank(x)), widened(x)
-    squares, channels = pad(wide * wide, ((size - 1) // 2, size // 2), axes=(axis,)), _creation.size(x, axis)
+    squares, channels = pad(wide * wide, ((size - 1) // 2, size // 2), axes=(axis,)), creation.size(x, axis)
     first, *others = (slice(squares, [start], [channels + start], axes=(axis,)) for start in range(size))
     return restored(wide * (sum(others, first) * (alpha / size) + bias) ** -beta, x)
 

@@ -4,20 +4,20 @@ from __future__ import annotations
 
 import math
 
+from unfreeze._util.errors import OpError
 from unfreeze.core import assumptions
-from unfreeze.core.errors import OpError
 from unfreeze.core.op import composite
 from unfreeze.core.schema import Float, Indices, Real, Sizes, Tensor
 from unfreeze.core.variable import rank
-from unfreeze.ops import _reductions as reductions
-from unfreeze.ops._convolution import blank, channels_last, max_pool, pool_geometry, size_entries, tap_axes
-from unfreeze.ops._creation import cast, iota, shape, size, stop_gradient
-from unfreeze.ops._indexing import check_indices
-from unfreeze.ops._logic import equal, isfinite, not_equal, where
 from unfreeze.ops._precision import restored, widened
-from unfreeze.ops._scattering import scatter_along_axis
-from unfreeze.ops._shapes import check_shape, expand_dims, moveaxis, reshape
-from unfreeze.ops._windows import Padding, PerAxis, windows
+from unfreeze.ops.elementwise.logic import equal, isfinite, not_equal, where
+from unfreeze.ops.indexing.indexing import check_indices
+from unfreeze.ops.indexing.scattering import scatter_along_axis
+from unfreeze.ops.nn.convolution import blank, channels_last, max_pool, pool_geometry, size_entries, tap_axes
+from unfreeze.ops.nn.windows import Padding, PerAxis, windows
+from unfreeze.ops.reductions import reductions
+from unfreeze.ops.shapes.creation import cast, iota, shape, size, stop_gradient
+from unfreeze.ops.shapes.shapes import check_shape, expand_dims, moveaxis, reshape
 
 __all__ = ["lp_pool", "max_pool_with_indices", "max_unpool"]
 

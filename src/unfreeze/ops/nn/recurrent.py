@@ -10,15 +10,15 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from unfreeze.core.errors import OpError
+from unfreeze._util.errors import OpError
 from unfreeze.core.op import composite
 from unfreeze.core.schema import Float, Indices, Tensor
 from unfreeze.core.sizes import Size
-from unfreeze.ops._activations import sigmoid
-from unfreeze.ops._creation import size
-from unfreeze.ops._layers import linear
-from unfreeze.ops._transcendental import tanh
-from unfreeze.ops._unrolling import (
+from unfreeze.core.variable import sizes_of
+from unfreeze.ops.elementwise.activations import sigmoid
+from unfreeze.ops.elementwise.transcendental import tanh
+from unfreeze.ops.nn.layers import linear
+from unfreeze.ops.nn.unrolling import (
     Activation,
     Direction,
     Tensors,
@@ -32,6 +32,7 @@ from unfreeze.ops._unrolling import (
     unroll,
     zero_state,
 )
+from unfreeze.ops.shapes.creation import size
 
 __all__ = ["gru", "gru_cell", "lstm", "lstm_cell", "rnn", "rnn_cell", "sru", "sru_cell"]
 
@@ -79,12 +80,12 @@ class LstmUnit:
 def _check_weights(
     x: Tensor, input_weights: Tensor, recurrent_weights: Tensor, bias: Tensor, hidden: Tensor, columns: Size
 ) -> None:
-    width = recurrent_weights._type.shape[0]
+    width = sizes_of(recurrent_weights)[0]
     require_shapes(
-        input_weights=(input_weights, (x._type.shape[-1], columns)),
+        input_weights=(input_weights, (sizes_of(x)[-1], columns)),
         recurrent_weights=(recurrent_weights, (width, columns)),
         bias=(bias, (columns,)),
-        hidden=(hidden, (x._type.shape[-2], width)),
+        hidden=(hidden, (sizes_of(x)[-2], width)),
     )
 
 
@@ -93,7 +94,7 @@ def _check_lstm(x: Tensor, input_weights: Tensor, bias: Tensor, hidden: Tensor, 
     units = width if unit.projection is None else checked_extent(unit.projection, 2, 0, "projection")
     _check_weights(x, input_weights, unit.recurrent_weights, bias, hidden, 4 * units)
     require_shapes(
-        cell=(cell, (x._type.shape[-2], units)),
+        cell=(cell, (sizes_of(x)[-2], units)),
         peepholes=(unit.peepholes, (3 * units,)),
         projection=(unit.projection, (units, width)),
     )
@@ -346,7 +347,7 @@ def sru_memory(candidate: Tensor, forget: Tensor, cell: Tensor, live: Tensor | N
 
 
 def _check_sru(x: Tensor, weights: Tensor, bias: Tensor | None, cell: Tensor | None) -> None:
-    batch, units = x._type.shape[-2:]
+    batch, units = sizes_of(x)[-2:]
     require_shapes(weights=(weights, (units, 3 * units)), bias=(bias, (2 * units,)), cell=(cell, (batch, units)))
 
 

@@ -7,10 +7,10 @@ from collections.abc import Iterable
 from unfreeze.core import assumptions
 from unfreeze.core.op import composite, no_gradient
 from unfreeze.core.schema import Float, Indices, Sizes, Statistic, Tensor
-from unfreeze.core.variable import Node, Variable, rank
-from unfreeze.ops._creation import identity
+from unfreeze.core.variable import Node, Variable, rank, sizes_of
 from unfreeze.ops._precision import restored, widened
-from unfreeze.ops._random import Setting
+from unfreeze.ops.draws.random import Setting
+from unfreeze.ops.shapes.creation import identity
 
 __all__: list[str] = []
 
@@ -23,8 +23,8 @@ def low_rank_update(weight: Float, left: Float, right: Float, scale: float = 1.0
     """`weight + scale * left @ right`: a matrix with a LoRA adapter."""
     for matrix in (weight, left, right):
         assumptions.require_equal(rank(matrix), 2, "the rank of each operand and 2")
-    assumptions.require_equal(left._type.shape[0], weight._type.shape[0], "the rows of left and weight")
-    assumptions.require_equal(right._type.shape[1], weight._type.shape[1], "the columns of right and weight")
+    assumptions.require_equal(sizes_of(left)[0], sizes_of(weight)[0], "the rows of left and weight")
+    assumptions.require_equal(sizes_of(right)[1], sizes_of(weight)[1], "the columns of right and weight")
     return restored(widened(weight) + (widened(left) * scale) @ widened(right), weight)
 
 

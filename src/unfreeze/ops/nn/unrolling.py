@@ -5,19 +5,19 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any, Literal, TypeAlias
 
+from unfreeze._util.errors import OpError
 from unfreeze.core import assumptions
-from unfreeze.core.errors import OpError
 from unfreeze.core.schema import Tensor
 from unfreeze.core.sizes import Size
-from unfreeze.core.variable import rank
-from unfreeze.ops import _activations
-from unfreeze.ops._arithmetic import maximum, minimum
-from unfreeze.ops._control_flow import scan
-from unfreeze.ops._creation import cast, iota, shape, size, zeros_like
-from unfreeze.ops._indexing import check_indices, concatenate, stack
-from unfreeze.ops._logic import where
-from unfreeze.ops._shapes import broadcast_to, expand_dims, reshape
-from unfreeze.ops._transcendental import tanh
+from unfreeze.core.variable import rank, sizes_of
+from unfreeze.ops.control.control_flow import scan
+from unfreeze.ops.elementwise import activations as _activations
+from unfreeze.ops.elementwise.arithmetic import maximum, minimum
+from unfreeze.ops.elementwise.logic import where
+from unfreeze.ops.elementwise.transcendental import tanh
+from unfreeze.ops.indexing.indexing import check_indices, concatenate, stack
+from unfreeze.ops.shapes.creation import cast, iota, shape, size, zeros_like
+from unfreeze.ops.shapes.shapes import broadcast_to, expand_dims, reshape
 
 Direction: TypeAlias = Literal["forward", "reverse", "both"]
 Activation: TypeAlias = str | Sequence[str | float]
@@ -50,15 +50,15 @@ def activation_function(activation: Activation, clip: float | None = None) -> Fu
 def require_shapes(**operands: tuple[Tensor | None, Sequence[Size]]) -> None:
     for name, (operand, wanted) in operands.items():
         if operand is not None and (
-            rank(operand) != len(wanted) or False in map(assumptions.are_equal, operand._type.shape, wanted)
+            rank(operand) != len(wanted) or False in map(assumptions.are_equal, sizes_of(operand), wanted)
         ):
             shown = assumptions.shown_shape
-            raise OpError(f"expected {name} of shape {shown(wanted)}, got {shown(operand._type.shape)}")
+            raise OpError(f"expected {name} of shape {shown(wanted)}, got {shown(sizes_of(operand))}")
 
 
 def checked_extent(x: Tensor, ndim: int, axis: int, name: str) -> Size:
     assumptions.require_equal(rank(x), ndim, f"the rank of {name} and {ndim}")
-    extent: Size = x._type.shape[axis]
+    extent: Size = sizes_of(x)[axis]
     return extent
 
 
@@ -79,7 +79,7 @@ def zero_state(x: Tensor, width: Tensor) -> Tensor:
 
 def live_steps(x: Tensor, lengths: Tensor) -> Tensor:
     """A (time, batch, 1) mask of the steps within each sequence. A length outside 0 to `time` is an error."""
-    require_shapes(lengths=(lengths, x._type.shape[1:2]))
+    require_shapes(lengths=(lengths, sizes_of(x)[1:2]))
     lengths = cast(check_indices(lengths, iota(size(x, 0) + 1)), "int64")
     return expand_dims(expand_dims(iota(size(x, 0)), 1) < lengths, 2)
 
@@ -123,7 +123,7 @@ def run_layer(
     for operand in operands:
         if operand is not None:
             assumptions.require_at_least(rank(operand), 2, "the rank of an operand that holds both directions")
-            assumptions.require_equal(operand._type.shape[0], 2, "the first size of each weight and state and 2")
+            assumptions.require_equal(sizes_of(operand)[0], 2, "the first size of each weight and state and 2")
     forward, backward = (
         run(x, live, side == 1, chosen, *(None if operand is None else operand[side] for operand in operands))
         for side, chosen in enumerate((activations[:count], activations[-count:]))

@@ -9,13 +9,13 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
+from unfreeze._util.errors import OpError
 from unfreeze.core import assumptions, dtypes, sizes
-from unfreeze.core.errors import OpError
 from unfreeze.core.op import primitive
 from unfreeze.core.schema import Like, Real, Tensor
 from unfreeze.core.sizes import Size
 from unfreeze.core.types import TensorType
-from unfreeze.ops._indexing import require_shape
+from unfreeze.ops.indexing.indexing import require_shape
 
 PerAxis: TypeAlias = int | Sequence[int]
 Padding: TypeAlias = int | Literal["same", "same_lower"] | Sequence[int] | Sequence[Sequence[int]]

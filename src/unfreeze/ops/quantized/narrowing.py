@@ -6,15 +6,16 @@ from typing import Any, Literal
 
 import numpy as np
 
+from unfreeze._util.errors import OpError
 from unfreeze.core import dtypes
 from unfreeze.core.dtypes import DType
-from unfreeze.core.errors import OpError
 from unfreeze.core.op import composite
 from unfreeze.core.schema import DTypeLike, Float, Tensor
-from unfreeze.ops._arithmetic import abs
-from unfreeze.ops._creation import cast
-from unfreeze.ops._logic import where
+from unfreeze.core.variable import producer
 from unfreeze.ops._precision import widened
+from unfreeze.ops.elementwise.arithmetic import abs
+from unfreeze.ops.elementwise.logic import where
+from unfreeze.ops.shapes.creation import cast
 
 __all__ = ["narrow_cast"]
 
@@ -23,7 +24,7 @@ _LINEAR = ("identity", "reshape", "transpose", "expand_dims", "squeeze", "add")
 
 def _unrounded(g: Tensor, dtype: DType) -> Tensor:
     """The cotangent of a narrow float as it was before it was rounded to that dtype, in which most would be zero."""
-    node = g._node
+    node = producer(g)
     if node is not None and node.op.name == "cast":
         return cast(node.inputs[0], dtype)
     if node is not None and node.op.name in _LINEAR:

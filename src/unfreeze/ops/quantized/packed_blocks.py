@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from unfreeze._util.errors import OpError
 from unfreeze.core import assumptions, dtypes
 from unfreeze.core.dtypes import Array
-from unfreeze.core.errors import OpError
 from unfreeze.core.op import primitive
 from unfreeze.core.schema import Integer, Tensor
 from unfreeze.core.types import TensorType

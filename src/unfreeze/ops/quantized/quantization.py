@@ -12,18 +12,18 @@ from unfreeze.core import assumptions, dtypes
 from unfreeze.core.dtypes import DType
 from unfreeze.core.op import composite
 from unfreeze.core.schema import DTypeLike, Float, Role, Tensor
-from unfreeze.core.variable import Variable, map_operands, rank
-from unfreeze.ops import _reductions as reductions
-from unfreeze.ops._arithmetic import maximum, minimum
-from unfreeze.ops._coordinates import along
-from unfreeze.ops._creation import cast, iota, size, stop_gradient
-from unfreeze.ops._indexing import take
-from unfreeze.ops._logic import equal, where
-from unfreeze.ops._narrowing import narrow_cast
+from unfreeze.core.variable import Variable, map_operands, producer, rank, sizes_of
 from unfreeze.ops._precision import widened
-from unfreeze.ops._rounding import clip, round
 from unfreeze.ops._rules import require_broadcasts_to
-from unfreeze.ops._shapes import reshape
+from unfreeze.ops.elementwise.arithmetic import maximum, minimum
+from unfreeze.ops.elementwise.logic import equal, where
+from unfreeze.ops.elementwise.rounding import clip, round
+from unfreeze.ops.indexing.indexing import take
+from unfreeze.ops.quantized.narrowing import narrow_cast
+from unfreeze.ops.reductions import reductions
+from unfreeze.ops.shapes.coordinates import along
+from unfreeze.ops.shapes.creation import cast, iota, size, stop_gradient
+from unfreeze.ops.shapes.shapes import reshape
 
 __all__: list[str] = []
 
@@ -50,17 +50,17 @@ def _as(x: Tensor, dtype: DType) -> Tensor:
 def _spread(setting: Tensor, x: Tensor, dtype: DType, axis: int | None, block_size: int) -> Tensor:
     """A scale or zero point as `dtype`, ready to broadcast to `x`."""
     setting = _as(setting, dtype)
-    if rank(setting) <= 1 and all(assumptions.are_equal(extent, 1) for extent in setting._type.shape):
+    if rank(setting) <= 1 and all(assumptions.are_equal(extent, 1) for extent in sizes_of(setting)):
         return reshape(setting, ()) if rank(setting) else setting
     if axis is not None and block_size:
         assumptions.require_equal(rank(setting), rank(x), "the ranks of x and of its blocked scales and zero points")
-        blocks = (x._type.shape[axis] + block_size - 1) // block_size
-        assumptions.require_equal(setting._type.shape[axis], blocks, "the number of scales and that of blocks")
+        blocks = (sizes_of(x)[axis] + block_size - 1) // block_size
+        assumptions.require_equal(sizes_of(setting)[axis], blocks, "the number of scales and that of blocks")
         setting = take(setting, iota(size(x, axis)) // block_size, axis)
     elif axis is not None and rank(setting) == 1 and rank(x) > 1:
         assumptions.require_at_least(rank(x), max(axis + 1, -axis), f"the rank of x, for axis {axis},")
         setting = along(setting, axis, rank(x))
-    require_broadcasts_to(setting._type.shape, x._type.shape)
+    require_broadcasts_to(sizes_of(setting), sizes_of(x))
     return setting
 
 
@@ -133,7 +133,7 @@ def straight_through(levels: Encoded, twin: Float) -> Tensor:
 
 
 def _twin(x: Variable, known: dict[Variable, Variable | None]) -> Variable | None:
-    node = x._node
+    node = producer(x)
     if node is None or not (dtypes.kind(x.dtype) in "iu" or x.dtype.itemsize == 1) or x.dtype.itemsize == 8:
         return None
     if node.op.name in ("quantize", "dynamic_quantize"):

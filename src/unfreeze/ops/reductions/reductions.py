@@ -11,11 +11,11 @@ from unfreeze.core.op import composite, primitive
 from unfreeze.core.schema import Axes, Inexact, Mask, Number, Ordered, Real, Tensor
 from unfreeze.core.types import TensorType, normalize_axes, normalize_axis
 from unfreeze.core.variable import rank
-from unfreeze.ops._creation import cast, shape, size
-from unfreeze.ops._cumulative import cumprod
-from unfreeze.ops._logic import equal, isnan, where
 from unfreeze.ops._precision import restored, widened
-from unfreeze.ops._shapes import accurate_sum, broadcast_to, expand_dims
+from unfreeze.ops.elementwise.logic import equal, isnan, where
+from unfreeze.ops.reductions.cumulative import cumprod
+from unfreeze.ops.shapes.creation import cast, shape, size
+from unfreeze.ops.shapes.shapes import accurate_sum, broadcast_to, expand_dims
 
 __all__ = ["all", "any", "argmax", "argmin", "max", "mean", "min", "prod", "sum"]
 

@@ -8,15 +8,15 @@ from unfreeze.core import dtypes
 from unfreeze.core.op import composite, no_gradient
 from unfreeze.core.schema import Axes, Float, Inexact, Mask, Tensor
 from unfreeze.core.variable import rank
-from unfreeze.ops._arithmetic import maximum, square, xlogy
-from unfreeze.ops._complex import is_complex
-from unfreeze.ops._coordinates import coordinates
-from unfreeze.ops._creation import cast, shape, size, stop_gradient
-from unfreeze.ops._logic import equal, isfinite, one_for_zero, where
 from unfreeze.ops._precision import restored, widened
-from unfreeze.ops._reductions import aligned, max, mean, min, sum
-from unfreeze.ops._shapes import broadcast_to, squeeze
-from unfreeze.ops._transcendental import exp, log, sqrt
+from unfreeze.ops.elementwise.arithmetic import maximum, square, xlogy
+from unfreeze.ops.elementwise.complex import is_complex
+from unfreeze.ops.elementwise.logic import equal, isfinite, one_for_zero, where
+from unfreeze.ops.elementwise.transcendental import exp, log, sqrt
+from unfreeze.ops.reductions.reductions import aligned, max, mean, min, sum
+from unfreeze.ops.shapes.coordinates import coordinates
+from unfreeze.ops.shapes.creation import cast, shape, size, stop_gradient
+from unfreeze.ops.shapes.shapes import broadcast_to, squeeze
 
 __all__ = [
     "clip_by_norm", "cosine_similarity", "count_nonzero", "entropy", "first_index", "last_index", "logsumexp",

@@ -5,14 +5,14 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Literal
 
+from unfreeze._util.errors import OpError
 from unfreeze.core import assumptions
-from unfreeze.core.errors import OpError
 from unfreeze.core.op import composite
 from unfreeze.core.schema import Tensor
-from unfreeze.core.variable import rank
-from unfreeze.ops._coordinates import extents
-from unfreeze.ops._creation import size
-from unfreeze.ops._shapes import moveaxis, reshape, transpose
+from unfreeze.core.variable import rank, sizes_of, type_of
+from unfreeze.ops.shapes.coordinates import extents
+from unfreeze.ops.shapes.creation import size
+from unfreeze.ops.shapes.shapes import moveaxis, reshape, transpose
 
 __all__ = ["batch_to_space", "depth_to_space", "space_to_batch", "space_to_depth"]
 
@@ -21,9 +21,9 @@ def _divided(x: Tensor, axis: int, blocks: Sequence[int]) -> Tensor:
     result = size(x, axis)
     for block in blocks:
         assumptions.require_at_least(block, 1, "the size of a block")
-        for extent in result._type.contents or ():
+        for extent in type_of(result).contents or ():
             if assumptions.are_equal(extent % block, 0) is False:
-                raise OpError(f"expected a size that the block divides, got {assumptions.shown(x._type.shape[axis])}")
+                raise OpError(f"expected a size that the block divides, got {assumptions.shown(sizes_of(x)[axis])}")
         result = result // block
     return result
 

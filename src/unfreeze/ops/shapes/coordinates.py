@@ -6,10 +6,10 @@ from collections.abc import Iterable
 
 from unfreeze.core import assumptions, dtypes
 from unfreeze.core.schema import Tensor
-from unfreeze.core.variable import rank
-from unfreeze.ops._creation import cast, iota, size
-from unfreeze.ops._indexing import take
-from unfreeze.ops._shapes import expand_dims, reshape
+from unfreeze.core.variable import rank, sizes_of
+from unfreeze.ops.indexing.indexing import take
+from unfreeze.ops.shapes.creation import cast, iota, size
+from unfreeze.ops.shapes.shapes import expand_dims, reshape
 
 
 def extents(x: Tensor) -> list[Tensor]:
@@ -26,7 +26,7 @@ def wide(indices: Tensor) -> Tensor:
 
 def scalar(count: Tensor, name: str) -> Tensor:
     """An integer operand as an int64 scalar, or an error unless it has one element."""
-    for extent in count._type.shape:
+    for extent in sizes_of(count):
         assumptions.require_equal(extent, 1, f"the size of {name} and 1")
     return reshape(wide(count), []) if rank(count) else wide(count)
 
@@ -56,4 +56,4 @@ def flat_positions(places: Iterable[Tensor], sizes: Iterable[Tensor]) -> Tensor:
 
 def require_same_sizes(x: Tensor, y: Tensor, axes: Iterable[int], what: str) -> None:
     for axis in axes:
-        assumptions.require_equal(x._type.shape[axis], y._type.shape[axis], f"the sizes of axis {axis} of {what}")
+        assumptions.require_equal(sizes_of(x)[axis], sizes_of(y)[axis], f"the sizes of axis {axis} of {what}")

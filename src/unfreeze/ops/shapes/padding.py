@@ -7,19 +7,19 @@ from typing import Any, Literal, TypeAlias
 
 import numpy as np
 
+from unfreeze._util.errors import OpError
 from unfreeze.core import assumptions, dtypes
-from unfreeze.core.errors import OpError
 from unfreeze.core.op import composite, primitive
 from unfreeze.core.schema import Sizes, Tensor
 from unfreeze.core.types import TensorType, normalize_axes
 from unfreeze.core.variable import Variable, rank
-from unfreeze.ops._arithmetic import maximum, minimum
-from unfreeze.ops._coordinates import wide
-from unfreeze.ops._creation import iota, size, zero_of, zeros_like
-from unfreeze.ops._indexing import take
-from unfreeze.ops._logic import where
-from unfreeze.ops._reductions import sum
-from unfreeze.ops._shapes import broadcast_to
+from unfreeze.ops.elementwise.arithmetic import maximum, minimum
+from unfreeze.ops.elementwise.logic import where
+from unfreeze.ops.indexing.indexing import take
+from unfreeze.ops.reductions.reductions import sum
+from unfreeze.ops.shapes.coordinates import wide
+from unfreeze.ops.shapes.creation import iota, size, zero_of, zeros_like
+from unfreeze.ops.shapes.shapes import broadcast_to
 
 __all__ = ["pad"]
 

@@ -7,18 +7,18 @@ from typing import Any, Literal
 
 import numpy as np
 
+from unfreeze._util.errors import OpError
 from unfreeze.core import assumptions, dtypes, sizes
-from unfreeze.core.errors import OpError
 from unfreeze.core.op import composite, no_gradient, primitive
 from unfreeze.core.schema import DTypeLike, Float, Indices, Real, Sizes, Tensor
 from unfreeze.core.types import TensorType, normalize_axis
 from unfreeze.core.variable import rank
-from unfreeze.ops._arithmetic import maximum
-from unfreeze.ops._coordinates import along, ravel, scalar, wide
-from unfreeze.ops._creation import cast, iota, size, zero_of
-from unfreeze.ops._logic import equal, where
-from unfreeze.ops._reductions import max
-from unfreeze.ops._shapes import broadcast_to, expand_dims
+from unfreeze.ops.elementwise.arithmetic import maximum
+from unfreeze.ops.elementwise.logic import equal, where
+from unfreeze.ops.reductions.reductions import max
+from unfreeze.ops.shapes.coordinates import along, ravel, scalar, wide
+from unfreeze.ops.shapes.creation import cast, iota, size, zero_of
+from unfreeze.ops.shapes.shapes import broadcast_to, expand_dims
 
 __all__ = ["arange", "full", "linspace", "meshgrid", "one_hot", "ones", "sequence_mask", "zeros"]
 

@@ -7,20 +7,20 @@ from typing import Any
 
 import numpy as np
 
+from unfreeze._util.errors import OpError
 from unfreeze.core import assumptions, dtypes
-from unfreeze.core.errors import OpError
 from unfreeze.core.op import composite, primitive
 from unfreeze.core.schema import Axes, Indices, Sizes, Tensor
-from unfreeze.core.subscript import END
 from unfreeze.core.types import TensorType, normalize_axes, normalize_axis
-from unfreeze.core.variable import Variable, rank
-from unfreeze.ops._arithmetic import maximum
-from unfreeze.ops._coordinates import along, coordinates, extents, ravel, wide
-from unfreeze.ops._creation import iota, shape, size
-from unfreeze.ops._gathering import take_along_axis
-from unfreeze.ops._indexing import check_indices, concatenate, slice, stack, take
-from unfreeze.ops._logic import equal, where
-from unfreeze.ops._shapes import broadcast_to, expand_dims, reshape, transpose
+from unfreeze.core.variable import Variable, rank, sizes_of, type_of
+from unfreeze.ops.elementwise.arithmetic import maximum
+from unfreeze.ops.elementwise.logic import equal, where
+from unfreeze.ops.indexing.gathering import take_along_axis
+from unfreeze.ops.indexing.indexing import check_indices, concatenate, slice, stack, take
+from unfreeze.ops.indexing.subscript import END
+from unfreeze.ops.shapes.coordinates import along, coordinates, extents, ravel, wide
+from unfreeze.ops.shapes.creation import iota, shape, size
+from unfreeze.ops.shapes.shapes import broadcast_to, expand_dims, reshape, transpose
 
 __all__ = ["flip", "repeat", "reverse_sequence", "roll", "split", "swapaxes", "tile", "unstack"]
 
@@ -44,7 +44,7 @@ def reverse_sequence(x: Tensor, lengths: Indices, axis: int = 1, batch_axis: int
     """Reverses the first `lengths[i]` elements along `axis` of each item `i` of a batch, and keeps the rest."""
     axis, batch_axis = normalize_axes((axis, batch_axis), rank(x))
     assumptions.require_equal(rank(lengths), 1, "the rank of lengths and that of a vector")
-    assumptions.require_equal(lengths._type.shape[0], x._type.shape[batch_axis], "the sizes of lengths and the batch")
+    assumptions.require_equal(sizes_of(lengths)[0], sizes_of(x)[batch_axis], "the sizes of lengths and the batch")
     lengths = along(wide(check_indices(lengths, iota(size(x, axis) + 1))), batch_axis, rank(x))
     steps = coordinates(x, axis)
     return take_along_axis(x, where(steps < lengths, lengths - 1 - steps, steps), axis)
@@ -65,7 +65,7 @@ def roll(x: Tensor, shift: Sizes, axis: Axes = None) -> Tensor:
 @composite()
 def tile(x: Tensor, repeats: Sizes) -> Tensor:
     """Copies of `x` side by side, as many along each axis as `repeats` says. The two are aligned at their last axes."""
-    counts = [wide(repeats)[number] for number in range(len(repeats._type.entries()))]
+    counts = [wide(repeats)[number] for number in range(len(type_of(repeats).entries()))]
     x = expand_dims(x, range(len(counts) - rank(x)))
     pairs = list(zip([1] * (rank(x) - len(counts)) + counts, extents(x), strict=True))
     copies = broadcast_to(expand_dims(x, range(0, 2 * rank(x), 2)), [extent for pair in pairs for extent in pair])
@@ -112,8 +112,8 @@ def split_equally(x: Tensor, count: int, axis: int) -> tuple[Tensor, ...]:
     """`split` into `count` parts of one size."""
     _require_parts(count)
     axis = normalize_axis(axis, rank(x))
-    if assumptions.are_equal(x._type.shape[axis] % count, 0) is False:
-        raise OpError(f"expected a size that {count} divides, got {assumptions.shown(x._type.shape[axis])}")
+    if assumptions.are_equal(sizes_of(x)[axis] % count, 0) is False:
+        raise OpError(f"expected a size that {count} divides, got {assumptions.shown(sizes_of(x)[axis])}")
     sizes = extents(x)
     return unstack_parts(reshape(x, [*sizes[:axis], count, sizes[axis] // count, *sizes[axis + 1 :]]), count, axis)  # type: ignore[no-any-return]
 
@@ -127,10 +127,10 @@ def split_by_sizes(x: Tensor, sizes: Sizes, count: int, axis: int) -> tuple[Tens
     rest = extent - sum(maximum(part, 0) for part in given)
     lengths = [where(equal(part, -1), rest, part) for part in given]
     for length in lengths:
-        for known in length._type.contents or ():
+        for known in type_of(length).contents or ():
             assumptions.require_at_least(known, 0, "the size of each part")
-    for total in sum(lengths[1:], lengths[0])._type.contents or ():
-        assumptions.require_equal(total, x._type.shape[axis], "the sum of the sizes and the size of the axis")
+    for total in type_of(sum(lengths[1:], lengths[0])).contents or ():
+        assumptions.require_equal(total, sizes_of(x)[axis], "the sum of the sizes and the size of the axis")
     parts, start = [], 0
     for length in lengths:
         part = slice(x, [start], [start + length], [axis])
@@ -163,7 +163,7 @@ def split(x: Tensor, sections: Any, axis: int = 0, count: int | None = None) -> 
 @composite(lambda g, out, x, count, axis: stack(g, axis))
 def unstack_parts(x: Tensor, count: int, axis: int) -> tuple[Tensor, ...]:
     """`unstack` of an axis of size `count`."""
-    assumptions.require_equal(x._type.shape[normalize_axis(axis, rank(x))], count, "the size of the axis and count")
+    assumptions.require_equal(sizes_of(x)[normalize_axis(axis, rank(x))], count, "the size of the axis and count")
     return tuple(take(x, number, axis) for number in range(count))
 
 

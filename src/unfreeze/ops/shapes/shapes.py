@@ -7,15 +7,15 @@ from typing import Any
 
 import numpy as np
 
+from unfreeze._util.errors import OpError
 from unfreeze.core import assumptions, dtypes, sizes
-from unfreeze.core.errors import OpError
 from unfreeze.core.op import composite, primitive
 from unfreeze.core.schema import Axes, Like, Number, Sizes, Tensor
 from unfreeze.core.sizes import Size
 from unfreeze.core.types import TensorType, normalize_axes
 from unfreeze.core.variable import rank
-from unfreeze.ops import _creation
 from unfreeze.ops._rules import require_broadcasts_to, shape_from
+from unfreeze.ops.shapes import creation
 
 __all__ = ["broadcast_to", "expand_dims", "flatten", "moveaxis", "reshape", "squeeze", "sum_like", "transpose"]
 
@@ -60,7 +60,7 @@ def _reshape_type(x: TensorType, shape: TensorType, zero_copies: bool) -> Tensor
 
 
 def _reshape_gradient(g: Tensor, out: Tensor, x: Tensor, *others: Any, **attributes: Any) -> Tensor:
-    return reshape(g, _creation.shape(x))
+    return reshape(g, creation.shape(x))
 
 
 @primitive(_reshape_type, _reshape_gradient, on_sizes=True)
@@ -111,7 +111,7 @@ def flatten(x: Tensor, axis: int = 1) -> Tensor:
     if not -rank(x) <= axis <= rank(x):
         raise OpError(f"expected an axis from {-rank(x)} to {rank(x)}, got {axis}")
     axes = range(rank(x))
-    return reshape(x, (_creation.size(x, axes[:axis]), _creation.size(x, axes[axis:])))
+    return reshape(x, (creation.size(x, axes[:axis]), creation.size(x, axes[axis:])))
 
 
 def permutation(axes: Sequence[int] | None, ndim: int) -> tuple[int, ...]:
@@ -166,7 +166,7 @@ def accurate_sum(x: Tensor, axes: tuple[int, ...], keepdims: bool) -> Tensor:
     return np.asarray(total).astype(x.dtype, copy=False)
 
 
-@primitive(_sum_like_type, lambda g, out, x, like: broadcast_to(g, _creation.shape(x)))
+@primitive(_sum_like_type, lambda g, out, x, like: broadcast_to(g, creation.shape(x)))
 def sum_like(x: Number, like: Like) -> Tensor:
     """Sums `x` down to the shape of `like`, which undoes broadcasting."""
     padded = (1,) * (x.ndim - like.ndim) + like.shape

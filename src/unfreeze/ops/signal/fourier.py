@@ -8,12 +8,12 @@ from unfreeze.core import assumptions, dtypes
 from unfreeze.core.op import composite, primitive
 from unfreeze.core.schema import Complex, Float, Inexact, Sizes, Tensor
 from unfreeze.core.types import TensorType, normalize_axis
-from unfreeze.core.variable import rank
-from unfreeze.ops import _indexing
-from unfreeze.ops._complex import real
-from unfreeze.ops._creation import cast, iota, shape, size
-from unfreeze.ops._logic import equal, where
-from unfreeze.ops._shapes import broadcast_to, expand_dims, reshape
+from unfreeze.core.variable import rank, type_of
+from unfreeze.ops.elementwise.complex import real
+from unfreeze.ops.elementwise.logic import equal, where
+from unfreeze.ops.indexing import indexing
+from unfreeze.ops.shapes.creation import cast, iota, shape, size
+from unfreeze.ops.shapes.shapes import broadcast_to, expand_dims, reshape
 
 __all__ = ["fft", "ifft", "irfft", "rfft"]
 
@@ -32,7 +32,7 @@ def fourier_transform(x: Complex, axis: int, inverse: bool) -> Tensor:
 
 
 def _length(n: Tensor) -> Tensor:
-    entries = n._type.entries()
+    entries = type_of(n).entries()
     assumptions.require_equal(len(entries), 1, "the number of lengths and 1")
     if entries[0] is not None:
         assumptions.require_at_least(entries[0], 1, "the length of the transform")
@@ -40,7 +40,7 @@ def _length(n: Tensor) -> Tensor:
 
 
 def _head(x: Tensor, length: Tensor, axis: int) -> Tensor:
-    return _indexing.slice(x, [0], [length], axes=(axis,))
+    return indexing.slice(x, [0], [length], axes=(axis,))
 
 
 def _resized(x: Tensor, n: Tensor | None, axis: int) -> Tensor:
@@ -52,7 +52,7 @@ def _resized(x: Tensor, n: Tensor | None, axis: int) -> Tensor:
         return x
     length = _length(n)
     like = broadcast_to(np.False_, (shape(x)[:axis], length, shape(x)[axis + 1 :]))
-    return _indexing.unslice(_head(x, length, axis), like, [0], [size(x, axis)], axes=(axis,))
+    return indexing.unslice(_head(x, length, axis), like, [0], [size(x, axis)], axes=(axis,))
 
 
 @composite()

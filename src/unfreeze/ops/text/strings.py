@@ -8,9 +8,9 @@ from typing import Any, Literal
 
 import numpy as np
 
+from unfreeze._util.errors import OpError
 from unfreeze.core import assumptions, dtypes
 from unfreeze.core.dtypes import DType
-from unfreeze.core.errors import OpError
 from unfreeze.core.op import no_gradient, primitive
 from unfreeze.core.schema import DTypeLike, Real, Tensor, Text
 from unfreeze.core.types import TensorType

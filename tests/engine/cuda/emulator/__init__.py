@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from cuda_emulator import kernels, libraries
+from tests.engine.cuda.emulator import kernels, libraries
 from unfreeze.engine.cuda import gpu, nvrtc
 
 _gpus = functools.cache(gpu.Gpu)

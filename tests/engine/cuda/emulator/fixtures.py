@@ -6,7 +6,7 @@ import sys
 import pytest
 
 import unfreeze as uf
-from cuda_emulator import emulated, libraries
+from tests.engine.cuda.emulator import emulated, libraries
 from unfreeze.engine.choice import checked_device
 
 

@@ -15,7 +15,7 @@ from types import SimpleNamespace
 import ml_dtypes
 import numpy as np
 
-from cuda_emulator.kernels import Module
+from tests.engine.cuda.emulator.kernels import Module
 
 machine = SimpleNamespace(gpus=2, capability="80", capacity=2**32, allocations={}, counts=collections.Counter())
 """What tests may set, and `counts` of what was done."""

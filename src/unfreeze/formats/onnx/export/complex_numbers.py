@@ -13,7 +13,7 @@ from unfreeze.core import dtypes
 from unfreeze.core.dtypes import DType
 from unfreeze.core.registry import OPS
 from unfreeze.core.types import normalize_axis
-from unfreeze.core.variable import Variable, map_operands, rank
+from unfreeze.core.variable import Variable, map_operands, rank, type_of
 from unfreeze.formats.conversions import as_dtype
 from unfreeze.formats.onnx.export import flow  # noqa: F401  # its rules are reused below
 from unfreeze.formats.onnx.export.target import COMPLEX_RULES, RULES, Target, is_complex, rule, stored_type
@@ -28,7 +28,7 @@ _PART_BY_PART = """
 
 
 def _pairs(target: Target, z: Variable) -> Variable:
-    return target.retyped(z, stored_type(z._type))
+    return target.retyped(z, stored_type(type_of(z)))
 
 
 def _parts(target: Target, z: Variable) -> tuple[Any, Any]:
@@ -120,7 +120,7 @@ def _fourier_transform(target: Target, z: Variable, axis: int, inverse: bool) ->
     pairs = ops.expand_dims(as_dtype(_pairs(target, z), dtypes.FLOAT64), 0)
     axis = normalize_axis(axis, rank(z)) + 1
     if target.opset >= 20:
-        result = target.emit("DFT", pairs, None, np.int64(axis), type=pairs._type, inverse=int(inverse))
+        result = target.emit("DFT", pairs, None, np.int64(axis), type=type_of(pairs), inverse=int(inverse))
     else:
-        result = target.emit("DFT", pairs, type=pairs._type, axis=axis, inverse=int(inverse))
-    return target.retyped(as_dtype(ops.squeeze(result, 0), stored_type(z._type).dtype), z._type)
+        result = target.emit("DFT", pairs, type=type_of(pairs), axis=axis, inverse=int(inverse))
+    return target.retyped(as_dtype(ops.squeeze(result, 0), stored_type(type_of(z)).dtype), type_of(z))

@@ -14,7 +14,7 @@ from unfreeze import ops
 from unfreeze.core import dtypes
 from unfreeze.core.dtypes import DType
 from unfreeze.core.types import TensorType
-from unfreeze.core.variable import Variable
+from unfreeze.core.variable import Variable, array_of, is_stored, type_of
 from unfreeze.formats.conversions import as_dtype, int64
 from unfreeze.formats.onnx import tensors
 from unfreeze.formats.onnx.export.runtime_dtypes import element_code
@@ -94,7 +94,7 @@ def _to_integer(target: Target, x: Any, dtype: DType) -> Any:
     x = widened(x)
     wide = dtypes.INT32 if dtype.itemsize < 4 else dtype
     inside = ops.maximum(ops.where(x < float(high), x, 0), float(low))
-    whole = target.emit("Cast", inside, type=TensorType(wide, x._type.sizes), to=element_code(wide))
+    whole = target.emit("Cast", inside, type=TensorType(wide, type_of(x).sizes), to=element_code(wide))
     return as_dtype(ops.where(x >= float(high), high, whole), dtype)
 
 
@@ -112,9 +112,9 @@ def _where(target: Target, condition: Variable, x: Variable, y: Variable) -> Any
 
 @rule("divide")
 def _divide(target: Target, x: Variable, y: Variable) -> Any:
-    if x._array is not None and x._array.size == 1 and x._array.item() == 1:
+    if is_stored(x) and array_of(x).size == 1 and array_of(x).item() == 1:
         # ONNX Runtime may break the graph when it merges 1 / y into a product.
-        inverse = target.emit("Reciprocal", y, type=y._type)
+        inverse = target.emit("Reciprocal", y, type=type_of(y))
         return x * inverse if x.name or x.shape else inverse
     return target.emit("Div", x, y)
 
@@ -215,7 +215,7 @@ def _bitcast(target: Target, x: Variable, dtype: DType) -> Any:
     def same_width(item: Any, to: DType) -> Any:
         if item.dtype == to or (item.dtype.kind in "iu" and to.kind in "iu"):
             return as_dtype(item, to)
-        return target.emit("BitCast", item, type=TensorType(to, item._type.sizes), to=element_code(to))
+        return target.emit("BitCast", item, type=TensorType(to, type_of(item).sizes), to=element_code(to))
 
     if x.dtype != dtype and any(item.name.startswith(_PACKED) for item in (x.dtype, dtype)):
         raise InexpressibleError("ONNX packs dtypes of less than a byte, which gives them other bits")

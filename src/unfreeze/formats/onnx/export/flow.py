@@ -11,11 +11,11 @@ import numpy as np
 import onnx
 
 from unfreeze import ops
+from unfreeze._util.errors import OpError
 from unfreeze.core import dtypes, sizes
 from unfreeze.core.body import Body
-from unfreeze.core.errors import OpError
 from unfreeze.core.types import TensorType
-from unfreeze.core.variable import Variable
+from unfreeze.core.variable import Variable, sizes_of, type_of
 from unfreeze.formats.conversions import as_scalar
 from unfreeze.formats.deferred import Recipe
 from unfreeze.formats.onnx.export.target import (
@@ -27,7 +27,7 @@ from unfreeze.formats.onnx.export.target import (
     rule,
 )
 from unfreeze.formats.onnx.verbatim import Dialect
-from unfreeze.ops._flow_nodes import scan_parts, step_type
+from unfreeze.ops.control.flow_nodes import scan_parts, step_type
 
 
 @rule("cond")
@@ -40,7 +40,7 @@ def _cond(
 
     def side(body: Body, is_taken: bool) -> Any:
         try:
-            body.infer([value._type for value in values])
+            body.infer([type_of(value) for value in values])
         except OpError:  # these shapes must never reach this branch
             return [_failure(target, type, ~predicate if is_taken else predicate) for type in types]
         return body.replay(target, values)
@@ -85,11 +85,11 @@ def _scan(target: Target, values: Sequence[Variable], body: Body, carried: int, 
     types, stacked = target.results, len(target.results) - carried
     length = ops.size(sequences[0], 0)
     if known(length) and all(
-        type.sizes is not None and type.is_plain for type in (*types, *(v._type for v in sequences))
+        type.sizes is not None and type.is_plain for type in (*types, *(type_of(v) for v in sequences))
     ):
         graph, _ = target.subgraph(
             lambda *arguments: body.replay(target, [*arguments, *outer]),
-            [*types[:carried], *(step_type(item._type) for item in sequences)],
+            [*types[:carried], *(step_type(type_of(item)) for item in sequences)],
         )
         return target.emit_many(
             "Scan",
@@ -106,7 +106,7 @@ def _scan(target: Target, values: Sequence[Variable], body: Body, carried: int, 
         return [goes_on, *body.replay(target, [*carries, *(ops.take(item, row) for item in sequences), *outer])]
 
     for other in sequences[1:]:
-        if other.shape is None or other._type.shape[:1] != (sequences[0]._type.sizes or ())[:1]:
+        if other.shape is None or sizes_of(other)[:1] != (type_of(sequences[0]).sizes or ())[:1]:
             length = target.guarded(length, ops.equal(length, ops.size(other, 0)))
     graph, _ = target.subgraph(step, [*LOOP_HEAD, *types[:carried]])
     results = target.emit_many("Loop", [length, np.True_, *start], types, body=graph)
@@ -121,11 +121,11 @@ def _with_sizes(stack: Variable, values: Sequence[Variable]) -> Any:
     extents = {
         sizes.as_atom(size): ops.size(value, axis)
         for value in values
-        if not value._type.containers
-        for axis, size in enumerate(value._type.sizes or ())
+        if not type_of(value).containers
+        for axis, size in enumerate(type_of(value).sizes or ())
     }
     shape = [ops.size(stack, axis) for axis in range(len(stack.shape))]
-    for axis, size in enumerate(stack._type.shape):
+    for axis, size in enumerate(sizes_of(stack)):
         with suppress(KeyError):
             shape[axis] = computed(size, extents)
     return ops.reshape(stack, shape)

@@ -9,7 +9,7 @@ import numpy as np
 
 from unfreeze import ops
 from unfreeze.core import dtypes
-from unfreeze.core.variable import Variable, rank
+from unfreeze.core.variable import Variable, rank, type_of
 from unfreeze.formats.conversions import as_dtype
 from unfreeze.formats.onnx.export.target import RULES, Target, rule
 
@@ -29,7 +29,7 @@ def _einstein_sum(target: Target, operands: Sequence[Variable], equation: str) -
     for labels, operand in zip(left.split(","), operands, strict=True):
         if len(set(labels)) < len(labels) or not labels:
             return None
-        for label, size in zip(labels, operand._type.sizes or (), strict=False):
+        for label, size in zip(labels, type_of(operand).sizes or (), strict=False):
             if extents.setdefault(label, size) != size or size == 0:
                 return None
     return target.emit("Einsum", *operands, equation=equation)

@@ -12,7 +12,7 @@ from unfreeze.core import dtypes
 from unfreeze.core.boxes import Box
 from unfreeze.core.dtypes import DType
 from unfreeze.core.types import TensorType
-from unfreeze.core.variable import Variable
+from unfreeze.core.variable import Variable, type_of
 from unfreeze.formats.conversions import as_scalar, int64
 from unfreeze.formats.onnx import tensors
 from unfreeze.formats.onnx.export.runtime_dtypes import element_code
@@ -74,7 +74,7 @@ def _or_zeros(target: Target, item: Variable, like: Variable | None) -> Variable
 
 
 def _require_tensors(target: Target, *values: Variable) -> None:
-    if any(len(type.containers) > 1 for type in (*target.results, *(value._type for value in values))):
+    if any(len(type.containers) > 1 for type in (*target.results, *(type_of(value) for value in values))):
         raise InexpressibleError("needs a list of lists")
 
 
@@ -250,7 +250,7 @@ def _optional_value(target: Target, optional: Variable) -> Any:
 @rule("relabel")
 def _relabel(target: Target, x: Variable, container: str) -> Any:
     type = target.results[0]
-    if x._type.containers[0] == container:
+    if type_of(x).containers[0] == container:
         return x
     _require_tensors(target, x)
     target.require(16)

@@ -11,10 +11,10 @@ import numpy as np
 from unfreeze import ops
 from unfreeze.core import dtypes, sizes
 from unfreeze.core.types import TensorType, normalize_axes
-from unfreeze.core.variable import Variable, rank
+from unfreeze.core.variable import Variable, rank, sizes_of, type_of
 from unfreeze.formats.conversions import as_dtype
 from unfreeze.formats.onnx.export.target import RULES, InexpressibleError, Target, computed, known, rule, vector
-from unfreeze.ops._windows import Sweep, fill_value, per_axis, sweeps
+from unfreeze.ops.nn.windows import Sweep, fill_value, per_axis, sweeps
 
 _PADDINGS = {"same": "SAME_UPPER", "same_lower": "SAME_LOWER"}
 _ACTIVATIONS: dict[str, tuple[str, dict[str, str]]] = {
@@ -77,7 +77,7 @@ def _normalization(op_type: str, target: Target, x: Variable, scale: Any, *bias:
     operands = [item for item in (scale, *bias) if item is not None]
     if scale is None or x.shape is None or not has_fast_kernels(x):
         return None
-    if any(item._type.sizes != x._type.shape[axis:] for item in operands):
+    if any(type_of(item).sizes != sizes_of(x)[axis:] for item in operands):
         return None
     return target.emit(op_type, x, *operands, axis=axis, epsilon=float(epsilon))
 
@@ -128,7 +128,7 @@ def _explicit_padding(x: Variable, window: Sequence[Any], geometry: dict[str, An
         return geometry
     if x.shape is None or not all(isinstance(taps, int) for taps in window):
         return None
-    axes = sweeps((1, *x._type.shape[2:], 1), window=window, ceil_mode=False, **geometry)
+    axes = sweeps((1, *sizes_of(x)[2:], 1), window=window, ceil_mode=False, **geometry)
     if all(isinstance(size, int) for axis in axes for size in (axis.before, axis.after)):
         return geometry | {"padding": [(axis.before, axis.after) for axis in axes]}
     return geometry if all(axis.stride <= axis.taps for axis in axes) else None
@@ -136,7 +136,7 @@ def _explicit_padding(x: Variable, window: Sequence[Any], geometry: dict[str, An
 
 @rule("conv")
 def _conv(target: Target, x: Variable, weight: Variable, bias: Variable | None, groups: int, **geometry: Any) -> Any:
-    explicit = _explicit_padding(x, weight._type.shape[2:], geometry)
+    explicit = _explicit_padding(x, sizes_of(weight)[2:], geometry)
     attributes = has_fast_kernels(x) and explicit and _sliding(rank(weight) - 2, **explicit)
     return target.emit("Conv", x, weight, bias, group=groups, **attributes) if attributes else None
 
@@ -214,7 +214,7 @@ def _resize(target: Target, x: Variable, size: Any, dynamic_scale: Any, region: 
         size = ops.shape(x)[axes[0] : axes[1] + 1] * factors.astype(np.int64)
     size = ops.broadcast_to(vector(size), [2])
     if method == "nearest":  # runtimes find places in float32, which picks another pixel where they are on an edge
-        before, after = (item.shape[axes[0] : axes[1] + 1] for item in (x._type, target.results[0]))
+        before, after = (item.shape[axes[0] : axes[1] + 1] for item in (type_of(x), target.results[0]))
         if coordinates == "align_corners" or not all(
             any(new == old * factor for factor in (1, 2, 4, 8, 16)) for old, new in zip(before, after, strict=True)
         ):

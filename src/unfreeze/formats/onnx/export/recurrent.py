@@ -9,7 +9,7 @@ import numpy as np
 
 from unfreeze import ops
 from unfreeze.core.types import TensorType
-from unfreeze.core.variable import Variable
+from unfreeze.core.variable import Variable, sizes_of
 from unfreeze.formats.onnx.export.networks import has_fast_kernels
 from unfreeze.formats.onnx.export.target import (
     Target,
@@ -45,7 +45,7 @@ def _layer(
     zeros = target.variable(np.zeros((sides, len(columns)), x.dtype))
     bias = ops.concatenate([zeros if item is None else ops.take(sided(item), columns, 1) for item in biases], 1)
     matrices = [ops.transpose(ops.take(sided(item), columns, 2), (0, 2, 1)) for item in weights]
-    steps, batch, _ = x._type.shape
+    steps, batch, _ = sizes_of(x)
     each = len(activations) if sides == 1 or len(activations) == {"LSTM": 3, "GRU": 2, "RNN": 1}[op_type] else 0
     outputs, *last = target.emit_many(
         op_type,

@@ -12,7 +12,7 @@ from unfreeze import ops
 from unfreeze.core import dtypes
 from unfreeze.core.registry import OPS
 from unfreeze.core.types import TensorType, normalize_axes, normalize_axis
-from unfreeze.core.variable import Variable, rank
+from unfreeze.core.variable import Variable, rank, sizes_of
 from unfreeze.formats.conversions import as_dtype, int64
 from unfreeze.formats.onnx.export.target import RULES, Target, fresh_sizes, rule, vector
 from unfreeze.formats.onnx.names import takes_axes_as_input
@@ -75,9 +75,9 @@ RULES.update(argmax=functools.partial(_position, "ArgMax"), argmin=functools.par
 @rule("sum_like")
 def _sum_like(target: Target, x: Variable, like: Variable) -> Any:
     x = ops.sum(x, range(rank(x) - rank(like)))
-    differing = [axis for axis, size in enumerate(like._type.shape) if size != x._type.shape[axis]]
-    if all(isinstance(like._type.shape[axis], int) for axis in differing):
-        return ops.sum(x, [axis for axis in differing if like._type.shape[axis] == 1], keepdims=True)
+    differing = [axis for axis, size in enumerate(sizes_of(like)) if size != sizes_of(x)[axis]]
+    if all(isinstance(sizes_of(like)[axis], int) for axis in differing):
+        return ops.sum(x, [axis for axis in differing if sizes_of(like)[axis] == 1], keepdims=True)
     target.require(13)
     axes = ops.argwhere(ops.equal(ops.shape(like), 1))[:, 0]
     return target.emit("ReduceSum", x, axes, keepdims=1, noop_with_empty_axes=1)

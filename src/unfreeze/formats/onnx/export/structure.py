@@ -13,7 +13,7 @@ from unfreeze import ops
 from unfreeze.core import dtypes
 from unfreeze.core.registry import OPS
 from unfreeze.core.types import normalize_axes, normalize_axis
-from unfreeze.core.variable import Variable, rank
+from unfreeze.core.variable import Variable, rank, sizes_of, type_of
 from unfreeze.formats.conversions import int64
 from unfreeze.formats.onnx.export.reductions import with_axes
 from unfreeze.formats.onnx.export.target import RULES, Target, fresh_sizes, known, rule, vector
@@ -42,7 +42,7 @@ def _fill_like(target: Target, x: Variable, value: Variable) -> Any:
 
 @rule("check_shape")
 def _check_shape(target: Target, x: Variable, like: Variable) -> Any:
-    if x.shape is not None and x._type.sizes == like._type.sizes:
+    if x.shape is not None and type_of(x).sizes == type_of(like).sizes:
         return x
     return target.guarded(x, ops.equal(ops.shape(x), ops.shape(like)))
 
@@ -137,7 +137,7 @@ def _take(target: Target, x: Variable, indices: Variable, axis: int) -> Any:
 @rule("take_along_axis")
 def _take_along_axis(target: Target, x: Variable, indices: Variable, axis: int) -> Any:
     axis = normalize_axis(axis, rank(x))
-    if any(a != axis and size != indices._type.shape[a] for a, size in enumerate(x._type.shape)):
+    if any(a != axis and size != sizes_of(indices)[a] for a, size in enumerate(sizes_of(x))):
         return None
     return target.emit("GatherElements", x, _indices(indices), axis=axis)
 
@@ -148,7 +148,7 @@ def _scatter_slices(target: Target, x: Variable, indices: Any, updates: Any, axi
         target.require(18)
     along_axis = ops.expand_dims(indices, [a for a in range(rank(x)) if a != axis])
     places = ops.broadcast_to(along_axis, ops.shape(updates))
-    type = replace(x._type, contents=None)
+    type = replace(type_of(x), contents=None)
     reduction = _REDUCTIONS.get(mode or "")
     result = target.emit("ScatterElements", x, places, updates, type=type, axis=axis, reduction=reduction)
     if mode in ("max", "min") and dtypes.is_float(x.dtype):  # runtimes may skip a NaN
@@ -199,7 +199,7 @@ def _unslice(
     target: Target, x: Variable, like: Variable, starts: Variable, stops: Variable, axes: Any, steps: Any
 ) -> Any:
     starts, stops = vector(starts), vector(stops)
-    for number, axis in enumerate(normalize_axes(axes or range(len(starts._type.entries())), rank(like))):
+    for number, axis in enumerate(normalize_axes(axes or range(len(type_of(starts).entries())), rank(like))):
         extent, step = ops.size(like, axis), steps[number] if steps else 1
         start, stop = starts[number : number + 1], stops[number : number + 1]
         if step == 1:
@@ -236,7 +236,7 @@ def _pad_axes(target: Target, x: Variable, before: Variable, after: Variable, va
         return None
     widths = np.zeros((2, rank(x)), np.int64)
     widths[0, normalize_axes(axes, rank(x))], widths[1, normalize_axes(axes, rank(x))] = sides
-    for widest, size in zip(widths.max(0, initial=0), x._type.shape, strict=True):
+    for widest, size in zip(widths.max(0, initial=0), sizes_of(x), strict=True):
         if mode == "reflect" and widest and not (isinstance(size, int) and widest < size):
             return None  # runtimes reflect only once
     return target.emit("Pad", x, widths.ravel(), mode=mode) if widths.size and widths.min() >= 0 else None

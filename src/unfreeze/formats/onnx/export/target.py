@@ -17,10 +17,20 @@ from unfreeze.core import dtypes, sizes
 from unfreeze.core.assumptions import DataDependentSizeError, UndecidedError
 from unfreeze.core.boxes import Box
 from unfreeze.core.dtypes import Array, DType
-from unfreeze.core.op import Composite, Op, type_of
+from unfreeze.core.op import Composite, Op
 from unfreeze.core.registry import OPS
 from unfreeze.core.types import TensorType
-from unfreeze.core.variable import Attributes, Operands, Trace, Variable, flatten, map_operands
+from unfreeze.core.variable import (
+    Attributes,
+    Operands,
+    Trace,
+    Variable,
+    array_of,
+    flatten,
+    map_operands,
+    stored_value,
+    type_of,
+)
 from unfreeze.formats.conversions import as_dtype, int64
 from unfreeze.formats.onnx import protos, tensors
 from unfreeze.formats.onnx.export import runtime_dtypes
@@ -60,10 +70,10 @@ def vector(x: Variable) -> Any:
 
 def known(x: Variable) -> Array | None:
     """The value, if it is settled while the file is written and is not a weight that may be swapped."""
-    contents = x._type.contents
+    contents = type_of(x).contents
     if contents is not None and all(isinstance(item, int) for item in contents):
-        return x._type.contents_array()
-    return None if x.name and x.shape != () else x._array
+        return type_of(x).contents_array()
+    return None if x.name and x.shape != () else stored_value(x)
 
 
 def computed(size: sizes.Size, extents: Mapping[Any, Any]) -> Any:
@@ -149,11 +159,11 @@ class Target(Trace):
             return ""
         item = self.variable(item)
         if not item.name and item not in self._literals:
-            if isinstance(item._array, Box):
-                self._literals[item] = self.name_of(LITERAL_RULES[item._array.containers[0]](self, item._array))
+            if isinstance(value := array_of(item), Box):
+                self._literals[item] = self.name_of(LITERAL_RULES[value.containers[0]](self, value))
             else:
                 self._literals[item] = self.fresh_name(f"{self._stem}/constant")
-                self.add_constant(self._literals[item], item._array)
+                self.add_constant(self._literals[item], value)
         return str(item.name or self._literals[item])
 
     def add_constant(self, name: str, array: Array, node_name: str = "") -> None:
@@ -181,7 +191,7 @@ class Target(Trace):
         parameters = [_parameter(schema.inputs, place) for place in range(len(given))]
         data = int(op_type == "Where")
         working: dict[str, DType | None] = {}
-        if given and (item := given[data]) is not None and not item._type.containers and not is_complex(item):
+        if given and (item := given[data]) is not None and not type_of(item).containers and not is_complex(item):
             found = runtime_dtypes.working_dtype(op_type, self.opset, parameters[data], item.dtype)
             if found is not None and found != item.dtype:
                 working[parameters[data]] = found
@@ -190,7 +200,7 @@ class Target(Trace):
         for item, parameter in zip(given, parameters, strict=True):
             if item is not None:
                 item = as_dtype(item, working[parameter]) if parameter in working else item
-                self._require_type(op_type, parameter, item._type)
+                self._require_type(op_type, parameter, type_of(item))
             names.append(self.name_of(item))
         outputs = []
         for place, type in enumerate(types):
@@ -222,7 +232,7 @@ class Target(Trace):
             self.results = outer
         results = map(self.variable, results if isinstance(results, tuple | list) else [results])
         return tuple(
-            self.named(item.name, _more_exact(type, item._type)) if item.name else item
+            self.named(item.name, _more_exact(type, type_of(item))) if item.name else item
             for item, type in zip(results, types, strict=True)
         )
 
@@ -264,7 +274,7 @@ class Target(Trace):
         made = {name for node in self.nodes for name in node.output}
         for name, result in zip(given, results, strict=True):
             if name in names or name not in made:
-                name = self.emit("Identity", result, type=self.variable(result)._type).name
+                name = self.emit("Identity", result, type=type_of(self.variable(result))).name
             names.append(name)
         return names
 
@@ -284,10 +294,10 @@ class Target(Trace):
         graph = onnx.helper.make_graph(
             nodes,
             self.fresh_name(f"{self._stem}/body"),
-            [_inner_info(item.name, item._type) for item in arguments],
-            [_inner_info(name, item._type) for name, item in zip(names, results, strict=True)],
+            [_inner_info(item.name, type_of(item)) for item in arguments],
+            [_inner_info(name, type_of(item)) for name, item in zip(names, results, strict=True)],
         )
-        return graph, [item._type for item in results]
+        return graph, [type_of(item) for item in results]
 
     def branch(
         self, predicate: Any, then: Callable[[], Any], otherwise: Callable[[], Any], type: TensorType
@@ -298,7 +308,9 @@ class Target(Trace):
     def repeat(self, count: Any, step: Callable[..., Sequence[Any]], *start: Any) -> list[Variable]:
         """Applies `step(iteration, *values)` `count` times. Tensors keep their shapes."""
         types = [
-            TensorType(item.dtype, None if item._type.containers else item._type.sizes, None, item._type.containers)
+            TensorType(
+                item.dtype, None if type_of(item).containers else type_of(item).sizes, None, type_of(item).containers
+            )
             for item in map(self.variable, start)
         ]
         body, _ = self.subgraph(lambda turn, goes_on, *values: [goes_on, *step(turn, *values)], [*LOOP_HEAD, *types])

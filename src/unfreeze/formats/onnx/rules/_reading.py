@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 from unfreeze.core import dtypes
 from unfreeze.core.dtypes import DType
-from unfreeze.core.variable import Variable
+from unfreeze.core.variable import Variable, type_of
 from unfreeze.formats.constants import NotConstantError, constant_list
 from unfreeze.formats.conversions import as_dtype, choice
 from unfreeze.formats.onnx.import_rules import Source
@@ -58,7 +58,7 @@ def sliding(node: Source) -> dict[str, Any]:
 def convolving(node: Source, weight: Variable) -> dict[str, Any]:
     """The attributes of a convolution with `weight`."""
     window = node.get("kernel_shape")
-    if window and (static := weight._type.static_shape) and tuple(window) != static[2:]:
+    if window and (static := type_of(weight).static_shape) and tuple(window) != static[2:]:
         raise ValueError(f"expected kernel_shape to match the weight's shape {static}, got {window}")
     return {"groups": node.get("group", 1), **sliding(node)}
 

@@ -10,7 +10,7 @@ from unfreeze.core.variable import Variable, rank
 from unfreeze.formats.conversions import as_dtype
 from unfreeze.formats.onnx.import_rules import Source, rule
 from unfreeze.formats.onnx.rules._reading import known_list, one_of
-from unfreeze.ops._tuning import dropout_site
+from unfreeze.ops.nn.tuning import dropout_site
 
 _PLAIN = {"HardSwish": ops.hard_swish, "Mish": ops.mish, "Softplus": ops.softplus, "Softsign": ops.softsign}
 _WITH_ALPHA = {

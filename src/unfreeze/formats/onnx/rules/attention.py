@@ -10,7 +10,7 @@ import numpy as np
 
 from unfreeze import ops
 from unfreeze.core import assumptions, dtypes
-from unfreeze.core.variable import Variable, rank
+from unfreeze.core.variable import Variable, rank, sizes_of
 from unfreeze.formats.conversions import as_dtype
 from unfreeze.formats.onnx.import_rules import Source, rule
 from unfreeze.formats.onnx.rules._reading import all_as, one_of
@@ -103,7 +103,7 @@ def _attention(
 
 def _for_all_keys(node: Source, mask: Variable, key: Variable, hidden: Any) -> Any:
     """From opset 24 on, the keys past the end of a short mask are hidden."""
-    if node.opset < 24 or not rank(mask) or mask._type.shape[-1] == key._type.shape[2]:
+    if node.opset < 24 or not rank(mask) or sizes_of(mask)[-1] == sizes_of(key)[2]:
         return mask
     return ops.pad(mask, (0, ops.size(key, 2) - ops.size(mask, -1)), value=hidden, axes=(-1,))
 
@@ -118,10 +118,8 @@ def rotated(x: Any, cos: Any, sin: Any, positions: Any, interleaved: bool) -> An
 def _rotary(node: Source, x: Variable, cos: Variable, sin: Variable, positions: Variable | None = None) -> Any:
     node.ignore("num_heads")
     heads = x if rank(x) == 4 else split_heads(x, node.require("num_heads"))
-    width = node.get("rotary_embedding_dim", 0) or heads._type.shape[3]
-    assumptions.require_equal(
-        cos._type.shape[-1], width // 2, "the last size of cos_cache and half the rotated features"
-    )
+    width = node.get("rotary_embedding_dim", 0) or sizes_of(heads)[3]
+    assumptions.require_equal(sizes_of(cos)[-1], width // 2, "the last size of cos_cache and half the rotated features")
     result = rotated(heads, cos, sin, positions, bool(node.get("interleaved", 0)))
     return result if rank(x) == 4 else join_heads(result)
 

@@ -13,7 +13,7 @@ from unfreeze.core.variable import Variable
 from unfreeze.formats.conversions import as_dtype
 from unfreeze.formats.onnx.import_rules import Source, rule
 from unfreeze.formats.onnx.tensors import bits_of, dtype_of
-from unfreeze.ops._quantization import differentiable
+from unfreeze.ops.quantized.quantization import differentiable
 
 
 @rule("Cast")

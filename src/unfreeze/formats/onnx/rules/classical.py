@@ -10,10 +10,10 @@ import numpy as np
 from unfreeze import ops
 from unfreeze.core import assumptions, dtypes
 from unfreeze.core.dtypes import Array
-from unfreeze.core.variable import Variable, rank
+from unfreeze.core.variable import Variable, rank, sizes_of
 from unfreeze.formats.conversions import as_dtype, choice
 from unfreeze.formats.onnx.import_rules import Source, rule
-from unfreeze.ops._quantiles import normal_quantile
+from unfreeze.ops.draws.quantiles import normal_quantile
 
 ml_rule = functools.partial(rule, domain="ai.onnx.ml")
 
@@ -95,7 +95,7 @@ def _zip_map(node: Source, scores: Variable) -> Any:
     """A list of maps has no gradient, so this gives the matrix behind it, with a column for each label."""
     labels = table(node, "classlabels")
     assumptions.require_at_least(rank(scores), 1, "the rank of the scores")
-    assumptions.require_equal(scores._type.shape[-1], len(labels), "the numbers of scores and of labels")
+    assumptions.require_equal(sizes_of(scores)[-1], len(labels), "the numbers of scores and of labels")
     return ops.identity(as_rows(scores))
 
 

@@ -11,11 +11,11 @@ from unfreeze import ops
 from unfreeze.core import dtypes
 from unfreeze.core.boxes import Box
 from unfreeze.core.types import TensorType
-from unfreeze.core.variable import Variable, rank
+from unfreeze.core.variable import Variable, rank, type_of
 from unfreeze.formats.conversions import as_dtype, as_scalar
 from unfreeze.formats.onnx import tensors
 from unfreeze.formats.onnx.import_rules import Source, rule
-from unfreeze.ops._lists import relabel
+from unfreeze.ops.control.lists import relabel
 
 
 def empty_list_of(node: Source, item: TensorType) -> Any:
@@ -24,7 +24,7 @@ def empty_list_of(node: Source, item: TensorType) -> Any:
 
 
 def is_optional(x: Variable) -> bool:
-    return x._type.containers[:1] == ("optional",)
+    return type_of(x).containers[:1] == ("optional",)
 
 
 @rule("SequenceEmpty")

@@ -11,11 +11,11 @@ import numpy as np
 import onnx
 
 from unfreeze import ops
+from unfreeze._util.errors import OpError
 from unfreeze.core import dtypes
 from unfreeze.core.body import trace_body
-from unfreeze.core.errors import OpError
 from unfreeze.core.types import TensorType
-from unfreeze.core.variable import Variable
+from unfreeze.core.variable import Variable, type_of
 from unfreeze.formats.constants import NotConstantError, constant_scalar
 from unfreeze.formats.conversions import as_dtype, as_scalar
 from unfreeze.formats.onnx import tensors
@@ -34,11 +34,11 @@ def _subgraph(node: Source, name: str, extra_outputs: int = 0) -> onnx.GraphProt
 
 def _trial(function: Callable[..., Sequence[Variable]], types: Sequence[TensorType] = ()) -> list[TensorType]:
     """The types that a body gives. Its nodes are thrown away."""
-    return [result._type for result in trace_body(lambda graph, *values: function(*values), types).results]
+    return [type_of(result) for result in trace_body(lambda graph, *values: function(*values), types).results]
 
 
 def _loose(x: Variable) -> TensorType:
-    return replace(x._type, contents=None)
+    return replace(type_of(x), contents=None)
 
 
 @rule("If")
@@ -46,7 +46,7 @@ def _if(node: Source, predicate: Variable) -> Any:
     then, otherwise = (
         functools.partial(node.scope.run, _subgraph(node, f"{name}_branch")) for name in ("then", "else")
     )
-    if predicate.dtype == dtypes.BOOL and predicate._type.contents in ((0,), (1,)):
+    if predicate.dtype == dtypes.BOOL and type_of(predicate).contents in ((0,), (1,)):
         return then() if constant_scalar(predicate) else otherwise()
     try:
         return ops.cond(predicate, then, otherwise)
@@ -124,18 +124,18 @@ def _appended(index: Variable) -> Callable[[Variable, Variable], Any]:
 
 def _wrapped_like(x: Variable, model: TensorType) -> Any:
     """A loop may take an optional, and give what it holds."""
-    if len(x._type.containers) == len(model.containers):
+    if len(type_of(x).containers) == len(model.containers):
         return x
     return ops.optional_value(x) if is_optional(x) else ops.make_optional(x)
 
 
 def _stacked(node: Source, items: Variable, item: TensorType, declared: onnx.ValueInfoProto) -> Any:
     """With no iterations there is no item to take the shape from, and sizes that only data could tell are 0."""
-    known = items._type.sizes if items._type.sizes is not None else item.sizes
+    known = type_of(items).sizes if type_of(items).sizes is not None else item.sizes
     if known is None and declared.type.tensor_type.elem_type:
         known = tensors.type_of(declared.type).sizes
     blank = np.zeros([0, *(size if isinstance(size, int) else 0 for size in known or ())], item.dtype)
-    if known is not None and known == items._type.static_shape:
+    if known is not None and known == type_of(items).static_shape:
         return ops.list_stack(items, ops.zeros(node.literal(known, dtypes.INT64), item.dtype))
     return ops.cond(ops.list_length(items) > 0, lambda: ops.list_stack(items), lambda: node.literal(blank))
 
@@ -216,11 +216,11 @@ def _sequence_map(node: Source, first: Variable, *others: Variable) -> Any:
     body, length = _subgraph(node, "body"), ops.list_length(first)
 
     def step(index: Variable) -> list[Variable]:
-        items = [ops.list_get(x, index) if x._type.containers else x for x in (first, *others)]
+        items = [ops.list_get(x, index) if type_of(x).containers else x for x in (first, *others)]
         return node.scope.in_iteration(index).run(body, items)
 
     for other in others:
-        if other._type.containers:
+        if type_of(other).containers:
             length = ops.check(length, ops.equal(ops.list_length(other), length), "expected sequences of one length")
     return ops.while_loop(
         lambda index, *lists: index < length,

@@ -6,13 +6,13 @@ import math
 from typing import Any
 
 from unfreeze import ops
-from unfreeze.core.variable import Variable, rank
+from unfreeze.core.variable import Variable, rank, type_of
 from unfreeze.formats.constants import constant_list
 from unfreeze.formats.onnx.import_rules import Source, rule
 from unfreeze.formats.onnx.rules._reading import convolving, sliding
-from unfreeze.ops._coordinates import extents, flat_positions
-from unfreeze.ops._sampling import interpolated
-from unfreeze.ops._windows import per_axis
+from unfreeze.ops.images.sampling import interpolated
+from unfreeze.ops.nn.windows import per_axis
+from unfreeze.ops.shapes.coordinates import extents, flat_positions
 
 
 @rule("Conv")
@@ -70,7 +70,7 @@ def _deform_conv(
 @rule("Col2Im")
 def _col2im(node: Source, x: Variable, image_shape: Variable, block_shape: Variable) -> Any:
     settings, window = sliding(node), constant_list(block_shape)
-    image = constant_list(image_shape) if image_shape._type.contents is None else image_shape
+    image = constant_list(image_shape) if type_of(image_shape).contents is None else image_shape
     places = [_place_count(image[n], window[n], *axis) for n, axis in enumerate(_per_axis(settings, len(window)))]
     blocks = ops.reshape(x, (ops.size(x, 0), ops.size(x, 1) // math.prod(window), *window, *places))
     return ops.col2im(blocks, image, **settings)

@@ -8,7 +8,7 @@ import numpy as np
 
 from unfreeze import ops
 from unfreeze.core import dtypes
-from unfreeze.core.variable import Variable, rank
+from unfreeze.core.variable import Variable, producer, rank
 from unfreeze.formats.constants import NotConstantError, constant_scalar
 from unfreeze.formats.conversions import as_dtype, as_scalar
 from unfreeze.formats.onnx.import_rules import Source, rule
@@ -27,7 +27,7 @@ def _as_integer(node: Source, x: Variable) -> Any:
     """The integer that a float was cast from, or that a whole constant equals. Otherwise None."""
     if not dtypes.is_float(x.dtype):
         return count(x)
-    maker = x._node
+    maker = producer(x)
     if maker is not None and maker.op in (ops.cast, ops.identity) and not dtypes.is_narrow_float(x.dtype):
         return _as_integer(node, maker.inputs[0])
     try:

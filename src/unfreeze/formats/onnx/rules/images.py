@@ -9,14 +9,14 @@ import numpy as np
 
 from unfreeze import ops
 from unfreeze.core import assumptions, dtypes
-from unfreeze.core.variable import Variable, rank
+from unfreeze.core.variable import Variable, rank, sizes_of
 from unfreeze.formats.constants import constant_list
 from unfreeze.formats.conversions import as_dtype
 from unfreeze.formats.onnx.import_rules import Source, rule
 from unfreeze.formats.onnx.rules._reading import known_list, one_of
-from unfreeze.ops._coordinates import extents
-from unfreeze.ops._image_files import decode_image
-from unfreeze.ops._quantization import differentiable, quantize
+from unfreeze.ops.images.image_files import decode_image
+from unfreeze.ops.quantized.quantization import differentiable, quantize
+from unfreeze.ops.shapes.coordinates import extents
 
 _METHODS = {"nearest": "nearest", "linear": "linear", "cubic": "cubic", "bilinear": "linear", "bicubic": "cubic"}
 
@@ -92,7 +92,7 @@ def _resize(
 def _center_crop_pad(node: Source, x: Variable, shape: Variable) -> Any:
     axes = node.get("axes") or range(rank(x))
     if shape.shape is not None:
-        assumptions.require_equal(shape._type.shape[0], len(axes), "the length of shape and the number of axes")
+        assumptions.require_equal(sizes_of(shape)[0], len(axes), "the length of shape and the number of axes")
     for number, axis in enumerate(axes):
         extent, length = ops.size(x, axis), as_dtype(shape[number], "int64")
         start, missing = ops.maximum(extent - length, 0) // 2, ops.maximum(length - extent, 0)

@@ -9,13 +9,13 @@ from typing import Any
 from unfreeze import ops
 from unfreeze.core import dtypes
 from unfreeze.core.types import normalize_axis
-from unfreeze.core.variable import Variable, rank
+from unfreeze.core.variable import Variable, rank, sizes_of
 from unfreeze.formats.conversions import as_dtype, choice
 from unfreeze.formats.onnx.import_rules import Source, rule
 from unfreeze.formats.onnx.rules._operands import count
-from unfreeze.ops._coordinates import along, coordinates
-from unfreeze.ops._indexing import check_indices
 from unfreeze.ops._precision import widened
+from unfreeze.ops.indexing.indexing import check_indices
+from unfreeze.ops.shapes.coordinates import along, coordinates
 
 _REDUCTIONS = {"none": "set", "add": "add", "mul": "multiply", "max": "max", "min": "min", "mean": "mean"}
 
@@ -31,7 +31,7 @@ def _gather_elements(node: Source, x: Variable, indices: Variable) -> Any:
     if rank(indices) != rank(x):
         raise ValueError(f"expected indices of rank {rank(x)}, got shape {indices.shape}")
     # Indices that are shorter along another axis read the front of it, and do not broadcast.
-    others = [other for other in range(rank(x)) if other != axis and x._type.shape[other] != indices._type.shape[other]]
+    others = [other for other in range(rank(x)) if other != axis and sizes_of(x)[other] != sizes_of(indices)[other]]
     if others:
         x = ops.slice(x, [0] * len(others), [ops.size(indices, other) for other in others], others)
     return ops.take_along_axis(x, indices, axis)

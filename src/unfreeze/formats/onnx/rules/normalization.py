@@ -8,12 +8,12 @@ from unfreeze import ops
 from unfreeze.core import dtypes
 from unfreeze.core.variable import Variable, rank
 from unfreeze.formats.conversions import as_dtype
-from unfreeze.formats.finishing import note_momentum
 from unfreeze.formats.onnx.import_rules import Source, rule
 from unfreeze.formats.onnx.rules._reading import all_as, one_of, widest
 from unfreeze.formats.onnx.tensors import dtype_of
-from unfreeze.ops._normalization import moving_average
 from unfreeze.ops._precision import widened
+from unfreeze.ops.nn.normalization import moving_average
+from unfreeze.passes.finishing import note_momentum
 
 
 def _trailing_axes(x: Variable, axis: int) -> range:

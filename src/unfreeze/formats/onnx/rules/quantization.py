@@ -1,4 +1,4 @@
-"""Quantised tensors and layers. Gradients pass through the float twins that `ops/_quantization.py` describes."""
+"""Quantised tensors and layers. Gradients pass through the float twins of `ops/quantized/quantization.py`."""
 
 from __future__ import annotations
 
@@ -10,13 +10,13 @@ import numpy as np
 from unfreeze import ops
 from unfreeze.core import dtypes
 from unfreeze.core.dtypes import DType
-from unfreeze.core.variable import Variable, rank
+from unfreeze.core.variable import Variable, rank, type_of
 from unfreeze.formats.conversions import as_dtype
 from unfreeze.formats.onnx.import_rules import Source, rule
 from unfreeze.formats.onnx.rules._reading import MICROSOFT, convolving, filled
 from unfreeze.formats.onnx.tensors import dtype_of
-from unfreeze.ops._packed_blocks import FORMATS, decode_blocks
-from unfreeze.ops._quantization import accumulator, dequantize, differentiable, dynamic_quantize, quantize
+from unfreeze.ops.quantized.packed_blocks import FORMATS, decode_blocks
+from unfreeze.ops.quantized.quantization import accumulator, dequantize, differentiable, dynamic_quantize, quantize
 
 _EXACT_TERMS = 2**24 // 255**2  # float32 holds any sum of so many products of bytes
 
@@ -92,7 +92,7 @@ def _matmul_integer(
 def _conv_integer(
     node: Source, x: Variable, weight: Variable, x_zero: Variable | None = None, weight_zero: Variable | None = None
 ) -> Any:
-    shape = weight._type.static_shape
+    shape = type_of(weight).static_shape
     dtype = _exact_dtype(shape and math.prod(shape[1:]))
     operands = _centred(x, x_zero, dtype), _centred(weight, weight_zero, dtype, 0)
     return accumulator(ops.conv(*operands, **convolving(node, weight)))

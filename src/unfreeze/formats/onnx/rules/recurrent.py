@@ -7,7 +7,7 @@ from typing import Any
 
 from unfreeze import ops
 from unfreeze.core import assumptions
-from unfreeze.core.variable import Variable
+from unfreeze.core.variable import Variable, sizes_of, type_of
 from unfreeze.formats.onnx.import_rules import Source, rule
 from unfreeze.formats.onnx.rules._reading import one_of
 
@@ -32,7 +32,7 @@ class _Layer:
         self._gates, self._units = gates, ops.size(recurrent, 2)
         units = node.get("hidden_size")
         if recurrent.shape is not None:
-            directions, _, width = recurrent._type.shape
+            directions, _, width = sizes_of(recurrent)
             assumptions.require_equal(directions, 1 + self._both, "the first size of R and the number of directions")
             assumptions.require_equal(width, units or width, "the last size of R and hidden_size")
         chosen = node.get("activations") or activations
@@ -54,9 +54,9 @@ class _Layer:
         return self._by_direction(ops.moveaxis(joined, 1, -1))
 
     def biases(self, bias: Variable | None) -> tuple[Any, Any]:
-        if bias is not None and bias.shape is not None and self._units._type.contents:
-            wanted = 2 * len(self._gates) * self._units._type.contents[0]
-            assumptions.require_equal(bias._type.shape[-1], wanted, "the last size of B and that of two sets of biases")
+        if bias is not None and bias.shape is not None and (units := type_of(self._units).contents):
+            wanted = 2 * len(self._gates) * units[0]
+            assumptions.require_equal(sizes_of(bias)[-1], wanted, "the last size of B and that of two sets of biases")
         return self.gated(bias), self.gated(bias, len(self._gates))
 
     def bias(self, bias: Variable | None) -> Any:

@@ -8,7 +8,7 @@ from typing import Any
 from unfreeze import ops
 from unfreeze.core import assumptions, dtypes
 from unfreeze.core.types import normalize_axis
-from unfreeze.core.variable import Variable, rank
+from unfreeze.core.variable import Variable, rank, sizes_of
 from unfreeze.formats.constants import constant_scalar
 from unfreeze.formats.conversions import as_dtype, as_scalar
 from unfreeze.formats.onnx.import_rules import Source, rule
@@ -18,7 +18,7 @@ from unfreeze.formats.onnx.rules._operands import count, dtype_attribute
 def _numbers(x: Variable) -> Any:
     """Real or complex, without the last axis. Like other sums, a transform is added up in double precision."""
     assumptions.require_at_least(rank(x), 2, "the rank of a signal")
-    if (parts := assumptions.fixed(x._type.shape[-1])) not in (1, 2):
+    if (parts := assumptions.fixed(sizes_of(x)[-1])) not in (1, 2):
         raise ValueError(f"expected a last axis of size 1 (real) or 2 (complex), got shape {x.shape}")
     x = as_dtype(x, dtypes.FLOAT64)
     return x[..., 0] if parts == 1 else ops.complex(x[..., 0], x[..., 1])

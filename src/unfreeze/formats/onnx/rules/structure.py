@@ -6,7 +6,7 @@ from typing import Any
 
 from unfreeze import ops
 from unfreeze.core import dtypes
-from unfreeze.core.variable import Variable, rank
+from unfreeze.core.variable import Variable, rank, type_of
 from unfreeze.formats.constants import constant_list
 from unfreeze.formats.conversions import as_dtype, as_scalar
 from unfreeze.formats.onnx.import_rules import Source, rule
@@ -91,7 +91,7 @@ def _pad(node: Source, x: Variable, pads: Any = None, value: Any = None, axes: V
         pads, value = node.require("pads"), node.get("value")
     else:
         value = None if value is None or value.shape == (0,) else as_scalar(value)
-        if pads is not None and not all(isinstance(width, int) for width in pads._type.contents or [None]):
+        if pads is not None and not all(isinstance(width, int) for width in type_of(pads).contents or [None]):
             return ops.pad(x, ops.transpose(ops.reshape(pads, [2, -1])), mode, value, chosen)
         pads = constant_list(pads) or []
     half = rank(x) if chosen is None else len(chosen)
@@ -102,7 +102,7 @@ def _pad(node: Source, x: Variable, pads: Any = None, value: Any = None, axes: V
 
 @rule("Tile")
 def _tile(node: Source, x: Variable, repeats: Variable) -> Any:
-    if x.shape is not None and repeats._type.static_shape not in (None, (len(x.shape),)):
+    if x.shape is not None and type_of(repeats).static_shape not in (None, (len(x.shape),)):
         raise ValueError(f"expected one count for each of {len(x.shape)} axes, got shape {repeats.shape}")
     return ops.tile(x, repeats)
 

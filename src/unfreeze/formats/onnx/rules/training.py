@@ -13,7 +13,7 @@ from unfreeze.core.walk import nodes_between
 from unfreeze.formats.conversions import as_dtype
 from unfreeze.formats.onnx.import_rules import Source, rule
 from unfreeze.formats.onnx.rules._reading import one_of
-from unfreeze.ops._losses import nll_loss
+from unfreeze.ops.nn.losses import nll_loss
 
 _TRAINING = "ai.onnx.preview.training"
 

@@ -11,9 +11,9 @@ import numpy as np
 from unfreeze import ops
 from unfreeze.core.body import Body
 from unfreeze.core.types import TensorType
-from unfreeze.core.variable import Variable
+from unfreeze.core.variable import Variable, trace_of, type_of
 from unfreeze.formats.samediff.export.target import Scope, Target, Wire, rule
-from unfreeze.ops._flow_nodes import scan_parts
+from unfreeze.ops.control.flow_nodes import scan_parts
 
 
 def _pass(target: Target, name: str, *wires: Wire, **fields: Any) -> Wire:
@@ -80,7 +80,7 @@ def _scan(target: Target, values: Sequence[Variable], body: Body, carried: int, 
 
     def step(count: Variable, *state: Variable) -> list[Any]:
         rows = [ops.take(sequence, length - 1 - count if reverse else count) for sequence in sequences]
-        inner = count._trace
+        inner = trace_of(count)
         results = body.replay(inner, [inner.lift(item) for item in (*state[:carried], *rows, *outer)])
         joined = [
             ops.concatenate([flat, ops.reshape(y, [ops.size(y)])][:: -1 if reverse else 1])
@@ -91,11 +91,11 @@ def _scan(target: Target, values: Sequence[Variable], body: Body, carried: int, 
     empty = [np.zeros(0, type.dtype) for type in stacked]
     unknown = [np.zeros(type.ndim - 1, np.int64) for type in stacked]
     # Without any step, the operands have to tell the sizes, or else a step on zeros.
-    sources = {size: (item, axis) for item in values for axis, size in enumerate(item._type.sizes or ())}
+    sources = {size: (item, axis) for item in values for axis, size in enumerate(type_of(item).sizes or ())}
 
     def shapes_on_zeros() -> list[Any]:
         rows = [ops.zeros(ops.shape(sequence)[1:], sequence.dtype) for sequence in sequences]
-        inner = rows[0]._trace
+        inner = trace_of(rows[0])
         return list(map(ops.shape, body.replay(inner, [inner.lift(x) for x in (*start, *rows, *outer)])[carried:]))
 
     if any(not isinstance(size, int) and size not in sources for type in stacked for size in type.shape[1:]):

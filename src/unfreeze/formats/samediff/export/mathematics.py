@@ -9,7 +9,7 @@ import numpy as np
 from unfreeze import ops
 from unfreeze.core import dtypes
 from unfreeze.core.types import TensorType, normalize_axes
-from unfreeze.core.variable import Variable, rank
+from unfreeze.core.variable import Variable, rank, sizes_of
 from unfreeze.formats.borrowed import broadcast_shape
 from unfreeze.formats.conversions import as_dtype
 from unfreeze.formats.samediff.export.structure import broadcast_together
@@ -137,7 +137,7 @@ _register_scan("cumprod")
 
 def _with_one_batch(x: Variable, y: Variable) -> tuple[Any, Any]:
     """ND4J does not broadcast the leading axes of matrices."""
-    if x._type.shape[:-2] == y._type.shape[:-2]:
+    if sizes_of(x)[:-2] == sizes_of(y)[:-2]:
         return x, y
     batch = broadcast_shape(ops.shape(x)[:-2], ops.shape(y)[:-2])
     return ops.broadcast_to(x, [batch, ops.shape(x)[-2:]]), ops.broadcast_to(y, [batch, ops.shape(y)[-2:]])

@@ -10,9 +10,9 @@ import numpy as np
 from unfreeze import ops
 from unfreeze.core import dtypes
 from unfreeze.core.types import normalize_axes
-from unfreeze.core.variable import Variable, rank
+from unfreeze.core.variable import Variable, rank, type_of
 from unfreeze.formats.samediff.export.target import Target, rule
-from unfreeze.ops._windows import fill_value, per_axis
+from unfreeze.ops.nn.windows import fill_value, per_axis
 
 _LOSS_MODES = {"none": "NONE", "sum": "SUM", "mean": "MEAN_BY_WEIGHT", "nonzero_mean": "MEAN_BY_NONZERO_WEIGHT_COUNT"}
 
@@ -131,7 +131,7 @@ def _conv(
     groups: int,
 ) -> Any:
     """The weights are laid out as `(*window, channels, filters)`, which every release of ND4J reads."""
-    filters, channels, *window = weight._type.static_shape or (0, 0)
+    filters, channels, *window = type_of(weight).static_shape or (0, 0)
     count = len(window)
     if count == 1:
         wider = {

@@ -11,7 +11,7 @@ import numpy as np
 from unfreeze import ops
 from unfreeze.core import dtypes, sizes
 from unfreeze.core.types import TensorType, normalize_axes, normalize_axis
-from unfreeze.core.variable import Variable, rank
+from unfreeze.core.variable import Variable, rank, sizes_of, type_of
 from unfreeze.formats.conversions import int64
 from unfreeze.formats.samediff.arrays import DTYPE_NUMBERS
 from unfreeze.formats.samediff.export.target import Target, rule
@@ -34,13 +34,13 @@ def _entries(target: Target, vector: Variable) -> list[Any]:
     if (known := target.known(vector)) is not None:
         return list(known.ravel().tolist())
     whole = _vector(vector)
-    return [ops.take(whole, place) for place in range(len(vector._type.entries()))]
+    return [ops.take(whole, place) for place in range(len(type_of(vector).entries()))]
 
 
 def broadcast_together(target: Target, *operands: Variable) -> list[Any]:
     """For kernels that want one shape."""
     wanted = target.results[0].sizes
-    fits = [wanted is not None and item._type.sizes == wanted for item in operands]
+    fits = [wanted is not None and type_of(item).sizes == wanted for item in operands]
     if all(fits):
         return list(operands)
     if any(fits):
@@ -105,7 +105,7 @@ def _range_length(target: Target, start: Variable, stop: Variable, step: Variabl
 
 @rule("reshape")
 def _reshape(target: Target, x: Variable, shape: Variable, zero_copies: bool) -> Any:
-    if zero_copies and any(entry is None or entry == 0 for entry in shape._type.entries()):
+    if zero_copies and any(entry is None or entry == 0 for entry in type_of(shape).entries()):
         entries = _entries(target, shape)
         for axis, entry in enumerate(entries[: rank(x)]):
             if isinstance(entry, Variable):
@@ -149,7 +149,7 @@ def _broadcast_to(target: Target, x: Variable, shape: Variable) -> Any:
 @rule("sum_like")
 def _sum_like(target: Target, x: Variable, like: Variable) -> Any:
     x = ops.sum(x, range(rank(x) - rank(like)))
-    for axis, (size, wanted) in enumerate(zip(x._type.shape, like._type.shape, strict=True)):
+    for axis, (size, wanted) in enumerate(zip(sizes_of(x), sizes_of(like), strict=True)):
         if size != wanted and wanted == 1:
             x = ops.sum(x, axis, keepdims=True)
         elif size != wanted and not isinstance(wanted, int):  # only the run can tell whether this axis was broadcast
@@ -189,7 +189,7 @@ def _scatter_add(target: Target, x: Variable, indices: Variable, updates: Variab
     rows = ops.reshape(_from_front(target, indices, x, axis), [ops.size(indices)])
     updates = ops.moveaxis(ops.reshape(updates, [counts[:axis], ops.size(indices), counts[axis + 1 :]]), axis, 0)
     moved = ops.moveaxis(x, axis, 0)
-    result = target.emit("scatter_add", moved, rows, updates, giving=moved._type.with_shape(moved._type.shape))
+    result = target.emit("scatter_add", moved, rows, updates, giving=type_of(moved).with_shape(sizes_of(moved)))
     return ops.moveaxis(result, 0, axis)
 
 
@@ -209,7 +209,7 @@ def _slice(target: Target, x: Variable, starts: Variable, stops: Variable, axes:
 
     def bounds(vector: Variable, entries: list[Any], open_end: int) -> tuple[Any, int]:
         values, mask = [0] * len(strides), (1 << len(strides)) - 1
-        for axis, entry, symbolic in zip(axes, entries, vector._type.entries(), strict=True):
+        for axis, entry, symbolic in zip(axes, entries, type_of(vector).entries(), strict=True):
             if not isinstance(entry, Variable):
                 if entry * open_end * (1 if strides[axis] > 0 else -1) >= _INT32_LIMIT:
                     continue
@@ -256,7 +256,7 @@ def _pad_constant(target: Target, x: Variable, before: Variable, after: Variable
         ops.stack(grown, 1),
         value,
         mode=0,
-        giving=x._type.with_shape([sizes.symbol() for _ in range(rank(x))]),
+        giving=type_of(x).with_shape([sizes.symbol() for _ in range(rank(x))]),
     )
     start = grown[0] - widths[0]
     return ops.slice(padded, start, start + ops.shape(x) + widths[0] + widths[1])

@@ -10,12 +10,22 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from unfreeze._util.errors import OpError
 from unfreeze.core.assumptions import DataDependentSizeError, UndecidedError
 from unfreeze.core.dtypes import Array, DType
-from unfreeze.core.errors import OpError
-from unfreeze.core.op import Composite, Op, Primitive, array_of, type_of
+from unfreeze.core.op import Composite, Op, Primitive
 from unfreeze.core.types import TensorType
-from unfreeze.core.variable import Attributes, Operands, Trace, Variable, flatten, map_operands
+from unfreeze.core.variable import (
+    Attributes,
+    Operands,
+    Trace,
+    Variable,
+    array_of,
+    flatten,
+    is_stored,
+    map_operands,
+    type_of,
+)
 from unfreeze.formats.samediff import arrays, catalogue, records, table
 from unfreeze.formats.samediff.records import FlatNode, FlatProperty
 
@@ -182,7 +192,7 @@ class Target(Trace):
         if (
             isinstance(op, Primitive)
             and all(map(_is_foldable, involved))
-            and all(item._array is not None for item in flatten(operands))
+            and all(is_stored(item) for item in flatten(operands))
         ):
             with suppress(OpError):  # a failure belongs to the run that meets it
                 return tuple(
@@ -209,7 +219,7 @@ class Target(Trace):
     def _retyped(self, result: Any, type: TensorType) -> Variable:
         if not isinstance(result, Variable):
             return self.literal(np.asarray(result))
-        return result if result._array is not None else self.standing_for(self.wire(result), type)
+        return result if is_stored(result) else self.standing_for(self.wire(result), type)
 
 
 def _is_foldable(type: TensorType) -> bool:

@@ -12,8 +12,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from unfreeze import ops
+from unfreeze._util.errors import OpError
 from unfreeze.core import dtypes
-from unfreeze.core.errors import OpError
 from unfreeze.core.variable import Variable
 from unfreeze.formats import borrowed
 from unfreeze.formats.constants import constant_list

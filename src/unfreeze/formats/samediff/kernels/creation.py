@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from unfreeze import ops
+from unfreeze._util.errors import OpError
 from unfreeze.core import dtypes
-from unfreeze.core.errors import OpError
 from unfreeze.core.variable import Variable, rank
 from unfreeze.formats import borrowed
 from unfreeze.formats.conversions import as_dtype, as_scalar

@@ -7,8 +7,8 @@ from collections.abc import Callable
 from typing import Any, TypeAlias
 
 from unfreeze import ops
+from unfreeze._util.errors import OpError
 from unfreeze.core import dtypes
-from unfreeze.core.errors import OpError
 from unfreeze.core.variable import Variable
 from unfreeze.formats import borrowed
 from unfreeze.formats.constants import constant_scalar

@@ -11,10 +11,10 @@ from typing import Any
 import numpy as np
 
 from unfreeze import ops
+from unfreeze._util.errors import OpError
 from unfreeze.core.boxes import Box
 from unfreeze.core.dtypes import FLOAT32, as_dtype
-from unfreeze.core.errors import OpError
-from unfreeze.core.variable import Variable
+from unfreeze.core.variable import Variable, type_of
 from unfreeze.formats.samediff.table import D, I, MaybeI, kernel
 
 
@@ -35,7 +35,7 @@ def merge(*inputs: Variable | None) -> Any:
     if not candidates:
         raise OpError("expected at least one live input")
     first, *others = candidates
-    if first._type.containers[:1] != ("optional",):
+    if type_of(first).containers[:1] != ("optional",):
         return ops.identity(first)
     if not others:
         return ops.optional_value(first)

@@ -9,9 +9,8 @@ from typing import Any
 import numpy as np
 
 from unfreeze import ops
+from unfreeze._util.errors import OpError
 from unfreeze.core import dtypes
-from unfreeze.core.errors import OpError
-from unfreeze.core.subscript import END
 from unfreeze.core.types import normalize_axes
 from unfreeze.core.variable import Variable, rank
 from unfreeze.formats import borrowed
@@ -29,6 +28,7 @@ from unfreeze.formats.samediff.table import (
     kernel,
     pull_back,
 )
+from unfreeze.ops.indexing.subscript import END
 
 
 @kernel("gather")

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from unfreeze import ops
-from unfreeze.core.errors import OpError
+from unfreeze._util.errors import OpError
 from unfreeze.core.types import normalize_axes
 from unfreeze.core.variable import Variable, rank
 from unfreeze.formats.samediff.kernels.activations import relu

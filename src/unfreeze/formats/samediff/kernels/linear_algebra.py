@@ -5,8 +5,8 @@ from __future__ import annotations
 from typing import Any
 
 from unfreeze import ops
+from unfreeze._util.errors import OpError
 from unfreeze.core import dtypes
-from unfreeze.core.errors import OpError
 from unfreeze.core.variable import Variable, rank
 from unfreeze.formats import borrowed
 from unfreeze.formats.conversions import as_dtype

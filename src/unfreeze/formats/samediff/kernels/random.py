@@ -7,8 +7,8 @@ from collections.abc import Callable
 from typing import Any
 
 from unfreeze import ops
+from unfreeze._util.errors import OpError
 from unfreeze.core import dtypes
-from unfreeze.core.errors import OpError
 from unfreeze.core.variable import Variable, rank
 from unfreeze.formats.samediff.settings import seed_source
 from unfreeze.formats.samediff.table import B, D, I, Is, T, dtype_of, kernel, pull_back

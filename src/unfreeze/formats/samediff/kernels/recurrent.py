@@ -7,14 +7,14 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from unfreeze import ops
-from unfreeze.core.errors import OpError
+from unfreeze._util.errors import OpError
 from unfreeze.core.variable import Variable, rank
 from unfreeze.formats import borrowed
 from unfreeze.formats.samediff.promotion import floats
 from unfreeze.formats.samediff.settings import numbered
 from unfreeze.formats.samediff.table import B, I, T, Ts, backward, kernel, pull_back
-from unfreeze.ops._recurrent import LstmUnit, sru_gates, sru_memory
-from unfreeze.ops._unrolling import Direction, pieces
+from unfreeze.ops.nn.recurrent import LstmUnit, sru_gates, sru_memory
+from unfreeze.ops.nn.unrolling import Direction, pieces
 
 _ACTIVATIONS: Sequence[tuple[tuple[Any, ...], int]] = (
     (("tanh",), 0),

@@ -10,10 +10,10 @@ from typing import Any
 import numpy as np
 
 from unfreeze import ops
+from unfreeze._util.errors import OpError
 from unfreeze.core import assumptions, dtypes
-from unfreeze.core.errors import OpError
 from unfreeze.core.types import normalize_axes
-from unfreeze.core.variable import Variable, rank
+from unfreeze.core.variable import Variable, rank, trace_of, type_of
 from unfreeze.formats.conversions import as_dtype
 from unfreeze.formats.samediff.kernels.elementwise import EPSILON, Function, matches
 from unfreeze.formats.samediff.promotion import alike, as_float
@@ -238,7 +238,7 @@ def sufficient_statistics(
     centred = x - shifts[0] if shifts else x
     sums = [ops.sum(item, chosen, bool(keep)) for item in (centred, ops.square(centred))]
     if not shifts and reported_shift is not None:
-        shifts = [x._trace.literal(np.array(reported_shift).astype(x.dtype))]
+        shifts = [trace_of(x).literal(np.array(reported_shift).astype(x.dtype))]
     return [ops.cast(ops.size(x, chosen), x.dtype), *sums, *map(ops.identity, shifts)]
 
 
@@ -329,9 +329,9 @@ def _hash_rows(rows: Variable, width: int) -> Any:
 @kernel("hashcode")
 def hashcode(x: Variable) -> Any:
     """Hashes blocks of 32 elements, then blocks of those hashes, until one is left."""
-    if x._type.static_shape is None:
-        raise OpError(f"expected a tensor of fixed shape, got {x._type}")
-    count = math.prod(x._type.static_shape)
+    if (shape := type_of(x).static_shape) is None:
+        raise OpError(f"expected a tensor of fixed shape, got {type_of(x)}")
+    count = math.prod(shape)
     assumptions.require_at_least(count, 1, "the number of elements")
     if dtypes.is_float(x.dtype):
         x = ops.bitcast(x, "int64") if x.dtype == dtypes.FLOAT64 else ops.bitcast(ops.cast(x, "float32"), "int32")

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from typing import Any
 
 from unfreeze import ops
-from unfreeze.core.errors import OpError
+from unfreeze._util.errors import OpError
 from unfreeze.core.variable import Variable
 from unfreeze.formats.samediff.promotion import floats
 from unfreeze.formats.samediff.table import F, I, Ts, kernel

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from unfreeze import ops
-from unfreeze.core.errors import OpError
-from unfreeze.core.variable import Variable, rank
+from unfreeze._util.errors import OpError
+from unfreeze.core.variable import Variable, rank, sizes_of, type_of
 from unfreeze.formats import borrowed
 from unfreeze.formats.constants import constant_list, constant_scalar
 from unfreeze.formats.conversions import as_dtype, as_scalar, choice, int64
@@ -52,7 +52,7 @@ def _size(node: Source, x: Variable) -> Any:
 @rule("Reshape")
 def _reshape(node: Source, x: Variable, shape: Variable) -> Any:
     shape = ops.reshape(shape, 1) if shape.shape == () else shape
-    if {0, -1} <= set(shape._type.contents or ()):  # TensorFlow works out the -1 from the sizes that are not 0
+    if {0, -1} <= set(type_of(shape).contents or ()):  # TensorFlow works out the -1 from the sizes that are not 0
         rest = ops.prod(ops.maximum(ops.shape(x), 1)) // ops.prod(ops.maximum(int64(shape), 1))
         shape = ops.where(ops.equal(shape, -1), rest, int64(shape))
     return ops.reshape(x, shape)
@@ -226,6 +226,6 @@ def _data_format_dim_map(node: Source, axes: Variable) -> Any:
 @rule("DataFormatVecPermute")
 def _data_format_vec_permute(node: Source, x: Variable) -> Any:
     source, target = node.get("src_format", "NHWC"), node.get("dst_format", "NCHW")
-    if rank(x) and x._type.shape[0] == len(source) - 2:
+    if rank(x) and sizes_of(x)[0] == len(source) - 2:
         source, target = (layout.replace("N", "").replace("C", "") for layout in (source, target))
     return ops.take(x, [source.index(letter) for letter in target])

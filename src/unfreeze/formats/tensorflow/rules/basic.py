@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from unfreeze import ops
-from unfreeze.core.variable import Variable, rank
+from unfreeze.core.variable import Variable, rank, type_of
 from unfreeze.formats.tensorflow.source import Source, rule
 
 
@@ -26,7 +26,7 @@ def _marked_identity(node: Source, x: Variable) -> Any:
 def _placeholder_with_default(node: Source, default: Variable) -> Any:
     """Any variable can be fed, so all that is left to do is to forget the sizes that a feed may change."""
     declared = node.get("shape")
-    if default._type.sizes in (None, ()) or (declared is not None and None not in declared):
+    if type_of(default).sizes in (None, ()) or (declared is not None and None not in declared):
         return default
     hidden = ops.cast(ops.cast(ops.shape(default), "float64"), "int64")  # types do not track the values of floats
     sizes = declared or [None] * rank(default)

@@ -7,9 +7,9 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from unfreeze import ops
+from unfreeze._util.errors import OpError
 from unfreeze.core import assumptions
-from unfreeze.core.errors import OpError
-from unfreeze.core.variable import Variable, rank
+from unfreeze.core.variable import Variable, rank, sizes_of, type_of
 from unfreeze.formats import borrowed
 from unfreeze.formats.constants import constant_list
 from unfreeze.formats.conversions import as_dtype, choice
@@ -56,7 +56,7 @@ class _Layout:
 def _filters(node: Source, weight: Variable, channels: Any) -> tuple[Any, int]:
     """The weight as `conv` takes it, and the number of groups for an image of that many channels."""
     count = rank(weight) - 2
-    inputs, outputs = weight._type.shape[-2:]
+    inputs, outputs = sizes_of(weight)[-2:]
     if node.op_type.startswith("Depthwise"):
         groups = assumptions.fixed(inputs)
         weight = ops.reshape(weight, [ops.shape(weight)[:-2], 1, groups * assumptions.fixed(outputs)])
@@ -72,7 +72,7 @@ def _conv(node: Source, x: Variable, weight: Variable) -> Any:
         batch = ops.shape(x)[:batch_dims]
         x = ops.reshape(x, [ops.size(x, range(batch_dims)), ops.shape(x)[batch_dims:]])
     x = layout.enter(x)
-    filters, groups = _filters(node, weight, x._type.shape[1])
+    filters, groups = _filters(node, weight, sizes_of(x)[1])
     y = layout.leave(ops.conv(x, filters, groups=groups, **layout.sweep()))
     return y if batch is None else ops.reshape(y, [batch, ops.shape(y)[1:]])
 
@@ -81,7 +81,7 @@ def _conv(node: Source, x: Variable, weight: Variable) -> Any:
 def _conv_transpose(node: Source, shape: Variable, weight: Variable, g: Variable) -> Any:
     layout, channels = _Layout(node), None
     if shape.shape != (2,):  # else it holds the height and width alone
-        channels = (shape._type.contents or [None] * 2)[-1 if layout.is_last else 1]
+        channels = (type_of(shape).contents or [None] * 2)[-1 if layout.is_last else 1]
         shape = shape[layout.spatial_axes]
     filters, groups = _filters(node, weight, channels)
     return layout.leave(ops.conv_transpose(layout.enter(g), filters, None, shape, groups=groups, **layout.sweep()))

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from unfreeze import ops
-from unfreeze.core.errors import OpError
+from unfreeze._util.errors import OpError
 from unfreeze.core.variable import Variable
 from unfreeze.formats import borrowed
 from unfreeze.formats.constants import constant_list, constant_scalar

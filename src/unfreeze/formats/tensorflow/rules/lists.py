@@ -7,12 +7,12 @@ from typing import Any
 import numpy as np
 
 from unfreeze import ops
-from unfreeze.core.variable import Variable
+from unfreeze.core.variable import Variable, producer, trace_of, type_of
 from unfreeze.formats.constants import constant_scalar
 from unfreeze.formats.tensorflow.source import Source, rule
 from unfreeze.formats.tensorflow.tensors import Shape
-from unfreeze.ops._creation import zero_of
-from unfreeze.ops._lists import list_sizes
+from unfreeze.ops.control.lists import list_sizes
+from unfreeze.ops.shapes.creation import zero_of
 
 
 def template(items: Variable, *declared: Shape) -> Any:
@@ -26,12 +26,12 @@ def template(items: Variable, *declared: Shape) -> Any:
     known = [{size for size in sizes if isinstance(size, int)} for sizes in zip(*shapes, strict=True)]
     if any(len(sizes) != 1 for sizes in known):
         return None
-    return ops.broadcast_to(items._trace.literal(zero_of(items.dtype)), [sizes.pop() for sizes in known])
+    return ops.broadcast_to(trace_of(items).literal(zero_of(items.dtype)), [sizes.pop() for sizes in known])
 
 
 def _made_by(variable: Variable, op: str) -> list[Variable]:
     """The inputs of the node that computes `variable`, if that is an `op`."""
-    while (node := variable._node) is not None and node.op.name in ("identity", "check"):
+    while (node := producer(variable)) is not None and node.op.name in ("identity", "check"):
         variable = node.inputs[0]
     return node.inputs if node is not None and node.op.name == op else []
 
@@ -72,7 +72,7 @@ def concatenated(items: Variable) -> Any:
 
 def _shape(element_shape: Variable) -> Shape:
     """The scalar -1 stands for an unknown rank."""
-    contents = element_shape._type.contents
+    contents = type_of(element_shape).contents
     if contents is None or element_shape.shape == ():
         return None
     return tuple(size if isinstance(size, int) and size >= 0 else None for size in contents)

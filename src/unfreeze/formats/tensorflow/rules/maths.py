@@ -11,12 +11,12 @@ import numpy as np
 
 from unfreeze import ops
 from unfreeze.core import assumptions, dtypes
-from unfreeze.core.variable import Variable
+from unfreeze.core.variable import Variable, sizes_of
 from unfreeze.formats import borrowed
 from unfreeze.formats.conversions import as_dtype
 from unfreeze.formats.tensorflow.idioms import FRACTION_BITS, conjugate, plain_rules
 from unfreeze.formats.tensorflow.source import Source, rule
-from unfreeze.ops._quantiles import normal_quantile
+from unfreeze.ops.draws.quantiles import normal_quantile
 
 plain_rules(Abs=ops.abs, ComplexAbs=ops.abs, Neg=ops.negative, Square=ops.square, Sqrt=ops.sqrt, Rsqrt=ops.rsqrt)
 plain_rules(Floor=ops.floor, Ceil=ops.ceil, Rint=ops.round, Erf=ops.erf, Erfc=ops.erfc)
@@ -135,7 +135,7 @@ def _not_equal(node: Source, x: Variable, y: Variable) -> Any:
 def _cannot_be_compared(node: Source, x: Variable, y: Variable) -> bool:
     if node.get("incompatible_shape_error", True) or () in (x.shape, y.shape):
         return False
-    pairs = zip(x._type.shape[::-1], y._type.shape[::-1], strict=False)
+    pairs = zip(sizes_of(x)[::-1], sizes_of(y)[::-1], strict=False)
     return any(
         a != b and 1 not in (a, b) and len({1, assumptions.fixed(a), assumptions.fixed(b)}) == 3 for a, b in pairs
     )

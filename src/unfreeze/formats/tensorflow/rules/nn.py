@@ -11,9 +11,9 @@ from unfreeze import ops
 from unfreeze.core.variable import Variable, rank
 from unfreeze.formats.constants import constant_scalar
 from unfreeze.formats.conversions import as_dtype, choice
-from unfreeze.formats.finishing import note_momentum
 from unfreeze.formats.tensorflow.idioms import plain_rules, pull_back
 from unfreeze.formats.tensorflow.source import Source, rule
+from unfreeze.passes.finishing import note_momentum
 
 _SELU_SCALE, _SELU_FLOOR = 1.0507009873554805, 1.7580993408473768
 

@@ -11,7 +11,7 @@ from unfreeze.core.variable import Variable, rank
 from unfreeze.formats.conversions import as_dtype, int64
 from unfreeze.formats.tensorflow.idioms import require_ranks
 from unfreeze.formats.tensorflow.source import Source, rule
-from unfreeze.ops._quantiles import normal_quantile
+from unfreeze.ops.draws.quantiles import normal_quantile
 
 _MIXER = -0x61C8864680B583EB  # odd, so that the product keeps every bit of a word
 

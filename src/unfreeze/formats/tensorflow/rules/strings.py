@@ -10,7 +10,7 @@ import numpy as np
 from unfreeze import ops
 from unfreeze.core import assumptions, dtypes
 from unfreeze.core.types import normalize_axes
-from unfreeze.core.variable import Variable, rank
+from unfreeze.core.variable import Variable, rank, sizes_of
 from unfreeze.formats.constants import constant_list, constant_scalar
 from unfreeze.formats.conversions import choice
 from unfreeze.formats.tensorflow.idioms import sparse
@@ -27,7 +27,7 @@ def _join(node: Source, *parts: Variable) -> Any:
 def _reduce_join(node: Source, x: Variable, listed: Variable) -> Any:
     node.ignore("separator")
     for axis in (axes := normalize_axes(constant_list(listed), rank(x))):
-        count = assumptions.fixed(x._type.shape[axis])
+        count = assumptions.fixed(sizes_of(x)[axis])
         x = _join(node, *ops.split(x, count, axis)) if count else ops.pad(x, (0, 1), axes=[axis])
     return x if node.get("keep_dims", False) or not axes else ops.squeeze(x, axes)
 

@@ -1,0 +1,1 @@
+"""Ops on pictures, and on boxes in them."""

@@ -1,0 +1,1 @@
+"""Numbers stored in few bits."""

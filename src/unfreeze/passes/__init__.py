@@ -1,0 +1,1 @@
+"""Transforms from graph to graph, on one copier (`copying`) and one matcher (`matching`)."""
