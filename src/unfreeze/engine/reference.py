@@ -48,6 +48,5 @@ class Interpreter:
             # A new value may be a view of a parameter that is about to be overwritten.
             updates = {target: owned(values[new], foreign) for target, new in program.updates.items()}
             for target, array in updates.items():
-                assert is_stored(target)
                 np.copyto(array_of(target), array)
         return results

@@ -74,7 +74,8 @@ def _floats_behind(output: Variable, data: set[Variable]) -> Variable | None:
     """The output, or the scores that it picks a class from. A loss has none."""
     x: Variable | None = output
     while x is not None and not (dtypes.is_float(x.dtype) and not type_of(x).containers):
-        x = next((item for item in (node.inputs if (node := producer(x)) else ()) if item in data), None)
+        operands = node.inputs if (node := producer(x)) else []
+        x = next((item for item in operands if item in data), None)
     return x if x is not None and x in data and producer(x) is not None and x.shape != () else None
 
 

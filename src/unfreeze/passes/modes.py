@@ -18,7 +18,7 @@ from unfreeze.core.feeds import Feeds, checked_feeds
 from unfreeze.core.graph import Call, GraphData
 from unfreeze.core.training import TrainingConfig
 from unfreeze.core.types import TensorType
-from unfreeze.core.variable import Node, Variable, array_of, producer
+from unfreeze.core.variable import Node, Variable, is_stored, producer
 from unfreeze.core.walk import leaves, nodes_between
 from unfreeze.ops.nn.normalization import moving_average
 from unfreeze.ops.nn.tuning import DEFAULT_MOMENTUM, dropout_site, running_statistic, statistics_in
@@ -97,7 +97,7 @@ def _prepare_norms(graph: GraphData, losses: Sequence[Variable]) -> bool:
 
 def _is_fixed(x: Variable) -> bool:
     source = _way_back(x)[-1]
-    return array_of(source) is not None or all(item.kind == "constant" for item in leaves(nodes_between((), [x]), [x]))
+    return is_stored(source) or all(item.kind == "constant" for item in leaves(nodes_between((), [x]), [x]))
 
 
 def _use_running_statistics(graph: GraphData, norm: Node) -> None:
@@ -129,8 +129,8 @@ def _own_statistic(graph: GraphData, norm: Node, place: int) -> Variable:
 
     operand = norm.inputs[place]
     source = _way_back(operand)[-1]
-    is_stored = array_of(source) is not None and source not in graph.baked
-    if is_stored and all(at == place and is_same_layer(node) for node, at in _final_readers(graph, source)):
+    is_free = is_stored(source) and source not in graph.baked
+    if is_free and all(at == place and is_same_layer(node) for node, at in _final_readers(graph, source)):
         return source
     (array,) = prepare_values({}, [operand]).runner([], "reference")
     own = graph.add_stored(graph.fresh_name(f"{operand.name}.running"), "constant", np.array(array, order="C"))

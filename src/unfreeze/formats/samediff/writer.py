@@ -11,7 +11,7 @@ from pathlib import Path
 from unfreeze._util.atomic import replacing
 from unfreeze._util.errors import ModelFileError, OpError, UnsupportedOpError
 from unfreeze.core.graph import GraphData
-from unfreeze.core.variable import Node, Variable, array_of, is_stored, map_operands, type_of
+from unfreeze.core.variable import Node, Variable, array_of, is_stored, map_operands, stored_value, type_of
 from unfreeze.core.walk import leaves, nodes_between
 from unfreeze.formats.samediff import arrays, records, training
 from unfreeze.formats.samediff.export import draws, flow, mathematics, networks, structure  # noqa: F401  # they add rules
@@ -42,11 +42,10 @@ class _Translation:
     def _declare(self, variable: Variable, is_literal: bool, counts_runs: bool) -> None:
         if variable.kind == "placeholder" or not is_literal:
             wire = Wire(
-                variable.dtype, _KINDS[variable.kind], variable.name, array_of(variable), counts_runs=counts_runs
+                variable.dtype, _KINDS[variable.kind], variable.name, stored_value(variable), counts_runs=counts_runs
             )
             self.twins[variable] = self.target.standing_for(wire, type_of(variable))
         else:
-            assert is_stored(variable)
             self.twins[variable] = self.target.literal(array_of(variable))
         if type_of(variable).containers or variable.dtype.name not in arrays.DTYPE_NUMBERS:
             self.unsupported.setdefault(
