@@ -17,7 +17,7 @@ COMMUTATIVE = {"add", "multiply", "maximum", "minimum", "equal", "not_equal", "l
 
 def built_in(name: str) -> Op:
     """A graph may be unpickled in a process that has not loaded the modules which define its ops."""
-    for module in ("unfreeze.ops", "unfreeze.formats.deferred"):
+    for module in ("unfreeze.ops", "unfreeze.formats.importing.deferred"):
         if name not in OPS:
             importlib.import_module(module)
     return OPS[name]

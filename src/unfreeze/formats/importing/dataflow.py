@@ -24,7 +24,7 @@ from unfreeze import ops
 from unfreeze._util.errors import OpError
 from unfreeze.core.graph import GraphData
 from unfreeze.core.variable import open_body
-from unfreeze.formats.effects import NOTHING, Effects, Outcome, Value, branch, combined, enforced, loop
+from unfreeze.formats.importing.effects import NOTHING, Effects, Outcome, Value, branch, combined, enforced, loop
 
 Port: TypeAlias = tuple[str, int]
 """A node's name, and the index of one of its outputs."""

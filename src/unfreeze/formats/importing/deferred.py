@@ -29,8 +29,8 @@ from unfreeze.core.op import Composite
 from unfreeze.core.schema import Anything, Tensor
 from unfreeze.core.types import TensorType
 from unfreeze.core.variable import Attributes, Node, Operands, Variable, array_of, is_stored, trace_of, type_of
-from unfreeze.formats.constants import NotConstantError, value_sources
 from unfreeze.formats.files import MISFITS, misfit_cause
+from unfreeze.formats.importing.constants import NotConstantError, value_sources
 
 Translator: TypeAlias = Callable[[bytes, list[Variable]], Sequence[Variable]]
 

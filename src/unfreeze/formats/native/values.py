@@ -16,7 +16,7 @@ from unfreeze.core.body import Body
 from unfreeze.core.boxes import Box
 from unfreeze.core.dtypes import Array, DType
 from unfreeze.core.types import TensorType
-from unfreeze.formats.deferred import Recipe
+from unfreeze.formats.importing.deferred import Recipe
 from unfreeze.formats.native.tensors import RESERVED_KEY, Tensors
 
 _RECORDS: dict[str, type] = {"type": TensorType, "box": Box, "recipe": Recipe}

@@ -21,7 +21,7 @@ import numpy as np
 
 from unfreeze.core import dtypes
 from unfreeze.core.variable import Variable
-from unfreeze.formats.constants import constant_list
+from unfreeze.formats.importing.constants import constant_list
 from unfreeze.formats.onnx import names, rules
 
 if TYPE_CHECKING:

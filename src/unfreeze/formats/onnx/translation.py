@@ -21,9 +21,9 @@ from unfreeze.core.assumptions import UndecidedError
 from unfreeze.core.graph import GraphData
 from unfreeze.core.types import TensorType
 from unfreeze.core.variable import Variable, graph_of, open_body, type_of
-from unfreeze.formats.constants import NotConstantError
-from unfreeze.formats.deferred import Recipe, deferred_node
 from unfreeze.formats.files import MISFITS
+from unfreeze.formats.importing.constants import NotConstantError
+from unfreeze.formats.importing.deferred import Recipe, deferred_node
 from unfreeze.formats.onnx import functions, legacy, protos, tensors
 from unfreeze.formats.onnx.import_rules import USER_RULES, Source, lookup
 

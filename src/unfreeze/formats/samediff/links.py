@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 
 from unfreeze._util.errors import UnsupportedOpError
 from unfreeze.core import dtypes
-from unfreeze.formats.dataflow import FlowNode, Port, Role
+from unfreeze.formats.importing.dataflow import FlowNode, Port, Role
 from unfreeze.formats.samediff import calls, catalogue, records
 from unfreeze.formats.samediff.records import FlatGraph, FlatNode, FlatVariable
 from unfreeze.formats.samediff.table import dtype_of

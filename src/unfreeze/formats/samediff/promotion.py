@@ -7,7 +7,7 @@ from typing import Any
 from unfreeze import ops
 from unfreeze.core import dtypes
 from unfreeze.core.variable import Variable
-from unfreeze.formats.conversions import as_dtype
+from unfreeze.formats.importing.conversions import as_dtype
 
 
 def as_float(x: Variable) -> Any:

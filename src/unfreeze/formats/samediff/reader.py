@@ -22,12 +22,12 @@ from unfreeze.core.dtypes import Array
 from unfreeze.core.graph import GraphData
 from unfreeze.core.types import TensorType
 from unfreeze.core.variable import Variable, graph_of, open_body, type_of
-from unfreeze.formats.constants import NotConstantError
-from unfreeze.formats.conversions import as_dtype
-from unfreeze.formats.dataflow import Dataflow
-from unfreeze.formats.deferred import Recipe, deferred_node
-from unfreeze.formats.effects import Cell, Effects, Outcome, Value, token_for, varied_by_iteration
 from unfreeze.formats.files import MISFITS, misfit_cause, read_bytes
+from unfreeze.formats.importing.constants import NotConstantError
+from unfreeze.formats.importing.conversions import as_dtype
+from unfreeze.formats.importing.dataflow import Dataflow
+from unfreeze.formats.importing.deferred import Recipe, deferred_node
+from unfreeze.formats.importing.effects import Cell, Effects, Outcome, Value, token_for, varied_by_iteration
 from unfreeze.formats.samediff import arrays, calls, records, training
 from unfreeze.formats.samediff.errors import reading
 from unfreeze.formats.samediff.links import LIST_WRITES, Links

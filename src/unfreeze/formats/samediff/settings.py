@@ -13,8 +13,8 @@ from unfreeze import ops
 from unfreeze._util.errors import OpError
 from unfreeze.core import dtypes
 from unfreeze.core.variable import Variable
-from unfreeze.formats.constants import constant_list
-from unfreeze.formats.conversions import as_scalar
+from unfreeze.formats.importing.constants import constant_list
+from unfreeze.formats.importing.conversions import as_scalar
 from unfreeze.formats.samediff.records import ALL_AXES
 
 Choice = TypeVar("Choice")

@@ -8,7 +8,7 @@ from typing import Any
 from unfreeze import ops
 from unfreeze.autodiff import reverse
 from unfreeze.core.variable import Variable, rank
-from unfreeze.formats.conversions import as_dtype
+from unfreeze.formats.importing.conversions import as_dtype
 from unfreeze.formats.tensorflow.source import rule
 
 FRACTION_BITS = {"float64": 52, "float32": 23, "float16": 10, "bfloat16": 7}

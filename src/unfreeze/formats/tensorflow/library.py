@@ -7,7 +7,7 @@ from functools import cached_property
 from typing import Any
 
 from unfreeze._util import limits
-from unfreeze.formats.dataflow import Dataflow, FlowNode, Port, Role
+from unfreeze.formats.importing.dataflow import Dataflow, FlowNode, Port, Role
 from unfreeze.formats.tensorflow.signatures import output_index
 
 ROLES: dict[str, Role] = {

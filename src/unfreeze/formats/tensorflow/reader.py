@@ -15,8 +15,8 @@ from unfreeze._util.errors import ModelFileError, OpError, UnsupportedOpError
 from unfreeze.core.dtypes import Array
 from unfreeze.core.graph import GraphData
 from unfreeze.core.variable import Variable, type_of
-from unfreeze.formats.dataflow import Walk
 from unfreeze.formats.files import read_bytes, unsupported_ops
+from unfreeze.formats.importing.dataflow import Walk
 from unfreeze.formats.tensorflow import schemas, stateful, tensor_arrays, tensors  # noqa: F401  # these register rules
 from unfreeze.formats.tensorflow.library import ROLES, Library, NodeSet, by_name, node_name
 from unfreeze.formats.tensorflow.source import RULES

@@ -16,7 +16,7 @@ from unfreeze.formats.tensorflow import tensors
 Rule: TypeAlias = Callable[..., Any]
 """`(source, *inputs)` -> a variable or an array, or a tuple or list with one for each of the op's outputs.
 
-Every input is a variable. A rule reads one that must be a constant with `formats.constants`, and a rank with `rank`;
+Every input is a variable. A rule reads one that must be a constant with `importing.constants`, and a rank with `rank`;
 where those are not known yet, the reader calls the rule again once they are.
 """
 RULES: dict[str, Rule] = {}

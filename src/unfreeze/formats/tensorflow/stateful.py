@@ -12,7 +12,7 @@ from unfreeze.core import dtypes
 from unfreeze.core.graph import GraphData
 from unfreeze.core.types import TensorType
 from unfreeze.core.variable import Variable, array_of, is_stored, rank
-from unfreeze.formats.effects import ABSENT, Branch, Cell, Effects, Outcome, Value, branch, loop, token_for
+from unfreeze.formats.importing.effects import ABSENT, Branch, Cell, Effects, Outcome, Value, branch, loop, token_for
 from unfreeze.formats.tensorflow import schemas
 from unfreeze.formats.tensorflow.source import RULES
 from unfreeze.formats.tensorflow.tensors import type_of

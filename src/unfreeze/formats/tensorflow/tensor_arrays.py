@@ -10,7 +10,7 @@ import numpy as np
 
 from unfreeze import ops
 from unfreeze.core.variable import Variable, type_of
-from unfreeze.formats.effects import Value
+from unfreeze.formats.importing.effects import Value
 from unfreeze.formats.tensorflow.rules.lists import concatenated, item_at, stacked
 from unfreeze.formats.tensorflow.source import Rule
 from unfreeze.formats.tensorflow.tensors import Shape

@@ -20,10 +20,10 @@ from unfreeze.core.assumptions import UndecidedError
 from unfreeze.core.dtypes import Array
 from unfreeze.core.graph import GraphData
 from unfreeze.core.variable import Variable, graph_of, open_body
-from unfreeze.formats.constants import NotConstantError
-from unfreeze.formats.deferred import Recipe, deferred_node
-from unfreeze.formats.effects import Cell, Effects, Outcome, Value, varied_by_iteration
 from unfreeze.formats.files import MISFITS, misfit_cause
+from unfreeze.formats.importing.constants import NotConstantError
+from unfreeze.formats.importing.deferred import Recipe, deferred_node
+from unfreeze.formats.importing.effects import Cell, Effects, Outcome, Value, varied_by_iteration
 from unfreeze.formats.tensorflow import rules, schemas, signatures  # noqa: F401  # importing the rules registers them
 from unfreeze.formats.tensorflow.library import Function, Library, NodeSet
 from unfreeze.formats.tensorflow.source import RULES, Rule, Source

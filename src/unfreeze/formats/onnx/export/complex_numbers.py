@@ -14,7 +14,7 @@ from unfreeze.core.dtypes import DType
 from unfreeze.core.registry import OPS
 from unfreeze.core.types import normalize_axis
 from unfreeze.core.variable import Variable, map_operands, rank, type_of
-from unfreeze.formats.conversions import as_dtype
+from unfreeze.formats.importing.conversions import as_dtype
 from unfreeze.formats.onnx.export import flow  # noqa: F401  # its rules are reused below
 from unfreeze.formats.onnx.export.target import COMPLEX_RULES, RULES, Target, is_complex, rule, stored_type
 

@@ -15,7 +15,7 @@ from unfreeze.core import dtypes
 from unfreeze.core.dtypes import DType
 from unfreeze.core.types import TensorType
 from unfreeze.core.variable import Variable, array_of, is_stored, type_of
-from unfreeze.formats.conversions import as_dtype, int64
+from unfreeze.formats.importing.conversions import as_dtype, int64
 from unfreeze.formats.onnx import tensors
 from unfreeze.formats.onnx.export.runtime_dtypes import element_code
 from unfreeze.formats.onnx.export.target import RULES, InexpressibleError, Target, known, rule

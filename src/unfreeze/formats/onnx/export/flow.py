@@ -16,8 +16,8 @@ from unfreeze.core import dtypes, sizes
 from unfreeze.core.body import Body
 from unfreeze.core.types import TensorType
 from unfreeze.core.variable import Variable, sizes_of, type_of
-from unfreeze.formats.conversions import as_scalar
-from unfreeze.formats.deferred import Recipe
+from unfreeze.formats.importing.conversions import as_scalar
+from unfreeze.formats.importing.deferred import Recipe
 from unfreeze.formats.onnx.export.target import (
     LOOP_HEAD,
     OpsetError,

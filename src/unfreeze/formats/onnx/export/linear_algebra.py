@@ -10,7 +10,7 @@ import numpy as np
 from unfreeze import ops
 from unfreeze.core import dtypes
 from unfreeze.core.variable import Variable, rank, type_of
-from unfreeze.formats.conversions import as_dtype
+from unfreeze.formats.importing.conversions import as_dtype
 from unfreeze.formats.onnx.export.target import RULES, Target, rule
 
 

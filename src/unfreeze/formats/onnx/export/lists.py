@@ -13,7 +13,7 @@ from unfreeze.core.boxes import Box
 from unfreeze.core.dtypes import DType
 from unfreeze.core.types import TensorType
 from unfreeze.core.variable import Variable, type_of
-from unfreeze.formats.conversions import as_scalar, int64
+from unfreeze.formats.importing.conversions import as_scalar, int64
 from unfreeze.formats.onnx import tensors
 from unfreeze.formats.onnx.export.runtime_dtypes import element_code
 from unfreeze.formats.onnx.export.target import (

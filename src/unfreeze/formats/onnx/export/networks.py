@@ -12,7 +12,7 @@ from unfreeze import ops
 from unfreeze.core import dtypes, sizes
 from unfreeze.core.types import TensorType, normalize_axes
 from unfreeze.core.variable import Variable, rank, sizes_of, type_of
-from unfreeze.formats.conversions import as_dtype
+from unfreeze.formats.importing.conversions import as_dtype
 from unfreeze.formats.onnx.export.target import RULES, InexpressibleError, Target, computed, known, rule, vector
 from unfreeze.ops.nn.windows import Sweep, fill_value, per_axis, sweeps
 

@@ -13,7 +13,7 @@ from unfreeze.core import dtypes
 from unfreeze.core.registry import OPS
 from unfreeze.core.types import TensorType, normalize_axes, normalize_axis
 from unfreeze.core.variable import Variable, rank, sizes_of
-from unfreeze.formats.conversions import as_dtype, int64
+from unfreeze.formats.importing.conversions import as_dtype, int64
 from unfreeze.formats.onnx.export.target import RULES, Target, fresh_sizes, rule, vector
 from unfreeze.formats.onnx.names import takes_axes_as_input
 

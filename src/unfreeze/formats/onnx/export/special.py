@@ -13,7 +13,7 @@ from unfreeze import ops
 from unfreeze.core import dtypes
 from unfreeze.core.dtypes import DType
 from unfreeze.core.variable import Variable
-from unfreeze.formats.conversions import as_dtype
+from unfreeze.formats.importing.conversions import as_dtype
 from unfreeze.formats.onnx.export.target import RULES, InexpressibleError, Rule, Target, known, rule
 
 _BERNOULLI = (1 / 6, -1 / 30, 1 / 42, -1 / 30, 5 / 66, -691 / 2730, 7 / 6)

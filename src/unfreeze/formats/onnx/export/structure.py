@@ -14,7 +14,7 @@ from unfreeze.core import dtypes
 from unfreeze.core.registry import OPS
 from unfreeze.core.types import normalize_axes, normalize_axis
 from unfreeze.core.variable import Variable, rank, sizes_of, type_of
-from unfreeze.formats.conversions import int64
+from unfreeze.formats.importing.conversions import int64
 from unfreeze.formats.onnx.export.reductions import with_axes
 from unfreeze.formats.onnx.export.target import RULES, Target, fresh_sizes, known, rule, vector
 from unfreeze.ops._precision import widened

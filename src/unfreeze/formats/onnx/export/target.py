@@ -31,7 +31,7 @@ from unfreeze.core.variable import (
     stored_value,
     type_of,
 )
-from unfreeze.formats.conversions import as_dtype, int64
+from unfreeze.formats.importing.conversions import as_dtype, int64
 from unfreeze.formats.onnx import protos, tensors
 from unfreeze.formats.onnx.export import runtime_dtypes
 from unfreeze.formats.onnx.storage import Storage

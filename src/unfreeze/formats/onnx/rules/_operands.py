@@ -6,7 +6,7 @@ from typing import Any
 
 from unfreeze.core.dtypes import DType
 from unfreeze.core.variable import Variable
-from unfreeze.formats.conversions import as_scalar, int64
+from unfreeze.formats.importing.conversions import as_scalar, int64
 from unfreeze.formats.onnx.import_rules import Source
 from unfreeze.formats.onnx.tensors import dtype_of
 

@@ -8,8 +8,8 @@ from typing import Any, TypeVar
 from unfreeze.core import dtypes
 from unfreeze.core.dtypes import DType
 from unfreeze.core.variable import Variable, type_of
-from unfreeze.formats.constants import NotConstantError, constant_list
-from unfreeze.formats.conversions import as_dtype, choice
+from unfreeze.formats.importing.constants import NotConstantError, constant_list
+from unfreeze.formats.importing.conversions import as_dtype, choice
 from unfreeze.formats.onnx.import_rules import Source
 
 T = TypeVar("T")

@@ -11,7 +11,7 @@ import numpy as np
 from unfreeze import ops
 from unfreeze.core import assumptions, dtypes
 from unfreeze.core.variable import Variable, rank, sizes_of
-from unfreeze.formats.conversions import as_dtype
+from unfreeze.formats.importing.conversions import as_dtype
 from unfreeze.formats.onnx.import_rules import Source, rule
 from unfreeze.formats.onnx.rules._reading import all_as, one_of
 from unfreeze.formats.onnx.tensors import dtype_of

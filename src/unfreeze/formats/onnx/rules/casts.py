@@ -10,7 +10,7 @@ from unfreeze import ops
 from unfreeze.core import dtypes
 from unfreeze.core.dtypes import DType
 from unfreeze.core.variable import Variable
-from unfreeze.formats.conversions import as_dtype
+from unfreeze.formats.importing.conversions import as_dtype
 from unfreeze.formats.onnx.import_rules import Source, rule
 from unfreeze.formats.onnx.tensors import bits_of, dtype_of
 from unfreeze.ops.quantized.quantization import differentiable

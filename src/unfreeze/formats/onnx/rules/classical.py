@@ -11,7 +11,7 @@ from unfreeze import ops
 from unfreeze.core import assumptions, dtypes
 from unfreeze.core.dtypes import Array
 from unfreeze.core.variable import Variable, rank, sizes_of
-from unfreeze.formats.conversions import as_dtype, choice
+from unfreeze.formats.importing.conversions import as_dtype, choice
 from unfreeze.formats.onnx.import_rules import Source, rule
 from unfreeze.ops.draws.quantiles import normal_quantile
 

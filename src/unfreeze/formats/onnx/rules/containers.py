@@ -12,7 +12,7 @@ from unfreeze.core import dtypes
 from unfreeze.core.boxes import Box
 from unfreeze.core.types import TensorType
 from unfreeze.core.variable import Variable, rank, type_of
-from unfreeze.formats.conversions import as_dtype, as_scalar
+from unfreeze.formats.importing.conversions import as_dtype, as_scalar
 from unfreeze.formats.onnx import tensors
 from unfreeze.formats.onnx.import_rules import Source, rule
 from unfreeze.ops.control.lists import relabel

@@ -16,8 +16,8 @@ from unfreeze.core import dtypes
 from unfreeze.core.body import trace_body
 from unfreeze.core.types import TensorType
 from unfreeze.core.variable import Variable, type_of
-from unfreeze.formats.constants import NotConstantError, constant_scalar
-from unfreeze.formats.conversions import as_dtype, as_scalar
+from unfreeze.formats.importing.constants import NotConstantError, constant_scalar
+from unfreeze.formats.importing.conversions import as_dtype, as_scalar
 from unfreeze.formats.onnx import tensors
 from unfreeze.formats.onnx.import_rules import Source, rule
 from unfreeze.formats.onnx.rules.containers import empty_list_of, is_optional

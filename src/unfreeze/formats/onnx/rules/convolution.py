@@ -7,7 +7,7 @@ from typing import Any
 
 from unfreeze import ops
 from unfreeze.core.variable import Variable, rank, type_of
-from unfreeze.formats.constants import constant_list
+from unfreeze.formats.importing.constants import constant_list
 from unfreeze.formats.onnx.import_rules import Source, rule
 from unfreeze.formats.onnx.rules._reading import convolving, sliding
 from unfreeze.ops.images.sampling import interpolated

@@ -9,8 +9,8 @@ import numpy as np
 from unfreeze import ops
 from unfreeze.core import dtypes
 from unfreeze.core.variable import Variable, producer, rank
-from unfreeze.formats.constants import NotConstantError, constant_scalar
-from unfreeze.formats.conversions import as_dtype, as_scalar
+from unfreeze.formats.importing.constants import NotConstantError, constant_scalar
+from unfreeze.formats.importing.conversions import as_dtype, as_scalar
 from unfreeze.formats.onnx.import_rules import Source, rule
 from unfreeze.formats.onnx.rules._operands import count, dtype_attribute
 from unfreeze.ops._precision import widened

@@ -10,8 +10,8 @@ import numpy as np
 from unfreeze import ops
 from unfreeze.core import assumptions, dtypes
 from unfreeze.core.variable import Variable, rank, sizes_of
-from unfreeze.formats.constants import constant_list
-from unfreeze.formats.conversions import as_dtype
+from unfreeze.formats.importing.constants import constant_list
+from unfreeze.formats.importing.conversions import as_dtype
 from unfreeze.formats.onnx.import_rules import Source, rule
 from unfreeze.formats.onnx.rules._reading import known_list, one_of
 from unfreeze.ops.images.image_files import decode_image

@@ -10,7 +10,7 @@ from unfreeze import ops
 from unfreeze.core import dtypes
 from unfreeze.core.types import normalize_axis
 from unfreeze.core.variable import Variable, rank, sizes_of
-from unfreeze.formats.conversions import as_dtype, choice
+from unfreeze.formats.importing.conversions import as_dtype, choice
 from unfreeze.formats.onnx.import_rules import Source, rule
 from unfreeze.formats.onnx.rules._operands import count
 from unfreeze.ops._precision import widened

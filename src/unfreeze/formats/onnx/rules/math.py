@@ -11,7 +11,7 @@ from unfreeze import ops
 from unfreeze.core import dtypes
 from unfreeze.core.registry import OPS
 from unfreeze.core.variable import Variable
-from unfreeze.formats.conversions import as_dtype, as_scalar, choice
+from unfreeze.formats.importing.conversions import as_dtype, as_scalar, choice
 from unfreeze.formats.onnx import names
 from unfreeze.formats.onnx.import_rules import Source, rule
 from unfreeze.ops._precision import widened

@@ -10,7 +10,7 @@ import numpy as np
 from unfreeze import ops
 from unfreeze.core import assumptions
 from unfreeze.core.variable import Variable, rank
-from unfreeze.formats.conversions import as_dtype
+from unfreeze.formats.importing.conversions import as_dtype
 from unfreeze.formats.onnx.import_rules import Source, rule
 from unfreeze.formats.onnx.rules._reading import MICROSOFT, all_as, filled, one_of
 from unfreeze.formats.onnx.rules.activations import scaled

@@ -7,7 +7,7 @@ from typing import Any
 from unfreeze import ops
 from unfreeze.core import dtypes
 from unfreeze.core.variable import Variable, rank
-from unfreeze.formats.conversions import as_dtype
+from unfreeze.formats.importing.conversions import as_dtype
 from unfreeze.formats.onnx.import_rules import Source, rule
 from unfreeze.formats.onnx.rules._reading import all_as, one_of, widest
 from unfreeze.formats.onnx.tensors import dtype_of

@@ -11,7 +11,7 @@ from unfreeze import ops
 from unfreeze.core import dtypes
 from unfreeze.core.dtypes import DType
 from unfreeze.core.variable import Variable, rank, type_of
-from unfreeze.formats.conversions import as_dtype
+from unfreeze.formats.importing.conversions import as_dtype
 from unfreeze.formats.onnx.import_rules import Source, rule
 from unfreeze.formats.onnx.rules._reading import MICROSOFT, convolving, filled
 from unfreeze.formats.onnx.tensors import dtype_of

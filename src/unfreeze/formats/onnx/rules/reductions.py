@@ -7,8 +7,8 @@ from typing import Any
 from unfreeze import ops
 from unfreeze.core import dtypes
 from unfreeze.core.variable import Variable
-from unfreeze.formats.constants import constant_scalar
-from unfreeze.formats.conversions import as_dtype
+from unfreeze.formats.importing.constants import constant_scalar
+from unfreeze.formats.importing.conversions import as_dtype
 from unfreeze.formats.onnx.import_rules import Source, rule
 from unfreeze.ops._precision import widened
 

@@ -9,8 +9,8 @@ from unfreeze import ops
 from unfreeze.core import assumptions, dtypes
 from unfreeze.core.types import normalize_axis
 from unfreeze.core.variable import Variable, rank, sizes_of
-from unfreeze.formats.constants import constant_scalar
-from unfreeze.formats.conversions import as_dtype, as_scalar
+from unfreeze.formats.importing.constants import constant_scalar
+from unfreeze.formats.importing.conversions import as_dtype, as_scalar
 from unfreeze.formats.onnx.import_rules import Source, rule
 from unfreeze.formats.onnx.rules._operands import count, dtype_attribute
 

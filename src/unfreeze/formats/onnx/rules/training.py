@@ -10,7 +10,7 @@ from unfreeze import ops
 from unfreeze.autodiff.reverse import gradients
 from unfreeze.core.variable import Variable, map_operands
 from unfreeze.core.walk import nodes_between
-from unfreeze.formats.conversions import as_dtype
+from unfreeze.formats.importing.conversions import as_dtype
 from unfreeze.formats.onnx.import_rules import Source, rule
 from unfreeze.formats.onnx.rules._reading import one_of
 from unfreeze.ops.nn.losses import nll_loss

@@ -11,7 +11,7 @@ from unfreeze import ops
 from unfreeze.core import dtypes
 from unfreeze.core.dtypes import Array
 from unfreeze.core.variable import Variable
-from unfreeze.formats.conversions import as_dtype, choice
+from unfreeze.formats.importing.conversions import as_dtype, choice
 from unfreeze.formats.onnx.import_rules import Source
 from unfreeze.formats.onnx.rules.classical import TRANSFORMS, as_rows, ml_rule, table, transformed
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from unfreeze.core.types import TensorType
 from unfreeze.core.variable import Variable
-from unfreeze.formats.conversions import as_dtype, int64
+from unfreeze.formats.importing.conversions import as_dtype, int64
 from unfreeze.formats.samediff.export.target import Target, rule
 
 

@@ -10,8 +10,8 @@ from unfreeze import ops
 from unfreeze.core import dtypes
 from unfreeze.core.types import TensorType, normalize_axes
 from unfreeze.core.variable import Variable, rank, sizes_of
-from unfreeze.formats.borrowed import broadcast_shape
-from unfreeze.formats.conversions import as_dtype
+from unfreeze.formats.importing.borrowed import broadcast_shape
+from unfreeze.formats.importing.conversions import as_dtype
 from unfreeze.formats.samediff.export.structure import broadcast_together
 from unfreeze.formats.samediff.export.target import RULES, Target, rule
 

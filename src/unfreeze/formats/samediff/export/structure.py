@@ -12,7 +12,7 @@ from unfreeze import ops
 from unfreeze.core import dtypes, sizes
 from unfreeze.core.types import TensorType, normalize_axes, normalize_axis
 from unfreeze.core.variable import Variable, rank, sizes_of, type_of
-from unfreeze.formats.conversions import int64
+from unfreeze.formats.importing.conversions import int64
 from unfreeze.formats.samediff.arrays import DTYPE_NUMBERS
 from unfreeze.formats.samediff.export.target import Target, rule
 

@@ -15,8 +15,8 @@ from unfreeze import ops
 from unfreeze._util.errors import OpError
 from unfreeze.core import dtypes
 from unfreeze.core.variable import Variable
-from unfreeze.formats import borrowed
-from unfreeze.formats.constants import constant_list
+from unfreeze.formats.importing import borrowed
+from unfreeze.formats.importing.constants import constant_list
 from unfreeze.formats.samediff.table import D, I, Is, T, backward, kernel, pull_back
 
 _SAME, _CAUSAL = 1, 2

@@ -10,8 +10,8 @@ from unfreeze import ops
 from unfreeze._util.errors import OpError
 from unfreeze.core import dtypes
 from unfreeze.core.variable import Variable, rank
-from unfreeze.formats import borrowed
-from unfreeze.formats.conversions import as_dtype, as_scalar
+from unfreeze.formats.importing import borrowed
+from unfreeze.formats.importing.conversions import as_dtype, as_scalar
 from unfreeze.formats.samediff.settings import as_indices, as_sizes, count_from
 from unfreeze.formats.samediff.table import (
     D,

@@ -10,9 +10,9 @@ from unfreeze import ops
 from unfreeze._util.errors import OpError
 from unfreeze.core import dtypes
 from unfreeze.core.variable import Variable
-from unfreeze.formats import borrowed
-from unfreeze.formats.constants import constant_scalar
-from unfreeze.formats.conversions import as_dtype
+from unfreeze.formats.importing import borrowed
+from unfreeze.formats.importing.constants import constant_scalar
+from unfreeze.formats.importing.conversions import as_dtype
 from unfreeze.formats.samediff.promotion import alike, as_float
 from unfreeze.formats.samediff.settings import scalar_from
 from unfreeze.formats.samediff.table import B, D, I, MaybeI, MaybeT, T, backward, dtype_of, kernel, slope

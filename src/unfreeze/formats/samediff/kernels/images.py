@@ -10,8 +10,8 @@ import numpy as np
 from unfreeze import ops
 from unfreeze._util.errors import OpError
 from unfreeze.core.variable import Variable
-from unfreeze.formats import borrowed
-from unfreeze.formats.constants import constant_scalar
+from unfreeze.formats.importing import borrowed
+from unfreeze.formats.importing.constants import constant_scalar
 from unfreeze.formats.samediff.promotion import as_float
 from unfreeze.formats.samediff.settings import numbered
 from unfreeze.formats.samediff.table import B, I, Is, MaybeI, MaybeT, T, kernel

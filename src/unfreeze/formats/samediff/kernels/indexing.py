@@ -13,8 +13,8 @@ from unfreeze._util.errors import OpError
 from unfreeze.core import dtypes
 from unfreeze.core.types import normalize_axes
 from unfreeze.core.variable import Variable, rank
-from unfreeze.formats import borrowed
-from unfreeze.formats.conversions import as_dtype, as_scalar
+from unfreeze.formats.importing import borrowed
+from unfreeze.formats.importing.conversions import as_dtype, as_scalar
 from unfreeze.formats.samediff.settings import as_indices, as_sizes, count_from, number_from, reduced_axes
 from unfreeze.formats.samediff.table import (
     B,

@@ -8,8 +8,8 @@ from unfreeze import ops
 from unfreeze._util.errors import OpError
 from unfreeze.core import dtypes
 from unfreeze.core.variable import Variable, rank
-from unfreeze.formats import borrowed
-from unfreeze.formats.conversions import as_dtype
+from unfreeze.formats.importing import borrowed
+from unfreeze.formats.importing.conversions import as_dtype
 from unfreeze.formats.samediff.table import B, I, Is, T, backward, dtype_of, kernel
 
 

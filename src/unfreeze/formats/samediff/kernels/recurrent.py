@@ -9,7 +9,7 @@ from typing import Any
 from unfreeze import ops
 from unfreeze._util.errors import OpError
 from unfreeze.core.variable import Variable, rank
-from unfreeze.formats import borrowed
+from unfreeze.formats.importing import borrowed
 from unfreeze.formats.samediff.promotion import floats
 from unfreeze.formats.samediff.settings import numbered
 from unfreeze.formats.samediff.table import B, I, T, Ts, backward, kernel, pull_back

@@ -14,7 +14,7 @@ from unfreeze._util.errors import OpError
 from unfreeze.core import assumptions, dtypes
 from unfreeze.core.types import normalize_axes
 from unfreeze.core.variable import Variable, rank, trace_of, type_of
-from unfreeze.formats.conversions import as_dtype
+from unfreeze.formats.importing.conversions import as_dtype
 from unfreeze.formats.samediff.kernels.elementwise import EPSILON, Function, matches
 from unfreeze.formats.samediff.promotion import alike, as_float
 from unfreeze.formats.samediff.settings import reduced_axes, scalar_from

@@ -12,8 +12,9 @@ from unfreeze._util.errors import OpError
 from unfreeze.core import dtypes
 from unfreeze.core.types import normalize_axes
 from unfreeze.core.variable import Variable, rank
-from unfreeze.formats import borrowed
-from unfreeze.formats.conversions import as_dtype, as_scalar
+from unfreeze.formats.importing import borrowed
+from unfreeze.formats.importing.conversions import as_dtype, as_scalar
+from unfreeze.formats.importing.strided_slice import strided_slice
 from unfreeze.formats.samediff.settings import as_indices, as_sizes, axes_from, number_from
 from unfreeze.formats.samediff.table import (
     B,
@@ -27,7 +28,6 @@ from unfreeze.formats.samediff.table import (
     kernel,
     pull_back,
 )
-from unfreeze.formats.strided_slice import strided_slice
 
 _C_ORDER, _F_ORDER = ord("c"), ord("f")
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from unfreeze import ops
 from unfreeze.core.variable import Variable
-from unfreeze.formats.constants import constant_scalar
+from unfreeze.formats.importing.constants import constant_scalar
 from unfreeze.formats.samediff.table import kernel
 
 

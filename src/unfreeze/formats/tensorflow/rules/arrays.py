@@ -9,10 +9,10 @@ import numpy as np
 from unfreeze import ops
 from unfreeze._util.errors import OpError
 from unfreeze.core.variable import Variable, rank, sizes_of, type_of
-from unfreeze.formats import borrowed
-from unfreeze.formats.constants import constant_list, constant_scalar
-from unfreeze.formats.conversions import as_dtype, as_scalar, choice, int64
-from unfreeze.formats.strided_slice import strided_slice
+from unfreeze.formats.importing import borrowed
+from unfreeze.formats.importing.constants import constant_list, constant_scalar
+from unfreeze.formats.importing.conversions import as_dtype, as_scalar, choice, int64
+from unfreeze.formats.importing.strided_slice import strided_slice
 from unfreeze.formats.tensorflow.idioms import conjugate, plain_rules, pull_back
 from unfreeze.formats.tensorflow.source import Source, rule
 

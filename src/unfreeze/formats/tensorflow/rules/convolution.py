@@ -10,9 +10,9 @@ from unfreeze import ops
 from unfreeze._util.errors import OpError
 from unfreeze.core import assumptions
 from unfreeze.core.variable import Variable, rank, sizes_of, type_of
-from unfreeze.formats import borrowed
-from unfreeze.formats.constants import constant_list
-from unfreeze.formats.conversions import as_dtype, choice
+from unfreeze.formats.importing import borrowed
+from unfreeze.formats.importing.constants import constant_list
+from unfreeze.formats.importing.conversions import as_dtype, choice
 from unfreeze.formats.tensorflow.idioms import pull_back, require_ranks
 from unfreeze.formats.tensorflow.source import Source, rule
 

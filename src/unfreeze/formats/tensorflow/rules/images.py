@@ -11,8 +11,8 @@ import numpy as np
 from unfreeze import ops
 from unfreeze.core import dtypes
 from unfreeze.core.variable import Variable
-from unfreeze.formats import borrowed
-from unfreeze.formats.conversions import as_dtype, as_scalar, choice, int64
+from unfreeze.formats.importing import borrowed
+from unfreeze.formats.importing.conversions import as_dtype, as_scalar, choice, int64
 from unfreeze.formats.tensorflow.idioms import plain_rules, pull_back, require_ranks
 from unfreeze.formats.tensorflow.source import Source, rule
 

@@ -6,9 +6,9 @@ from typing import Any
 
 from unfreeze import ops
 from unfreeze.core.variable import Variable, rank
-from unfreeze.formats import borrowed
-from unfreeze.formats.constants import constant_scalar
-from unfreeze.formats.conversions import as_dtype, as_scalar, choice, int64
+from unfreeze.formats.importing import borrowed
+from unfreeze.formats.importing.constants import constant_scalar
+from unfreeze.formats.importing.conversions import as_dtype, as_scalar, choice, int64
 from unfreeze.formats.tensorflow.idioms import adjoint, conjugate, plain_rules
 from unfreeze.formats.tensorflow.source import Source, rule
 

@@ -10,9 +10,9 @@ import numpy as np
 from unfreeze import ops
 from unfreeze._util.errors import OpError
 from unfreeze.core.variable import Variable
-from unfreeze.formats import borrowed
-from unfreeze.formats.constants import constant_list, constant_scalar
-from unfreeze.formats.conversions import as_dtype, choice
+from unfreeze.formats.importing import borrowed
+from unfreeze.formats.importing.constants import constant_list, constant_scalar
+from unfreeze.formats.importing.conversions import as_dtype, choice
 from unfreeze.formats.tensorflow.idioms import adjoint, plain_rules, require_ranks
 from unfreeze.formats.tensorflow.source import Source, rule
 

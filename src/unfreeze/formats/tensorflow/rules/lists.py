@@ -8,7 +8,7 @@ import numpy as np
 
 from unfreeze import ops
 from unfreeze.core.variable import Variable, producer, trace_of, type_of
-from unfreeze.formats.constants import constant_scalar
+from unfreeze.formats.importing.constants import constant_scalar
 from unfreeze.formats.tensorflow.source import Source, rule
 from unfreeze.formats.tensorflow.tensors import Shape
 from unfreeze.ops.control.lists import list_sizes

@@ -12,8 +12,8 @@ import numpy as np
 from unfreeze import ops
 from unfreeze.core import assumptions, dtypes
 from unfreeze.core.variable import Variable, sizes_of
-from unfreeze.formats import borrowed
-from unfreeze.formats.conversions import as_dtype
+from unfreeze.formats.importing import borrowed
+from unfreeze.formats.importing.conversions import as_dtype
 from unfreeze.formats.tensorflow.idioms import FRACTION_BITS, conjugate, plain_rules
 from unfreeze.formats.tensorflow.source import Source, rule
 from unfreeze.ops.draws.quantiles import normal_quantile

@@ -9,8 +9,8 @@ import numpy as np
 
 from unfreeze import ops
 from unfreeze.core.variable import Variable, rank
-from unfreeze.formats.constants import constant_scalar
-from unfreeze.formats.conversions import as_dtype, choice
+from unfreeze.formats.importing.constants import constant_scalar
+from unfreeze.formats.importing.conversions import as_dtype, choice
 from unfreeze.formats.tensorflow.idioms import plain_rules, pull_back
 from unfreeze.formats.tensorflow.source import Source, rule
 from unfreeze.passes.finishing import note_momentum

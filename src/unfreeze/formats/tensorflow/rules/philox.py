@@ -14,7 +14,7 @@ import numpy as np
 from unfreeze import ops
 from unfreeze.core.dtypes import DType
 from unfreeze.core.variable import Variable
-from unfreeze.formats.conversions import as_dtype, int64
+from unfreeze.formats.importing.conversions import as_dtype, int64
 from unfreeze.formats.tensorflow.idioms import FRACTION_BITS
 from unfreeze.formats.tensorflow.source import Source, rule
 

@@ -8,7 +8,7 @@ from typing import Any
 from unfreeze import ops
 from unfreeze.core import dtypes
 from unfreeze.core.variable import Variable, rank
-from unfreeze.formats.conversions import as_dtype, int64
+from unfreeze.formats.importing.conversions import as_dtype, int64
 from unfreeze.formats.tensorflow.idioms import require_ranks
 from unfreeze.formats.tensorflow.source import Source, rule
 from unfreeze.ops.draws.quantiles import normal_quantile

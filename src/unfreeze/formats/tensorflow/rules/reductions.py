@@ -10,8 +10,8 @@ import numpy as np
 from unfreeze import ops
 from unfreeze.core import dtypes
 from unfreeze.core.variable import Variable
-from unfreeze.formats.constants import constant_list, constant_scalar
-from unfreeze.formats.conversions import as_dtype, as_scalar, int64
+from unfreeze.formats.importing.constants import constant_list, constant_scalar
+from unfreeze.formats.importing.conversions import as_dtype, as_scalar, int64
 from unfreeze.formats.tensorflow.idioms import conjugate, plain_rules, require_ranks
 from unfreeze.formats.tensorflow.source import Source, rule
 

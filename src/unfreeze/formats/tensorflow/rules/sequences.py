@@ -6,8 +6,8 @@ from typing import Any
 
 from unfreeze import ops
 from unfreeze.core.variable import Variable
-from unfreeze.formats import borrowed
-from unfreeze.formats.conversions import int64
+from unfreeze.formats.importing import borrowed
+from unfreeze.formats.importing.conversions import int64
 from unfreeze.formats.tensorflow.idioms import plain_rules, pull_back, require_ranks, sparse
 from unfreeze.formats.tensorflow.source import Source, rule
 

@@ -11,8 +11,8 @@ from unfreeze import ops
 from unfreeze.core import assumptions, dtypes
 from unfreeze.core.types import normalize_axes
 from unfreeze.core.variable import Variable, rank, sizes_of
-from unfreeze.formats.constants import constant_list, constant_scalar
-from unfreeze.formats.conversions import choice
+from unfreeze.formats.importing.constants import constant_list, constant_scalar
+from unfreeze.formats.importing.conversions import choice
 from unfreeze.formats.tensorflow.idioms import sparse
 from unfreeze.formats.tensorflow.source import Source, rule
 
