@@ -39,7 +39,9 @@ EXEMPT = {
 """The starts of the commands that CI does not run, and why."""
 
 GENERIC_OP_TESTS = """
-import pathlib, samples, test_onnx_export_of_ops, test_ops
+import pathlib
+from tests.formats.onnx import test_onnx_export_of_ops
+from tests.ops import samples, test_ops
 assert [item.name for item in samples.SAMPLES[-2:]] == ["soft_cap", "isru"]
 for item in samples.SAMPLES[-2:]:
     for name in ("on_arrays", "inferred_types", "compiled", "first_and_second_derivatives", "compiled_gradients"):

@@ -15,9 +15,9 @@ from unfreeze.api.graph import Graph, Keys, find_all
 from unfreeze.core import dtypes
 from unfreeze.core.dtypes import Array
 from unfreeze.core.feeds import Feeds, converted_feed
+from unfreeze.core.traits import Trait
 from unfreeze.core.variable import Variable, graph_of, rank, type_of
 from unfreeze.core.walk import leaves, nodes_between
-from unfreeze.passes.scores import KEEPS_VALUES, PERMUTES, RESHAPES
 
 Sizes: TypeAlias = Mapping[str, int | Sequence[int]]
 """A number under the name of a size, or a whole shape under the name of an input."""
@@ -25,7 +25,7 @@ Sizes: TypeAlias = Mapping[str, int | Sequence[int]]
 _USUAL = {"channel": 3, "height|width": 224, "^past": 0}
 _OTHERWISE = 16
 _MOST_VALUES = 2**48
-_PASSES_ON = KEEPS_VALUES | RESHAPES | PERMUTES | {"slice"}
+_PASSES_ON = Trait.ARRANGES | Trait.CONVERTS
 _WORDS = np.array(["the", "model", "Reads", "one", "word", "12"], object)
 
 
@@ -100,7 +100,7 @@ def _table_length(indices: Variable) -> int:
     while pending:
         for node in graph_of(indices).readers(variable := pending.pop()):
             table = node.inputs[0]
-            if node.op.name in _PASSES_ON and table is variable:
+            if node.op.has(_PASSES_ON) and table is variable:
                 pending.extend(node.outputs)
             elif node.op.name in ("take", "gather") and table is not variable and table.shape:
                 lengths.append(table.shape[node.attributes["axis"] or 0])

@@ -47,7 +47,7 @@ class _UserSchema(Schema):
             raise OpError(f"{function.__name__}: expected at least one tensor parameter, and no *args or **kwargs")
         shown = {item.name: item.replace(annotation=_ATTRIBUTE) for item in parameters}
         self._parameters = shown  # type: ignore[assignment]
-        self._defaults = {item.name: item.default for item in parameters if item.default is not item.empty}
+        self.defaults = {item.name: item.default for item in parameters if item.default is not item.empty}
         self._positional = [item.name for item in operands]
         self._converters = {item.name: _attribute for item in attributes}
         self.roles = [Role(shared=False, name=item.name, optional=item.default is None) for item in operands]

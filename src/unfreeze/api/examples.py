@@ -32,5 +32,5 @@ def require_fit(placeholder: Variable, declared: TensorType) -> None:
     """Raises FeedError if the placeholder has an example that would no longer fit."""
     eager = graph_of(placeholder).eager
     if eager is not None and placeholder in eager.examples:
-        redeclared = graph_of(placeholder)._stand_in(placeholder, declared)
+        redeclared = graph_of(placeholder).stand_in(placeholder, declared)
         check_shapes({redeclared if item is placeholder else item: array for item, array in eager.examples.items()})

@@ -14,10 +14,14 @@ from unfreeze.core import sizes
 from unfreeze.core.dtypes import Array
 from unfreeze.core.feeds import feed_type, needed_feeds
 from unfreeze.core.graph import GraphData
-from unfreeze.core.program import Program, copy_between
+from unfreeze.core.program import Program
 from unfreeze.core.types import TensorType
 from unfreeze.core.variable import Variable, type_of
+from unfreeze.core.walk import nodes_between
 from unfreeze.engine.choice import Runner
+from unfreeze.ops.nn.tuning import low_rank_update
+from unfreeze.passes.copying import copy_between
+from unfreeze.passes.lora import factor_adapters
 
 _KEPT_PROGRAMS = 16
 """Each may hold its own packed copy of the weights."""
@@ -66,10 +70,12 @@ def cut_out(
 
 def prepare_values(feeds: Mapping[Variable, Array], outputs: Sequence[Variable]) -> Prepared:
     fed = needed_feeds(feeds, outputs)
-    if all(variable.kind == "placeholder" for variable in fed):
+    has_adapters = any(node.op is low_rank_update for node in nodes_between(fed, outputs))
+    if not has_adapters and all(variable.kind == "placeholder" for variable in fed):
         return Prepared(fed, Runner(Program(fed, outputs)))
     # Types downstream may rest on the value of what is now fed, so they are inferred again.
-    fed, _, twins = cut_out(feeds, outputs)
+    fed, graph, twins = cut_out(feeds, outputs)
+    factor_adapters(graph)
     return Prepared(
         fed, Runner(Program([twins[variable] for variable in fed], [twins[variable] for variable in outputs]))
     )

@@ -15,12 +15,13 @@ from unfreeze.core import dtypes, editing
 from unfreeze.core.dtypes import Array
 from unfreeze.core.feeds import Feeds, checked_feeds, needed_feeds
 from unfreeze.core.graph import GraphData
-from unfreeze.core.program import Program, copy_between
+from unfreeze.core.program import Program
 from unfreeze.core.types import TensorType
 from unfreeze.core.variable import Node, Variable, graph_of, type_of
 from unfreeze.core.walk import nodes_between
 from unfreeze.engine.reference import Interpreter
-from unfreeze.passes import copying
+from unfreeze.passes import casts, copying
+from unfreeze.passes.copying import copy_between
 
 _DIRECTIONS = 3
 _ROUNDING = 16 * float(np.finfo(np.float64).eps)
@@ -158,7 +159,7 @@ def check_gradients(
     source = graph_of(outputs[0])
     arrays = checked_feeds(source, feeds)
     fed = needed_feeds(arrays, [*outputs, *inputs])
-    graph = copying.convert(copying.extract(source, [*outputs, *inputs], fed), dtypes.FLOAT64)
+    graph = casts.convert(copying.extract(source, [*outputs, *inputs], fed), dtypes.FLOAT64)
     point = checked_feeds(graph, {item.name: arrays[item] for item in fed})
     outputs, inputs = ([graph.find(item.name) for item in dict.fromkeys(side)] for side in (outputs, inputs))
     check = _Check(order, step, tolerance, np.random.default_rng(seed))

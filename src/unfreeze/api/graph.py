@@ -28,8 +28,8 @@ from unfreeze.engine.choice import Engine, checked_device
 from unfreeze.engine.device import Device, lent_to
 from unfreeze.engine.summary import PlanSummary
 from unfreeze.ops.nn.tuning import statistics_in
-from unfreeze.passes import copying, dynamic_batch, factoring
-from unfreeze.passes import patterns as matching
+from unfreeze.passes import casts, copying, dynamic_batch
+from unfreeze.passes import patterns as rewriting
 from unfreeze.passes.dequantization import dequantize_graph
 from unfreeze.passes.patterns import Match
 from unfreeze.passes.weights import WeightFinder
@@ -146,7 +146,7 @@ class Graph:
             raise GraphError(f"expected a placeholder, got {variable!r}")
         declared = _declared_type(variable.name, variable.dtype, shape)
         examples.require_fit(variable, declared)
-        self._data.retype(variable, declared)
+        self._data.retype({variable: declared})
 
     def make_batch_dynamic(
         self, inputs: Keys | Mapping[Any, int] | None = None, *, name: str = "batch", examples: Feeds | None = None
@@ -182,7 +182,7 @@ class Graph:
 
     def match(self, pattern: Callable[..., Variable]) -> list[Match]:
         """The places that compute what the function `pattern` does, with any variables for its arguments."""
-        return matching.find(self._data, pattern)
+        return rewriting.find(self._data, pattern)
 
     def rewrite(
         self,
@@ -194,7 +194,7 @@ class Graph:
 
         `replacement` gets the pattern's arguments. Each result keeps its name, and stays the same variable.
         """
-        return matching.rewrite(self._data, pattern, replacement, where)
+        return rewriting.rewrite(self._data, pattern, replacement, where)
 
     def copy(self) -> Graph:
         """An independent graph with the same names and weights."""
@@ -218,7 +218,7 @@ class Graph:
 
     def astype(self, dtype: Any) -> Graph:
         """A new graph in which every float has this dtype. A mapping from old to new dtypes converts just those."""
-        return graph_around(copying.convert(self._data, dtype))
+        return graph_around(casts.convert(self._data, dtype))
 
     def dequantize(self) -> list[Variable]:
         """Gives a quantised model float weights, which it returns, and stops it from rounding its activations."""
@@ -252,7 +252,7 @@ class Graph:
 
     def _prepare(self, feeds: Feeds | None, outputs: list[Variable]) -> tuple[execution.Prepared, list[Array]]:
         arrays = checked_feeds(self._data, feeds)
-        prepared = self._programs.get(tuple(outputs), arrays, lambda: factoring.prepare_values(arrays, outputs))
+        prepared = self._programs.get(tuple(outputs), arrays, lambda: execution.prepare_values(arrays, outputs))
         return prepared, prepared.inputs(arrays)
 
     def run(

@@ -7,18 +7,17 @@ import re
 from collections import deque
 from collections.abc import Iterator
 
+from unfreeze import ops
 from unfreeze._util.errors import GradientError
 from unfreeze.core import dtypes
 from unfreeze.core.graph import GraphData
+from unfreeze.core.traits import Trait
 from unfreeze.core.variable import Node, Variable, graph_of, is_stored, producer, type_of
 from unfreeze.core.walk import nodes_between
-from unfreeze.passes.scores import KEEPS_VALUES, RESHAPES, activation_of
+from unfreeze.passes.matching import Kind, is_a, made_by
+from unfreeze.passes.scores import activation_of, permutation
 
-_LOOKS_UP = {"take", "gather", "gather_nd"}
-_CONVOLVES = {"conv", "conv_transpose"}
-_POOLS = {"max_pool", "avg_pool", "lp_pool", "max_pool_with_indices"}
-_MIXES_AXES = {"reshape", "matmul", "linear", "einstein_sum", "tensordot"}
-_ATTENDS = {"softmax", "attention", "attention_weights", "multi_head_attention"}
+_MIXES_AXES = (ops.reshape, Trait.CONTRACTS)
 _AUXILIARY = re.compile("mask|past|cache", re.IGNORECASE)
 _MOST_SPECIAL_TOKENS = 8
 """Class, distillation and register tokens, which a vision transformer puts before its patches."""
@@ -39,9 +38,9 @@ def before_squashing(scores: Variable) -> Variable:
     """The logits, if `scores` are their softmax or sigmoid, whose gradient vanishes where a model is sure."""
     variable = scores
     while (found := activation_of(variable)) is None:
-        if producer(variable) is None or producer(variable).op.name not in KEEPS_VALUES | RESHAPES:
+        if (node := made_by(variable, Trait.KEEPS_VALUES | Trait.RESHAPES)) is None:
             return scores
-        variable = producer(variable).inputs[0]
+        variable = node.inputs[0]
     return found.logits
 
 
@@ -54,9 +53,9 @@ def _data_readers(variable: Variable) -> list[Node]:
     ]
 
 
-def _follow(variable: Variable, ops: set[str]) -> Variable:
-    """The end of the chain of `ops` that starts at `variable`, for as long as it does not fork."""
-    while len(readers := _data_readers(variable)) == 1 and readers[0].op.name in ops:
+def _follow(variable: Variable, *kinds: Kind) -> Variable:
+    """The end of the chain of ops of these `kinds` that starts at `variable`, for as long as it does not fork."""
+    while len(readers := _data_readers(variable)) == 1 and is_a(readers[0], kinds):
         variable = readers[0].outputs[0]
     return variable
 
@@ -71,9 +70,9 @@ def _lookups(ids: Variable) -> Iterator[tuple[int, Variable]]:
             if node.op.name == "one_hot" and dtypes.is_float(result.dtype):
                 depth = (result.shape or (0,))[-1]
                 yield depth if isinstance(depth, int) else 0, result
-            elif node.op.name in _LOOKS_UP and node.inputs[0] is not variable and _is_table(node.inputs[0]):
+            elif node.op.has(Trait.LOOKS_UP) and node.inputs[0] is not variable and _is_table(node.inputs[0]):
                 if not dtypes.is_float(result.dtype):
-                    result = _follow(result, {"cast", "subtract", "multiply"})  # a quantised table
+                    result = _follow(result, ops.cast, ops.subtract, ops.multiply)  # a quantised table
                 if dtypes.is_float(result.dtype):
                     yield (type_of(node.inputs[0]).static_shape or (0,))[0], _regrouped(result, ids)
             else:
@@ -89,7 +88,7 @@ def _is_table(variable: Variable) -> bool:
 
 def _regrouped(vectors: Variable, ids: Variable) -> Variable:
     """Some models look up a flat list of ids, and then bring the vectors back into rows."""
-    later = _follow(vectors, {"identity", "reshape"})
+    later = _follow(vectors, ops.identity, ops.reshape)
     is_flat = len(vectors.shape or ()) <= len(ids.shape or ())
     return later if is_flat and (later.shape or ())[:-1] == ids.shape else vectors
 
@@ -116,7 +115,7 @@ def default_source(graph: GraphData) -> Variable:
 
 
 def _as_float(variable: Variable) -> Variable | None:
-    moved = _follow(variable, {"identity", "transpose"})
+    moved = _follow(variable, ops.identity, Trait.PERMUTES)
     casts = [node.outputs[0] for node in _data_readers(moved) if node.op.name == "cast"]
     return casts[0] if len(casts) == 1 and dtypes.is_float(casts[0].dtype) else None
 
@@ -132,20 +131,6 @@ def differentiable_stand_in(variable: Variable) -> Variable:
     return converted
 
 
-def _permutation(node: Node, rank: int) -> list[int]:
-    """For each axis of the output, the axis of the input that it was."""
-    order, attributes = list(range(rank)), node.attributes
-    if node.op.name == "transpose":
-        return order[::-1] if attributes["axes"] is None else [axis % rank for axis in attributes["axes"]]
-    if node.op.name == "swapaxes":
-        first, second = attributes.values()
-        order[first], order[second] = order[second], order[first]
-    elif node.op.name == "moveaxis":
-        source, destination = attributes.values()
-        order.insert(destination % rank, order.pop(source))
-    return order
-
-
 def channel_axis(variable: Variable) -> int | None:
     """The axis of features, as opposed to places. The nearest convolution tells; failing that, the shape does."""
     rank = len(shape := variable.shape or ())
@@ -154,17 +139,17 @@ def channel_axis(variable: Variable) -> int | None:
     pending, seen = deque([(variable, list(range(rank)))]), {variable}
     while pending:
         current, axes = pending.popleft()
-        for node in [*([producer(current)] if producer(current) else []), *_data_readers(current)]:
-            if node.op.name in _CONVOLVES | _POOLS:
+        for node in filter(None, [producer(current), *_data_readers(current)]):
+            if node.op.has(Trait.CONVOLVES | Trait.POOLS):
                 return axes[1]
-            if node.op.name in _LOOKS_UP and node is producer(current):
+            if node.op.has(Trait.LOOKS_UP) and node is producer(current):
                 return axes[-1]
-            order = _permutation(node, rank)
+            order = permutation(node) if node.op.has(Trait.PERMUTES) else list(range(rank))
             if node is producer(current):
                 neighbours, moved = node.inputs, [axes[order.index(axis)] for axis in range(rank)]
             else:
                 neighbours, moved = list(node.outputs), [axes[axis] for axis in order]
-            for item in () if node.op.name in _MIXES_AXES else neighbours:
+            for item in () if is_a(node, _MIXES_AXES) else neighbours:
                 if item not in seen and not is_stored(item) and len(item.shape or ()) == rank:
                     seen.add(item)
                     pending.append((item, moved))
@@ -179,7 +164,7 @@ def _last_convolution(graph: GraphData) -> Node | None:
     spatial = (
         node
         for node in reversed(graph.nodes)
-        if node.op.name in _CONVOLVES and any(size != 1 for size in (node.outputs[0].shape or ())[2:])
+        if node.op.has(Trait.CONVOLVES) and any(size != 1 for size in (node.outputs[0].shape or ())[2:])
     )
     return next(spatial, None)
 
@@ -189,7 +174,11 @@ def default_layer(graph: GraphData) -> Variable:
     convolution = _last_convolution(graph)
     later = graph.nodes[graph.nodes.index(convolution) + 1 :] if convolution else graph.nodes
     for node in reversed(later):
-        if node.op.name in _ATTENDS and len(node.outputs[0].shape or ()) > 2 and (tokens := _attended(node)):
+        if (
+            is_a(node, (ops.softmax, Trait.ATTENDS))
+            and len(node.outputs[0].shape or ()) > 2
+            and (tokens := _attended(node))
+        ):
             return tokens[-1]
     if convolution is None:
         raise GradientError("Grad-CAM found no convolution or attention in the model; name a layer with `wrt`")
@@ -197,7 +186,7 @@ def default_layer(graph: GraphData) -> Variable:
     places, maps = (layer.shape or ())[2:], {layer}
     for node in later:
         result = node.outputs[0]
-        if maps.isdisjoint(node.inputs) or node.op.name in {*_POOLS, "softmax", "log_softmax"}:
+        if maps.isdisjoint(node.inputs) or is_a(node, (Trait.POOLS, ops.softmax, ops.log_softmax)):
             continue
         shape = result.shape or ()
         if dtypes.is_float(result.dtype) and places in (shape[2:], shape[1:-1]) and node.op.name != "reshape":

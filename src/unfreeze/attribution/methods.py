@@ -15,11 +15,11 @@ from unfreeze.attribution import landmarks
 from unfreeze.core import dtypes
 from unfreeze.core.dtypes import Array
 from unfreeze.core.feeds import Feeds, Key, checked_feeds, needed_feeds
-from unfreeze.core.program import copy_between
 from unfreeze.core.types import TensorType
 from unfreeze.core.variable import Variable, is_stored, type_of
 from unfreeze.engine.choice import Engine
 from unfreeze.engine.device import Device
+from unfreeze.passes.copying import copy_between
 
 
 @dataclass(frozen=True, eq=False, repr=False)

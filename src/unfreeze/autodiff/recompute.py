@@ -8,12 +8,13 @@ from collections.abc import Collection, Sequence
 
 from unfreeze.autodiff.reverse import backpropagate
 from unfreeze.core import dtypes
+from unfreeze.core.traits import Trait
 from unfreeze.core.variable import Node, Variable, graph_of, map_operands, producer, type_of
 from unfreeze.core.walk import leaves, nodes_between
 from unfreeze.ops.control.lists import add_values
 from unfreeze.ops.shapes.creation import barrier, identity
 
-_HEAVY_OPS = {"matmul", "conv", "conv_transpose", "linear", "einstein_sum", "attention", "multi_head_attention"}
+_HEAVY = Trait.CONTRACTS | Trait.CONVOLVES | Trait.ATTENDS
 
 
 def _segments(nodes: Sequence[Node]) -> list[Sequence[Node]]:
@@ -26,7 +27,7 @@ def _segments(nodes: Sequence[Node]) -> list[Sequence[Node]]:
                 changes[place] += 1
                 changes[last_read[output]] -= 1
     alive = list(itertools.accumulate(changes))
-    heavy = [place for place, node in enumerate(nodes) if node.op.name in _HEAVY_OPS] or list(range(len(nodes)))
+    heavy = [place for place, node in enumerate(nodes) if node.op.has(_HEAVY)] or list(range(len(nodes)))
     marks = heavy[:: math.isqrt(len(heavy)) + 1]
     cuts = [
         1 + min(range(start, stop), key=lambda place: (alive[place], -place))

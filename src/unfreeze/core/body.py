@@ -99,11 +99,4 @@ class Body:
 
     def __call__(self, arrays: Sequence[Any]) -> list[Any]:
         limits.count_pass()
-        program = self.program
-        values = {variable: array_of(variable) for variable in program.stored}
-        values.update(zip(program.inputs, arrays, strict=True))
-        for node in program.nodes:
-            operands = map_operands(values.__getitem__, node.operands)
-            with node.op.explaining_errors(operands, node):
-                values.update(zip(node.outputs, node.op.evaluate(operands, node.attributes), strict=True))
-        return [values[variable] for variable in program.outputs]
+        return self.program.evaluate(arrays)

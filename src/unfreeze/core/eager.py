@@ -32,16 +32,16 @@ class EagerValues:
         self._values.update(zip(variables, values, strict=True))
 
     def compute(self, op: Op, operands: Operands, attributes: Attributes) -> tuple[Array, ...]:
-        return op.evaluate(map_operands(self._value, operands), attributes)
+        return op.evaluate(map_operands(self.value_of, operands), attributes)
 
     def snapshot(self, variable: Variable) -> Any:
-        value = self._value(variable)
+        value = self.value_of(variable)
         value = owned(value, [value])
         if not isinstance(value, Box):
             value.flags.writeable = False
         return unbox(value)
 
-    def _value(self, variable: Variable) -> Array:
+    def value_of(self, variable: Variable) -> Array:
         if variable._array is not None:
             return variable._array
         if variable.kind == "placeholder":

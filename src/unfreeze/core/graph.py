@@ -84,6 +84,8 @@ class GraphData(Trace):
         """Whether some nodes were chosen for the present ranks, by an importer or by autodiff."""
         self.origin: dict[str, Any] = {}
         """What a format wants to remember about the file, under the format's name."""
+        self.momenta: dict[str, float] = {}
+        """What the file says of a batch norm's running statistics, by the name of the mean. Training mode needs it."""
         self.metadata: dict[str, str] = {}
         self.training: TrainingConfig | None = None
         """That of the trainer which was made or used last, or else that of the file."""
@@ -101,7 +103,7 @@ class GraphData(Trace):
         return pickling.with_plain_counters(vars(self)) | {"_readers": None, "scope": ""}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update({"metadata": {}} | state)
+        vars(self).update(vars(GraphData()) | state)
         skip_serials(self.serial)
 
     def graph_of(self, variable: Variable) -> GraphData:
@@ -268,6 +270,11 @@ class GraphData(Trace):
             self.literals.discard(variable)
             self.revision += 1
 
+    def swap_array(self, variable: Variable, array: Array) -> None:
+        """Gives a stored variable an array of the same type, and leaves the old one alone, as others may share it."""
+        variable._array = array
+        self.revision += 1
+
     def require_changeable(self, variable: Variable) -> None:
         if variable in self.baked:
             raise GraphError(
@@ -292,17 +299,17 @@ class GraphData(Trace):
             residency.to_host(variable._held)  # again, as another thread's run may have fetched the old value meanwhile
             self.parameters_changed()
         else:
-            self.retype(variable, TensorType.of(array))
+            self.retype({variable: TensorType.of(array)})
             variable._array = np.array(array, order="C")
 
     def parameters_changed(self) -> None:
         if self.eager is not None:
             self.eager.forget()
 
-    def retype(self, variable: Variable, type: TensorType) -> None:
+    def retype(self, types: Mapping[Variable, TensorType]) -> None:
         """Infers everything downstream again. If that fails, the graph stays as it was."""
-        if type != variable._type:
-            for item, new in self.infer_again(self.nodes, {variable: type}, {}).items():
+        if any(type != variable._type for variable, type in types.items()):
+            for item, new in self.infer_again(self.nodes, types, {}).items():
                 item._type = new
         self.revision += 1
 
@@ -314,7 +321,7 @@ class GraphData(Trace):
         for node in nodes:
             if node in calls or not changed.keys().isdisjoint(node.inputs):
                 op, operands, attributes = calls.get(node) or (node.op, node.operands, node.attributes)
-                stand_ins = map_operands(lambda item: self._stand_in(item, changed.get(item, item._type)), operands)
+                stand_ins = map_operands(lambda item: self.stand_in(item, changed.get(item, item._type)), operands)
                 with op.explaining_errors(stand_ins, None if node in calls else node):
                     inferred = op.infer(map_operands(type_of, stand_ins), attributes)
                 if len(inferred) != len(node.outputs):
@@ -332,7 +339,7 @@ class GraphData(Trace):
                 )
         return changed
 
-    def _stand_in(self, variable: Variable, type: TensorType) -> Variable:
+    def stand_in(self, variable: Variable, type: TensorType) -> Variable:
         stand_in = Variable(self, variable.kind, type)
         stand_in._name = variable.name
         return stand_in

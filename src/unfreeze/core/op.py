@@ -23,6 +23,7 @@ from unfreeze.core.coercion import coerce, find_trace
 from unfreeze.core.dtypes import Array
 from unfreeze.core.registry import OPS, built_in
 from unfreeze.core.schema import Schema
+from unfreeze.core.traits import NO_TRAITS, Trait
 from unfreeze.core.types import TensorType
 from unfreeze.core.variable import Attributes, Node, Operands, Trace, Variable, array_of, flatten, map_operands, type_of
 
@@ -41,12 +42,15 @@ def no_gradient(*args: Any, **attributes: Any) -> None:
 
 
 class Op(ABC):
-    def __init__(self, function: Callable[..., Any], gradient: GradientRule | None, broadcasts: bool) -> None:
+    def __init__(
+        self, function: Callable[..., Any], gradient: GradientRule | None, broadcasts: bool, traits: Trait = NO_TRAITS
+    ) -> None:
         self.name: str = function.__name__
         self.function = function
         self.gradient = gradient
         self.broadcasts = broadcasts
         """If true, the gradient rule may return broadcast shapes, and autodiff sums them back."""
+        self.traits = traits
         functools.update_wrapper(self, function)
         self._register()
 
@@ -57,6 +61,10 @@ class Op(ABC):
     @lazy
     def schema(self) -> Schema:
         return Schema(self.function)  # built on first use, which keeps importing the catalogue quick
+
+    def has(self, traits: Trait) -> bool:
+        """Whether it has any of `traits`."""
+        return bool(self.traits & traits)
 
     @property
     def family(self) -> str:
@@ -164,8 +172,9 @@ class Primitive(Op):
         gradient: GradientRule | None,
         broadcasts: bool,
         on_sizes: Callable[..., Any] | bool,
+        traits: Trait = NO_TRAITS,
     ) -> None:
-        super().__init__(kernel, gradient, broadcasts)
+        super().__init__(kernel, gradient, broadcasts, traits)
         self._types = types
         self._on_sizes = kernel if on_sizes is True else on_sizes or None
 
@@ -280,17 +289,18 @@ def primitive(
     *,
     broadcasts: bool = False,
     on_sizes: Callable[..., Any] | bool = False,
+    traits: Trait = NO_TRAITS,
 ) -> Callable[[Callable[P, Any]], Callable[P, Any]]:
     """Makes an op of a NumPy kernel.
 
     `on_sizes` computes the result from object arrays of symbolic sizes, with None for elements it cannot tell;
     True means that the kernel itself can.
     """
-    return lambda kernel: Primitive(kernel, types, gradient, broadcasts, on_sizes)
+    return lambda kernel: Primitive(kernel, types, gradient, broadcasts, on_sizes, traits)
 
 
 def composite(
-    gradient: GradientRule | None = None, *, broadcasts: bool = False
+    gradient: GradientRule | None = None, *, broadcasts: bool = False, traits: Trait = NO_TRAITS
 ) -> Callable[[Callable[P, Any]], Callable[P, Any]]:
     """Makes an op of a function over other ops. Its body gives values, types and the default gradient."""
-    return lambda body: Composite(body, gradient, broadcasts)
+    return lambda body: Composite(body, gradient, broadcasts, traits)

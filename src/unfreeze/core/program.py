@@ -2,14 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import TypeAlias
 
 from unfreeze._util.building import lazy
-from unfreeze.core.graph import GraphData
-from unfreeze.core.types import TensorType
-from unfreeze.core.variable import Node, Variable, map_operands
+from unfreeze.core.dtypes import Array
+from unfreeze.core.variable import Node, Operands, Variable, array_of, is_stored, map_operands
 from unfreeze.core.walk import leaves, nodes_between
+
+Compute: TypeAlias = Callable[[Node, Operands], tuple[Array, ...]]
+
+
+def evaluate_node(node: Node, arrays: Operands) -> tuple[Array, ...]:
+    with node.op.explaining_errors(arrays, node):
+        return node.op.evaluate(arrays, node.attributes)
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,29 +43,29 @@ class Program:
         given = set(self.inputs)
         return [variable for variable in leaves(self.nodes, self.roots) if variable not in given]
 
+    @lazy
+    def _dead_after(self) -> dict[Node, list[Variable]]:
+        last_reader = {variable: node for node in self.nodes for variable in (*node.outputs, *node.inputs)}
+        for variable in self.roots:
+            last_reader.pop(variable, None)
+        dead: dict[Node, list[Variable]] = {}
+        for variable, node in last_reader.items():
+            dead.setdefault(node, []).append(variable)
+        return dead
 
-def copy_between(
-    inputs: Mapping[Variable, TensorType], outputs: Sequence[Variable]
-) -> tuple[GraphData, dict[Variable, Variable]]:
-    """A private copy of what `outputs` depend on, with `inputs` as placeholders of the given types.
+    def evaluate(self, inputs: Sequence[Array], compute: Compute = evaluate_node) -> list[Array]:
+        """The values of `roots`, each node by its NumPy kernel. They may be views of inputs and stored arrays."""
+        values = {variable: array_of(variable) for variable in self.stored if is_stored(variable)}
+        values.update(zip(self.inputs, inputs, strict=True))
+        for node in self.nodes:
+            results = compute(node, map_operands(values.__getitem__, node.operands))
+            for variable, array in zip(node.outputs, results, strict=True):
+                values.setdefault(variable, array)  # a fed output of a node keeps its feed
+            for variable in self._dead_after.get(node, ()):
+                del values[variable]
+        return [values[variable] for variable in self.roots]
 
-    The copy shares the arrays of parameters and constants. Returns it, and the twin of each variable.
-    """
-    graph = GraphData()
-    nodes = nodes_between(inputs, outputs)
-    needed = leaves(nodes, outputs)
-    graph.reserved_names = {
-        variable.name for variable in (*inputs, *needed, *(out for node in nodes for out in node.outputs))
-    }
-    twins = {variable: graph.add_placeholder(variable.name, type) for variable, type in inputs.items()}
-    for variable in needed:
-        if variable not in twins:
-            assert variable._array is not None, f"{variable!r} is neither an input nor stored"
-            twins[variable] = graph.add_stored(variable.name, variable.kind, variable._array)
-    for node in nodes:
-        with graph.naming_nodes(node.name):
-            results = graph.apply(node.op, map_operands(twins.__getitem__, node.operands), node.attributes)
-        for variable, twin in zip(node.outputs, results, strict=True):
-            if variable not in twins:
-                twins[variable] = twin.rename(variable.name)
-    return graph, twins
+
+def value_of(variable: Variable) -> Array:
+    """Of a variable that follows from stored tensors alone."""
+    return Program((), [variable]).evaluate([])[0]

@@ -11,8 +11,6 @@ if TYPE_CHECKING:
 OPS: dict[str, Op] = {}
 USER_OPS: dict[str, Op] = {}
 """The latest op that a user defined under each name, which is what that name means in a file."""
-COMMUTATIVE = {"add", "multiply", "maximum", "minimum", "equal", "not_equal", "logical_and", "logical_or"}
-"""The ops whose two operands can change places."""
 
 
 def built_in(name: str) -> Op:

@@ -127,7 +127,7 @@ def _first_of(converters: list[Callable[[Any], Any]]) -> Callable[[Any], Any]:
 class Schema:
     def __init__(self, function: Callable[..., Any]) -> None:
         self._parameters = inspect.signature(function).parameters
-        self._defaults = {name: p.default for name, p in self._parameters.items() if p.default is not p.empty}
+        self.defaults = {name: p.default for name, p in self._parameters.items() if p.default is not p.empty}
         self._positional = [name for name, p in self._parameters.items() if p.kind is not p.KEYWORD_ONLY]
         hints = typing.get_type_hints(function, include_extras=True)
         self.returns_many = typing.get_origin(hints["return"]) is tuple
@@ -143,7 +143,7 @@ class Schema:
     def bind(self, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Operands, Attributes]:
         """Splits the arguments of a call into raw operands and checked attributes."""
         given = dict(zip(self._positional, args, strict=False))
-        values = self._defaults | given | kwargs
+        values = self.defaults | given | kwargs
         if len(args) > len(given) or values.keys() != self._parameters.keys() or given.keys() & kwargs.keys():
             got = ", ".join([f"{len(args)} by position", *kwargs])
             raise OpError(f"expected the arguments ({', '.join(self._parameters)}), got {got}")

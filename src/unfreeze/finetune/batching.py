@@ -10,28 +10,17 @@ import numpy as np
 
 from unfreeze._util.errors import DataError, GraphError, OpError
 from unfreeze.api.graph import Graph, data_of
-from unfreeze.core import editing
 from unfreeze.core.dtypes import Array
-from unfreeze.core.graph import Call
-from unfreeze.core.types import TensorType
-from unfreeze.core.variable import Variable, sizes_of, type_of
+from unfreeze.core.variable import type_of
 from unfreeze.finetune.examples import Examples, Say, inputs_of
 from unfreeze.finetune.labels import Targets
-from unfreeze.passes.surgery import data_dependent
+from unfreeze.passes import dynamic_batch
 
 _FEWEST_TO_SPLIT, _USUAL_SHARE = 50, 0.1
 
 
 def some_rows(examples: Examples, count: int) -> Array:
     return np.linspace(0, len(examples) - 1, count).astype(int)
-
-
-def _retype(graph: Graph, types: dict[Variable, TensorType]) -> None:
-    """All at once, as inputs that share their batch would clash if they changed in turn."""
-    data = data_of(graph)
-    for item, type in data.infer_again(data.nodes, types, {}).items():
-        item._type = type
-    data.revision += 1
 
 
 def _follows_rows(graph: Graph, examples: Examples) -> bool:
@@ -41,31 +30,6 @@ def _follows_rows(graph: Graph, examples: Examples) -> bool:
         (several,) = graph.run(examples.feeds([0, 0, 0])).values()
         return bool(several.shape[:1] == (3,) and several.size == 3 * scores.size)
     return False
-
-
-def _open_reshapes(graph: Graph, size: int) -> None:
-    """Lets each reshape to a known shape work out the axis that seems to hold a batch of `size`."""
-    data, calls = data_dependent(data_of(graph).nodes), {}
-    for node in data_of(graph).nodes:
-        if node.op.name == "reshape" and node.inputs[0] in data and node.inputs[1] not in data:
-            shape = list(type_of(node.outputs[0]).static_shape or ())
-            if axes := [axis for axis, n in enumerate(shape) if n % size == 0]:
-                shape[shape.index(size) if size in shape else axes[0]] = -1
-                calls[node] = Call(node.op, (node.inputs[0], data_of(graph).literal(np.array(shape))), node.attributes)
-    editing.rewire(data_of(graph), calls)
-
-
-def _narrow_to_one(graph: Graph, inputs: list[Variable], examples: Examples, size: int) -> None:
-    """From a fixed batch of `size`. Where the batch lies is a guess, so an example must come out as it did."""
-    types = {item: type_of(item).with_shape((1, *sizes_of(item)[1:])) for item in inputs}
-    if size == 1:
-        return _retype(graph, types)
-    (together,) = graph.run(examples.feeds(some_rows(examples, size))).values()
-    _open_reshapes(graph, size)
-    _retype(graph, types)
-    (alone,) = graph.run(examples.feeds([0])).values()
-    if alone.shape != together[:1].shape or not np.allclose(alone, together[:1], 1e-2, 1e-3 * abs(alone).max()):
-        raise GraphError("an example alone gives other scores than in a batch")
 
 
 def free_batch(graph: Graph, examples: Examples, say: Say) -> int | None:
@@ -82,10 +46,10 @@ def free_batch(graph: Graph, examples: Examples, say: Say) -> int | None:
     size, declared = max(fixed, default=1), {item: type_of(item) for item in inputs}
     name = next(name for name in ("batch", "examples", "rows") if not data_of(graph).locate_size(name))
     try:
-        _narrow_to_one(graph, inputs, examples, size)
+        dynamic_batch.narrow_to_one(data_of(graph), inputs, examples.feeds(some_rows(examples, size)))
         graph.make_batch_dynamic(inputs, name=name, examples=examples.feeds(some_rows(examples, 3)))
     except (GraphError, OpError) as error:
-        _retype(graph, declared)
+        data_of(graph).retype(declared)
         say(f"Warning: the batch stays fixed at {size}: {str(error).splitlines()[0]}")
         return size
     say(f"Batch: was fixed at {size}, and is now dynamic.")

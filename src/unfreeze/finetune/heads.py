@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from unfreeze import ops
+from unfreeze import ops, tuning
 from unfreeze._util.errors import GraphError, OpError
 from unfreeze._util.text import listed
 from unfreeze.api.graph import Graph, data_of
@@ -99,7 +99,7 @@ def keep_scores(graph: Graph, name: str | None, say: Say) -> None:
         raise GraphError(f"found no scores or features in {listed(former)}; name a float variable with --scores")
 
     def doubts(item: Variable) -> tuple[bool, bool]:
-        return _activation(item) is None and _paired_sigmoid(item) is None, heads.head_input(graph, item) is None
+        return _activation(item) is None and _paired_sigmoid(item) is None, heads.head_input(item) is None
 
     output = min(found, key=doubts)
     if dropped := [item.name for item in former if item is not output]:
@@ -120,7 +120,7 @@ def keep_only(graph: Graph, output: Variable, inputs: list[Variable]) -> None:
 def name_coefficients(graph: Graph) -> None:
     """A linear model of scikit-learn has them as attributes of its node, which do not count as weights."""
     (output,), finder = graph.outputs, WeightFinder(data_of(graph))
-    if any(map(finder.is_weight, graph.variables)) or (layer := heads.head_input(graph, output)) is None:
+    if any(map(finder.is_weight, graph.variables)) or (layer := heads.head_input(output)) is None:
         return
     for item in leaves(nodes_between([layer], [output]), [output]):
         if is_stored(item) and item.shape and dtypes.is_float(item.dtype):
@@ -129,7 +129,7 @@ def name_coefficients(graph: Graph) -> None:
 
 
 def head_weights(graph: Graph, head: Head) -> list[Variable]:
-    if head.weights or (layer := heads.head_input(graph, head.output)) is None:
+    if head.weights or (layer := heads.head_input(head.output)) is None:
         return head.weights
     stored = leaves(nodes_between([layer], [head.output]), [head.output])
     return list(filter(WeightFinder(data_of(graph)).is_weight, stored))
@@ -176,7 +176,7 @@ def fit_head(graph: Graph, shape: tuple[int, ...], examples: Examples, targets: 
             say(f"Head: kept, as {output.name!r} holds the probabilities of two classes.")
             return Head("kept", output, scores.logits(second), "sigmoid")
         output, count = rename_output(graph, output, ops.identity(second)), 1
-    activation, layer = _activation(output), heads.head_input(graph, output)
+    activation, layer = _activation(output), heads.head_input(output)
     if targets.names:
         is_hidden = (node := _last_op(output)) is not None and node.op.name in ("relu", "tanh")
         fits = (count == width and not is_hidden) or (count, width, activation) == (1, 2, "sigmoid")
@@ -215,7 +215,7 @@ def _replaced(graph: Graph, activation: str | None, targets: Targets, seed: int)
     (output,), width, before = graph.outputs, targets.width, set(graph.variables)
     wanted = {"sigmoid": "softmax"}.get(activation or "", activation) if targets.names else None
     try:
-        logits = _as_rows(heads.replace_head(graph, width, seed=seed), width)
+        logits = _as_rows(tuning.replace_head(graph, width, seed=seed), width)
     except (GraphError, OpError):
         return None
     if wanted != activation:

@@ -1,4 +1,4 @@
-"""Builds the nodes of one graph again in another: to extract a part, to join two, or to change dtypes."""
+"""The copier, which builds the nodes of one graph again in another, and the copies that are made with it."""
 
 from __future__ import annotations
 
@@ -20,7 +20,17 @@ from unfreeze.core.dtypes import DType
 from unfreeze.core.eager import EagerValues
 from unfreeze.core.graph import Derivation, GraphData
 from unfreeze.core.types import TensorType
-from unfreeze.core.variable import Node, Variable, array_of, graph_of, is_stored, map_operands, producer, type_of
+from unfreeze.core.variable import (
+    Attributes,
+    Node,
+    Variable,
+    array_of,
+    graph_of,
+    is_stored,
+    map_operands,
+    producer,
+    type_of,
+)
 from unfreeze.core.walk import leaves, nodes_between
 
 _PLAIN_ATTRIBUTES = (bool, int, float, complex, str, bytes, type(None), np.dtype, np.generic, np.ndarray, Body)
@@ -30,27 +40,24 @@ def _same(dtype: DType) -> DType:
     return dtype
 
 
-class _Transplant:
+class Copier:
+    """Types are inferred anew. Names get `prefix`, and every dtype goes through `dtype`."""
+
     def __init__(
-        self,
-        source: GraphData,
-        target: GraphData,
-        prefix: str = "",
-        dtype: Callable[[DType], DType] = _same,
+        self, source: GraphData, target: GraphData, prefix: str = "", dtype: Callable[[DType], DType] = _same
     ) -> None:
         self.twins: dict[Variable, Variable] = {}
+        """What stands for each variable in the target. One that is given a twin beforehand is not copied."""
         self._source, self._target, self._prefix, self._dtype = source, target, prefix, dtype
         self._nodes: dict[Node, Node] = {}
         self._copied_sizes: dict[int, Any] = {}
 
     def _name(self, variable: Variable) -> str:
         """Only a name that nobody chose may change to avoid a clash."""
-        name, stem = (
-            self._prefix + variable.name,
-            "literal" if producer(variable) is None else producer(variable).op.name,
-        )
+        name = self._prefix + variable.name
         if name not in self._target.variables:
             return name
+        stem = "literal" if (node := producer(variable)) is None else node.op.name
         if variable not in self._source.literals and not re.fullmatch(rf"(.*/)?{stem}(_\d+)?", variable.name):
             raise GraphError(f"both graphs have a variable named {name!r}; give a scope for the names of the second")
         return self._target.fresh_name(name)
@@ -74,9 +81,9 @@ class _Transplant:
         type = TensorType(self._dtype(variable.dtype), shape, containers=declared.containers)
         self.twins[variable] = twin = self._target.add_placeholder(self._name(variable), type)
         if self._target.eager is not None and self._source.eager is not None:
-            self._target.eager.examples[twin] = self._converted(variable, self._source.eager._value(variable))
+            self._target.eager.examples[twin] = self._converted(variable, self._source.eager.value_of(variable))
 
-    def add_leaves(self, variables: Iterable[Variable]) -> None:
+    def _add_leaves(self, variables: Iterable[Variable]) -> None:
         target = self._target
         for variable in variables:
             if variable in self.twins:
@@ -101,41 +108,46 @@ class _Transplant:
         else:  # each graph numbers its random streams from the start, so sharing the counter would repeat them
             self.twins[counter] = target.random_seed(None)
 
-    def add_nodes(self, nodes: Iterable[Node]) -> None:
-        for node in nodes:
-            operands = map_operands(self.twins.__getitem__, node.operands)
-            attributes = {key: self._attribute(value) for key, value in node.attributes.items()}
-            converts = any(self._dtype(item.dtype) != item.dtype for item in (*node.inputs, *node.outputs))
-            if converts and (node.op.name == "bitcast" or not _is_plain(tuple(attributes.values()))):
-                raise GraphError(f"cannot convert the dtypes of {node}; build it in the dtype that you want")
-            try:
-                with self._target.naming_nodes(node.name and self._prefix + node.name):
-                    results = self._target.apply(node.op, operands, attributes)
-            except OpError as error:
-                raise GraphError(f"{node} does not take its new inputs: {error}") from None
-            self._nodes[node] = self._target.nodes[-1]
-            for variable, twin in zip(node.outputs, results, strict=True):
-                if variable not in self.twins:
-                    if twin.dtype != self._dtype(variable.dtype):  # the op decides its result's dtype by itself
-                        twin = ops.cast(twin, self._dtype(variable.dtype))
-                    self._target.rename(twin, self._name(variable))
-                    self.twins[variable] = twin
+    def add_node(self, node: Node) -> None:
+        """Raises OpError if the op does not take the twins of its operands."""
+        attributes = node.attributes if self._dtype is _same else self._converted_attributes(node)
+        with self._target.naming_nodes(node.name and self._prefix + node.name):
+            results = self._target.apply(node.op, map_operands(self.twins.__getitem__, node.operands), attributes)
+        self._nodes[node] = self._target.nodes[-1]
+        for variable, twin in zip(node.outputs, results, strict=True):
+            if variable not in self.twins:
+                if twin.dtype != self._dtype(variable.dtype):  # the op decides its result's dtype by itself
+                    twin = ops.cast(twin, self._dtype(variable.dtype))
+                self._target.rename(twin, self._name(variable))
+                self.twins[variable] = twin
+
+    def _converted_attributes(self, node: Node) -> Attributes:
+        attributes = {key: self._attribute(value) for key, value in node.attributes.items()}
+        converts = any(self._dtype(item.dtype) != item.dtype for item in (*node.inputs, *node.outputs))
+        if converts and (node.op is ops.bitcast or not _is_plain(tuple(attributes.values()))):
+            raise GraphError(f"cannot convert the dtypes of {node}; build it in the dtype that you want")
+        return attributes
 
     def _attribute(self, value: Any) -> Any:
-        if isinstance(value, Body) and self._dtype is not _same:
+        if isinstance(value, Body):
             program = value.program
-            inner = _Transplant(graph_of(program.outputs[0]), GraphData(), dtype=self._dtype)
+            inner = Copier(graph_of(program.outputs[0]), GraphData(), dtype=self._dtype)
             inner.add_all([*program.inputs, *program.stored], program.nodes)
             return Body(*([inner.twins[item] for item in side] for side in (program.inputs, program.outputs)))
         return self._dtype(value) if isinstance(value, np.dtype) else value
 
     def add_all(self, variables: Iterable[Variable], nodes: Sequence[Node]) -> None:
+        """Copies inputs, stored arrays and nodes, together with what the source notes about them."""
         source, target = self._source, self._target
         given, reserved = set(self.twins), target.reserved_names
         target.reserved_names = {self._prefix + name for name in source.variables}
         try:
-            self.add_leaves(variables)
-            self.add_nodes(nodes)
+            self._add_leaves(variables)
+            for node in nodes:
+                try:
+                    self.add_node(node)
+                except OpError as error:
+                    raise GraphError(f"{node} does not take its new inputs: {error}") from None
         finally:
             target.reserved_names = reserved
         for marks, copies in (
@@ -167,7 +179,7 @@ def _declarable(size: sizes.Size) -> sizes.Size:
 
 def _empty_like(source: GraphData) -> GraphData:
     target = GraphData()
-    target.metadata = dict(source.metadata)
+    target.metadata, target.momenta = dict(source.metadata), dict(source.momenta)
     # What an ONNX origin says about single nodes holds for the source's own nodes only.
     target.origin = {name: copy.copy(origin) for name, origin in source.origin.items()}
     target.origin.get("onnx", {}).update(nodes=[], constant_nodes={})
@@ -180,39 +192,51 @@ def _sources(graph: GraphData) -> list[Variable]:
     return [variable for variable in graph.variables.values() if producer(variable) is None]
 
 
-def extract(source: GraphData, outputs: Sequence[Variable], inputs: Sequence[Variable]) -> GraphData:
+def copy_between(
+    inputs: Mapping[Variable, TensorType], outputs: Sequence[Variable]
+) -> tuple[GraphData, dict[Variable, Variable]]:
+    """A private copy of what `outputs` depend on, with `inputs` as placeholders of the given types.
+
+    The copy shares the arrays of parameters and constants. Returns it, and the twin of each variable.
+    """
+    target, nodes = GraphData(), nodes_between(inputs, outputs)
+    needed = leaves(nodes, outputs)
+    target.reserved_names = {item.name for item in (*inputs, *needed, *(out for node in nodes for out in node.outputs))}
+    copier = Copier(graph_of(outputs[0]) if outputs else target, target)
+    copier.twins = {variable: target.add_placeholder(variable.name, type) for variable, type in inputs.items()}
+    for variable in needed:
+        if variable not in inputs:
+            copier.twins[variable] = target.add_stored(variable.name, variable.kind, array_of(variable))
+    for node in nodes:
+        copier.add_node(node)
+    return target, copier.twins
+
+
+def snapshot(graph: GraphData) -> GraphData:
+    """The whole graph as it stands, with its origin and training config, sharing every array. It is not eager."""
+    arrays = [array_of(item) for item in graph.variables.values() if is_stored(item)]
+    if graph.training is not None:
+        arrays += [array for slots in graph.training.state.values() for array in slots.values()]
+    return copy.deepcopy(graph, {id(array): array for array in arrays} | {id(graph.eager): None})
+
+
+def with_dtypes(source: GraphData, dtype: Callable[[DType], DType]) -> GraphData:
     target = _empty_like(source)
-    transplant, nodes = _Transplant(source, target), nodes_between(inputs, outputs)
-    for variable in dict.fromkeys(inputs):
-        source.require_changeable(variable)
-        transplant.add_placeholder(variable)
-    needed = set(leaves(nodes, outputs))
-    transplant.add_all([variable for variable in _sources(source) if variable in needed], nodes)
-    target.outputs = [transplant.twins[variable] for variable in outputs]
+    copier = Copier(source, target, dtype=dtype)
+    copier.add_all(_sources(source), source.nodes)
+    target.outputs = source.outputs and [copier.twins[variable] for variable in source.outputs]
     return target
 
 
-def convert(source: GraphData, wanted: Any) -> GraphData:
-    floats: DType | None = None
-    try:
-        if isinstance(wanted, Mapping):
-            table = {dtypes.as_dtype(old): dtypes.as_dtype(new) for old, new in wanted.items()}
-        elif dtypes.is_float(new := dtypes.as_dtype(wanted)):
-            table, floats = {}, new
-        else:
-            raise ValueError(f"expected a float dtype, or a mapping from old dtypes to new ones, got {new}")
-    except ValueError as error:
-        raise GraphError(f"astype: {error}") from None
-    if source.run_counter is not None and dtypes.INT64 in table:
-        raise GraphError("cannot convert int64 in a graph with random ops, whose seeds need all 64 bits")
+def extract(source: GraphData, outputs: Sequence[Variable], inputs: Sequence[Variable]) -> GraphData:
     target = _empty_like(source)
-
-    def converted(dtype: DType) -> DType:
-        return floats if floats is not None and dtypes.is_float(dtype) else table.get(dtype, dtype)
-
-    transplant = _Transplant(source, target, dtype=converted)
-    transplant.add_all(_sources(source), source.nodes)
-    target.outputs = source.outputs and [transplant.twins[variable] for variable in source.outputs]
+    copier, nodes = Copier(source, target), nodes_between(inputs, outputs)
+    for variable in dict.fromkeys(inputs):
+        source.require_changeable(variable)
+        copier.add_placeholder(variable)
+    needed = set(leaves(nodes, outputs))
+    copier.add_all([variable for variable in _sources(source) if variable in needed], nodes)
+    target.outputs = [copier.twins[variable] for variable in outputs]
     return target
 
 
@@ -220,11 +244,11 @@ def join(target: GraphData, source: GraphData, connections: Mapping[Variable, Va
     for placeholder, variable in connections.items():
         _require_stands_for(variable, placeholder)
     outputs = source.default_outputs()
-    transplant = _Transplant(source, target, target.scope + (scope and f"{scope}/"))
-    transplant.twins.update(connections)
+    copier = Copier(source, target, target.scope + (scope and f"{scope}/"))
+    copier.twins.update(connections)
     with target.undoing_on_error():
-        transplant.add_all(_sources(source), list(source.nodes))
-    results = [transplant.twins[variable] for variable in outputs]
+        copier.add_all(_sources(source), list(source.nodes))
+    results = [copier.twins[variable] for variable in outputs]
     if target.outputs is not None:
         target.outputs = [item for item in target.outputs if item not in connections.values()] + results
     return results

@@ -6,7 +6,6 @@ to follow it. That is a guess, so it is tried on a copy first, and kept only if 
 
 from __future__ import annotations
 
-import copy
 import functools
 import warnings
 from collections.abc import Callable, Mapping, Sequence
@@ -16,23 +15,24 @@ import numpy as np
 
 from unfreeze import ops
 from unfreeze._util.errors import GraphError, OpError, UnfreezeError
-from unfreeze.api import execution
 from unfreeze.core import dtypes, editing, sizes
 from unfreeze.core.assumptions import UndecidedError
 from unfreeze.core.dtypes import Array
-from unfreeze.core.feeds import checked_feeds
+from unfreeze.core.feeds import checked_feeds, needed_feeds
 from unfreeze.core.graph import Call, GraphData
 from unfreeze.core.op import TypeTrace
+from unfreeze.core.program import Program
 from unfreeze.core.sizes import Size
+from unfreeze.core.traits import Trait
 from unfreeze.core.types import TensorType, normalize_axes, normalize_axis
-from unfreeze.core.variable import Node, Variable, array_of, is_stored, map_operands, rank, sizes_of, type_of
+from unfreeze.core.variable import Node, Variable, map_operands, rank, sizes_of, type_of
+from unfreeze.passes.copying import snapshot
+from unfreeze.passes.surgery import data_dependent
 
 Repair: TypeAlias = Callable[[Variable, Variable], Variable]
 """`(operand, batch size)` -> what to use instead. At a batch of 1 it changes nothing."""
 
 _ROWS, _OPEN_SIZE = 3, 7
-_STATES = {"lstm": (4, 5), "gru": (4,), "rnn": (4,)}
-"""The operands of recurrent layers that have a row for each example."""
 
 
 def make_dynamic(graph: GraphData, axes: Mapping[Variable, int], name: str, examples: Mapping[Any, Any] | None) -> None:
@@ -50,14 +50,40 @@ def make_dynamic(graph: GraphData, axes: Mapping[Variable, int], name: str, exam
         ):
             raise GraphError(f"expected a placeholder whose axis {axis} has size 1, got {item!r}")
     places = {item.name: axis % len(item.shape or ()) for item, axis in axes.items()}
-    shared = {id(array_of(item)): array_of(item) for item in graph.variables.values() if is_stored(item)}
-    trial = copy.deepcopy(graph, shared)
+    trial = snapshot(graph)
     try:
         _free(trial, places, name)
         _verify(graph, trial, places, examples)
     except UnfreezeError as error:
         raise GraphError(f"cannot make the batch dynamic, and left the graph as it was: {error}") from None
     _free(graph, places, name)
+
+
+def narrow_to_one(graph: GraphData, inputs: Sequence[Variable], batch: Mapping[str, Array]) -> None:
+    """Makes a fixed batch, of which `batch` is an example, one of 1. Its place is a guess, so a row must not change."""
+    size = len(batch[inputs[0].name]) if inputs else 1
+    types = {item: type_of(item).with_shape((1, *sizes_of(item)[1:])) for item in inputs}
+    if size == 1:
+        return graph.retype(types)
+    together = _run(graph, batch)
+    _open_reshapes(graph, size)
+    graph.retype(types)
+    first = {name: array[:1] if graph.find(name) in types else array for name, array in batch.items()}
+    for alone, rows in zip(_run(graph, first), together, strict=True):
+        if alone.shape != rows[:1].shape or not np.allclose(alone, rows[:1], 1e-2, 1e-3 * abs(alone).max()):
+            raise GraphError("an example alone gives other scores than in a batch")
+
+
+def _open_reshapes(graph: GraphData, size: int) -> None:
+    """Lets each reshape to a known shape work out the axis that seems to hold a batch of `size`."""
+    data, calls = data_dependent(graph.nodes), {}
+    for node in graph.nodes:
+        if node.op is ops.reshape and node.inputs[0] in data and node.inputs[1] not in data:
+            shape = list(type_of(node.outputs[0]).static_shape or ())
+            if axes := [axis for axis, n in enumerate(shape) if n % size == 0]:
+                shape[shape.index(size) if size in shape else axes[0]] = -1
+                calls[node] = Call(node.op, (node.inputs[0], graph.literal(np.array(shape))), node.attributes)
+    editing.rewire(graph, calls)
 
 
 def _free(graph: GraphData, places: Mapping[str, int], name: str) -> None:
@@ -74,9 +100,7 @@ def _free(graph: GraphData, places: Mapping[str, int], name: str) -> None:
             for node, found in repairs.items()
         }
         editing.rewire(graph, calls)
-    for item, type in graph.infer_again(graph.nodes, declared, {}).items():
-        item._type = type
-    graph.revision += 1
+    graph.retype(declared)
 
 
 def _repaired(
@@ -143,8 +167,9 @@ class _Tracker:
             return self._stretching(x, axis)
         if not isinstance(x, Variable) or (axis := self._axis(x)) is None:
             return {}
-        if name in _STATES:
-            return self._stretching([node.operands[place] for place in _STATES[name]], -2)
+        if node.op.has(Trait.RECURRENT):
+            paired = node.op.schema.paired(node.operands)
+            return self._stretching([item for role, item in paired if role.name in ("hidden", "cell")], -2)
         if name == "reshape":
             return self._scaling(node.operands[1], self._reshaped_axis(x, axis, node.outputs[0]))
         if name == "broadcast_to":
@@ -154,11 +179,11 @@ class _Tracker:
             return self._scaling(node.operands[1], resized.index(axis) if axis in resized else None)
         return {}
 
-    def _stretching(self, items: Sequence[Variable | None], axis: int) -> dict[Variable, Repair]:
+    def _stretching(self, items: Sequence[Variable], axis: int) -> dict[Variable, Repair]:
         return {
             item: functools.partial(_stretched, axis % rank(item))
             for item in items
-            if item is not None and self._type(item).shape[axis] == 1
+            if self._type(item).shape[axis] == 1
         }
 
     def _scaling(self, vector: Variable, place: int | None) -> dict[Variable, Repair]:
@@ -208,9 +233,9 @@ def _rows_are_alike(batch: Any, axis: int) -> bool:
 
 
 def _run(graph: GraphData, feeds: Mapping[str, Array]) -> list[Array]:
-    arrays = checked_feeds(graph, feeds)
-    prepared = execution.prepare_values(arrays, graph.default_outputs())
-    return list(prepared.runner(prepared.inputs(arrays), "reference"))
+    arrays, outputs = checked_feeds(graph, feeds), graph.default_outputs()
+    fed = needed_feeds(arrays, outputs)
+    return Program(fed, outputs).evaluate([arrays[item] for item in fed])
 
 
 def _verify(graph: GraphData, trial: GraphData, places: Mapping[str, int], examples: Mapping[Any, Any] | None) -> None:

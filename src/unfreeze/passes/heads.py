@@ -4,24 +4,23 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
-from numbers import Integral
 from typing import Any
 
 import numpy as np
 
 from unfreeze import init, ops
 from unfreeze._util.errors import GraphError
-from unfreeze.api.graph import Graph, data_of
 from unfreeze.core import editing
-from unfreeze.core.feeds import Key
-from unfreeze.core.graph import Call
+from unfreeze.core.graph import Call, GraphData
+from unfreeze.core.traits import Trait
 from unfreeze.core.variable import Node, Variable, array_of, graph_of, is_stored, producer, trace_of, type_of
 from unfreeze.core.walk import downstream, nodes_between
 from unfreeze.passes import scores
+from unfreeze.passes.matching import is_a
 from unfreeze.passes.surgery import call_of, data_dependent, remove_unread
 
-_DENSE = {"matmul", "linear", "conv"}
-_POOLS = {"mean", "max", "sum", "avg_pool", "max_pool"}
+_DENSE = (ops.matmul, ops.linear, ops.conv)
+_POOLS = Trait.POOLS | Trait.REDUCES
 
 
 @dataclass
@@ -35,23 +34,23 @@ class _Head:
 def _find(output: Variable, data: set[Variable]) -> _Head | str:
     """The head, or else what stands where it should be."""
     x = output
-    while producer(x) is not None and (producer(x).op.name == "argmax" or x.dtype.kind in "iu"):
-        if producer(x).op.name not in {"argmax", *scores.KEEPS_VALUES, *scores.RESHAPES}:
-            return f"comes from the {producer(x)}"
-        x = producer(x).inputs[0]
+    while (node := producer(x)) is not None and x.dtype.kind in "iu":
+        if not is_a(node, (ops.argmax, Trait.KEEPS_VALUES | Trait.RESHAPES)):
+            return f"comes from the {node}"
+        x = node.inputs[0]
     end, tail = x, list[Node]()
     while (node := producer(x)) is not None and x in data:
         name, live = node.op.name, [item for item in node.inputs if item in data]
-        if name in _DENSE and len(live) == 1:
+        if is_a(node, _DENSE) and len(live) == 1:
             return _Head(node, tail, end) if _is_dense(node, live[0]) else f"comes from the {node}, which is not dense"
         others = [item for item in node.inputs if item not in data]
         if activation := scores.activation_of(x):
             x = activation.logits
         elif (
-            (name in scores.MOVES_VALUES | _POOLS and node.inputs[0] in data)
+            (node.op.has(scores.MOVES_VALUES | _POOLS) and node.inputs[0] in data)
             or (name == "add" and len(live) == 1)
             or (name in ("multiply", "divide") and len(live) == 1 and others[0].shape in ((), (1,)))
-            or (name == "relu" and any(later.op.name in _POOLS for later in tail))  # as in SqueezeNet
+            or (name == "relu" and any(later.op.has(_POOLS) for later in tail))  # as in SqueezeNet
         ):
             x = live[0]
         else:
@@ -60,9 +59,9 @@ def _find(output: Variable, data: set[Variable]) -> _Head | str:
     return "has no layer in front of it"
 
 
-def head_input(graph: Graph, output: Variable) -> Variable | None:
+def head_input(output: Variable) -> Variable | None:
     """What the dense layer behind `output` reads, if there is one."""
-    data = data_dependent(data_of(graph).nodes)
+    data = data_dependent(graph_of(output).nodes)
     found = _find(output, data)
     return None if isinstance(found, str) else next(item for item in found.layer.inputs if item in data)
 
@@ -93,7 +92,7 @@ def _require_no_label_table(later: list[Node], width: int) -> None:
     """A table of the old classes would go on naming the new ones."""
     for node in later:
         table = node.inputs[0]
-        if node.op.name in scores.SELECTS and is_stored(table) and table.shape == (width,):
+        if node.op.has(Trait.SELECTS) and is_stored(table) and table.shape == (width,):
             raise GraphError(
                 f"the {node} looks the old classes up in {table.name!r}; "
                 "keep only the scores with graph.prune(outputs), and then replace the head"
@@ -101,12 +100,12 @@ def _require_no_label_table(later: list[Node], width: int) -> None:
 
 
 def _axis_after(node: Node, axis: int) -> int | None:
-    if node.op.name in ("mean", "max", "sum"):
+    if node.op.has(Trait.REDUCES):
         rank, reduced = len(node.inputs[0].shape or ()), node.attributes["axis"]
         reduced = range(rank) if reduced is None else reduced if isinstance(reduced, tuple) else (reduced,)
         gone = [item - rank if item >= 0 else item for item in reduced]
         return None if axis in gone else axis + (not node.attributes["keepdims"]) * sum(item > axis for item in gone)
-    return scores.axis_after(node, axis) if node.op.name in scores.MOVES_VALUES else axis
+    return scores.axis_after(node, axis) if node.op.has(scores.MOVES_VALUES) else axis
 
 
 def _resized(node: Node, axis: int, classes: int) -> Call:
@@ -125,7 +124,7 @@ def _drops_classes(node: Node, axis: int) -> bool:
     """Whether it turns a column of single scores into a vector."""
     before, after = node.inputs[0].shape or (), node.outputs[0].shape
     is_column = len(before) > -axis and all(size == 1 for size in before[1:])
-    return is_column and node.op.name in scores.RESHAPES | scores.SELECTS and after in (None, (), before[:1])
+    return is_column and node.op.has(Trait.RESHAPES | Trait.SELECTS) and after in (None, (), before[:1])
 
 
 def _new_calls(head: _Head, data: set[Variable], classes: int, weight: Variable, bias: Variable) -> tuple[Any, int]:
@@ -139,7 +138,7 @@ def _new_calls(head: _Head, data: set[Variable], classes: int, weight: Variable,
         return bias if axis == -1 else ops.reshape(bias, (classes, *[1] * (-1 - axis)))
 
     for node in head.tail:
-        if _drops_classes(node, axis) or (restored and node.op.name in scores.RESHAPES):
+        if _drops_classes(node, axis) or (restored and node.op.has(Trait.RESHAPES)):
             rows = trace_of(x).literal(np.array([-1, classes]))
             calls[node], axis, restored = call_of(ops.reshape, node.inputs[0], rows, zero_copies=False), -1, True
             continue
@@ -163,48 +162,35 @@ def _new_calls(head: _Head, data: set[Variable], classes: int, weight: Variable,
     return calls, axis
 
 
-def replace_head(
-    graph: Graph, classes: int, *, output: Key | None = None, name: str = "head", seed: int | None = 0
-) -> Variable:
-    """Gives the last dense layer or 1x1 convolution `classes` outputs and new weights, and returns its logits.
-
-    The new parameters are `<name>.weight` and `<name>.bias`, and no other weight is frozen or unfrozen. Outputs keep
-    their names and any softmax or sigmoid. The logits have the classes on their last axis, which a single score
-    that was squeezed gets back. `output` says which head is meant, if there are several. If there is none, this raises
-    `GraphError` and changes nothing.
-    """
-    inner = data_of(graph)
-    if not isinstance(classes, Integral) or isinstance(classes, bool) or classes < 1:
-        raise GraphError(f"expected classes to be a positive integer, got {classes!r}")
-    if not isinstance(name, str) or not name:
-        raise GraphError(f"expected a name that is a non-empty string, got {name!r}")
-    classes, data = int(classes), data_dependent(inner.nodes)
-    head = _only_head(graph.outputs if output is None else [graph[output]], data)
+def replace_head(graph: GraphData, outputs: list[Variable], classes: int, name: str, seed: int | None) -> Variable:
+    """Returns the logits of the new head behind `outputs`."""
+    data = data_dependent(graph.nodes)
+    head = _only_head(outputs, data)
     is_left = head.layer.inputs[0] not in data
     old = head.layer.inputs[not is_left]
     shape, side = list(type_of(old).static_shape or ()), 0 if is_left or head.layer.op.name == "conv" else 1
-    _require_no_label_table(later := downstream(inner.nodes, head.layer.outputs), shape[side])
+    _require_no_label_table(later := downstream(graph.nodes, head.layer.outputs), shape[side])
     shape[side] = classes
     bound = 1 / math.sqrt(max(math.prod(shape) // classes, 1))
     values = init.distribution(shape, lambda rng, size: rng.uniform(-bound, bound, size), seed=seed, dtype=old.dtype)
 
-    names = [inner.scoped(f"{name}.{part}") for part in ("weight", "bias")]
-    with inner.undoing_on_error():
+    names = [graph.scoped(f"{name}.{part}") for part in ("weight", "bias")]
+    with graph.undoing_on_error():
         arrays = values, np.zeros(classes, old.dtype)
-        new = [inner.add_stored(inner.fresh_name(key), "parameter", a) for key, a in zip(names, arrays, strict=True)]
+        new = [graph.add_stored(graph.fresh_name(key), "parameter", a) for key, a in zip(names, arrays, strict=True)]
         calls, axis = _new_calls(head, data, classes, *new)
         former = [item for node in calls for item in node.inputs]
         # The tail's nodes suit any rank, but what reads the scores may not.
         is_last = set(later) <= set(nodes_between(head.layer.outputs, [head.scores]))
-        relies, inner.relies_on_ranks = inner.relies_on_ranks, inner.relies_on_ranks and not is_last
+        relies, graph.relies_on_ranks = graph.relies_on_ranks, graph.relies_on_ranks and not is_last
         try:
-            editing.rewire(inner, calls)
+            editing.rewire(graph, calls)
         finally:
-            inner.relies_on_ranks = relies
-    remove_unread(inner, former)
+            graph.relies_on_ranks = relies
+    remove_unread(graph, former)
     for key, variable in zip(names, new, strict=True):
-        if key not in inner.variables:  # the head that just went had the name
-            inner.rename(variable, key)
+        if key not in graph.variables:  # the head that just went had the name
+            graph.rename(variable, key)
     return _classes_last(scores.logits(head.scores), axis)
 
 

@@ -11,22 +11,24 @@ import numpy as np
 
 from unfreeze import ops
 from unfreeze._util.errors import TrainingError
-from unfreeze.api.execution import prepare_values
 from unfreeze.core import dtypes, editing
 from unfreeze.core.dtypes import Array
 from unfreeze.core.feeds import Feeds, checked_feeds
 from unfreeze.core.graph import Call, GraphData
+from unfreeze.core.program import value_of
 from unfreeze.core.training import TrainingConfig
+from unfreeze.core.traits import Trait
 from unfreeze.core.types import TensorType
 from unfreeze.core.variable import Node, Variable, is_stored, producer
 from unfreeze.core.walk import leaves, nodes_between
 from unfreeze.ops.nn.normalization import moving_average
 from unfreeze.ops.nn.tuning import DEFAULT_MOMENTUM, dropout_site, running_statistic, statistics_in
+from unfreeze.passes.matching import made_by, readers_of, source_of, way_back
 from unfreeze.passes.surgery import call_of, remove_unread, substitute
 
 TrainingMode: TypeAlias = bool | Literal["batch_norm", "dropout"]
 _KINDS = ("batch_norm", "dropout")
-_PASSES_ON = (ops.identity, ops.cast, ops.reshape)
+_PASSES_ON = Trait.KEEPS_VALUES | Trait.RESHAPES
 _MEAN, _VARIANCE = 3, 4
 _FIRST_STREAM = 2**32
 """Past the random streams of any graph."""
@@ -40,17 +42,8 @@ def kinds_of(mode: Any) -> tuple[str, ...]:
     return (mode,)
 
 
-def _way_back(x: Variable) -> list[Variable]:
-    """`x`, and the variables whose values it passes on."""
-    way = [x]
-    while (node := producer(way[-1])) is not None and node.op in _PASSES_ON:
-        way.append(node.inputs[0])
-    return way
-
-
 def _marker(x: Variable) -> Node | None:
-    node = producer(_way_back(x)[-1])
-    return node if node is not None and node.op is running_statistic else None
+    return made_by(x, running_statistic, _PASSES_ON)
 
 
 def prepare_graph(graph: GraphData, config: TrainingConfig) -> None:
@@ -83,7 +76,7 @@ def _prepare_norms(graph: GraphData, losses: Sequence[Variable]) -> bool:
         _use_running_statistics(graph, norm)
         operands = norm.inputs[_MEAN:]
         if all(map(_is_fixed, operands)) and not any(map(_marker, operands)):
-            stated = (graph.origin.get("momenta", {}).get(item.name) for item in _way_back(operands[0]))
+            stated = (graph.momenta.get(item.name) for item in way_back(operands[0], _PASSES_ON))
             momentum = next((value for value in stated if value is not None), DEFAULT_MOMENTUM)
             for place in (_MEAN, _VARIANCE):
                 momenta.setdefault(_own_statistic(graph, norm, place), momentum)
@@ -96,7 +89,7 @@ def _prepare_norms(graph: GraphData, losses: Sequence[Variable]) -> bool:
 
 
 def _is_fixed(x: Variable) -> bool:
-    source = _way_back(x)[-1]
+    source = source_of(x, _PASSES_ON)
     return is_stored(source) or all(item.kind == "constant" for item in leaves(nodes_between((), [x]), [x]))
 
 
@@ -104,20 +97,18 @@ def _use_running_statistics(graph: GraphData, norm: Node) -> None:
     """Puts a layer that was exported in training mode into inference mode."""
     averages = [
         node for item in norm.inputs[_MEAN:] for node in graph.readers(item) if node.op is moving_average
-        if producer(item) is not None and producer(item).op is ops.batch_statistics
+        if made_by(item, ops.batch_statistics)
     ]  # fmt: skip
     if len(averages) == 2:
         running = (node.inputs[0] for node in averages)
         editing.rewire(graph, {norm: Call(norm.op, (*norm.operands[:_MEAN], *running), norm.attributes)})
 
 
-def _final_readers(graph: GraphData, x: Variable) -> Iterator[tuple[Node, int]]:
-    for node in graph.readers(x):
-        if node.op in _PASSES_ON:
-            yield from _final_readers(graph, node.outputs[0])
-        elif node.op is not moving_average:
+def _final_readers(x: Variable) -> Iterator[tuple[Node, int]]:
+    for node, operand in readers_of(x, _PASSES_ON):
+        if node.op is not moving_average:
             paired = enumerate(node.op.schema.paired(node.operands))
-            yield from ((node, place) for place, (role, item) in paired if item is x and role.use == "data")
+            yield from ((node, place) for place, (role, item) in paired if item is operand and role.use == "data")
 
 
 def _own_statistic(graph: GraphData, norm: Node, place: int) -> Variable:
@@ -128,12 +119,13 @@ def _own_statistic(graph: GraphData, norm: Node, place: int) -> Variable:
         return node.op is norm.op and all(ours is theirs for ours, theirs in pairs)
 
     operand = norm.inputs[place]
-    source = _way_back(operand)[-1]
+    source = source_of(operand, _PASSES_ON)
     is_free = is_stored(source) and source not in graph.baked
-    if is_free and all(at == place and is_same_layer(node) for node, at in _final_readers(graph, source)):
+    if is_free and all(at == place and is_same_layer(node) for node, at in _final_readers(source)):
         return source
-    (array,) = prepare_values({}, [operand]).runner([], "reference")
-    own = graph.add_stored(graph.fresh_name(f"{operand.name}.running"), "constant", np.array(array, order="C"))
+    own = graph.add_stored(
+        graph.fresh_name(f"{operand.name}.running"), "constant", np.array(value_of(operand), order="C")
+    )
     operands = (*norm.operands[1:place], own, *norm.operands[place + 1 :])
     calls = [node for node in graph.readers(operand) if is_same_layer(node)]
     editing.rewire(graph, {node: Call(node.op, (node.inputs[0], *operands), node.attributes) for node in calls})

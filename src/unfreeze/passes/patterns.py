@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import functools
 import inspect
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 
@@ -16,7 +17,6 @@ from unfreeze.core import dtypes, editing, public_node
 from unfreeze.core.assumptions import UndecidedError
 from unfreeze.core.graph import Call, GraphData
 from unfreeze.core.op import Op
-from unfreeze.core.registry import COMMUTATIVE
 from unfreeze.core.types import TensorType
 from unfreeze.core.variable import (
     Attributes,
@@ -33,9 +33,8 @@ from unfreeze.core.variable import (
     type_of,
 )
 from unfreeze.core.walk import leaves, nodes_between
-
-_Bindings: TypeAlias = dict[Variable, Variable]
-"""For variables of the pattern, those of the graph."""
+from unfreeze.passes.matching import Pattern, match
+from unfreeze.passes.surgery import call_of
 
 
 @dataclass(frozen=True)
@@ -78,10 +77,10 @@ def _sketch(pattern: Callable[..., Variable]) -> tuple[dict[str, Variable], Vari
         except OpError as error:
             failure = failure or error
             continue
-        if not isinstance(root, Variable) or trace_of(root) is not trace or producer(root) is None:
+        if not isinstance(root, Variable) or trace_of(root) is not trace or (last := producer(root)) is None:
             raise GraphError(f"expected the pattern to return the result of an op on its arguments, got {root!r}")
-        if len(producer(root).outputs) > 1:
-            raise GraphError(f"expected the pattern to end in an op with one result, got {producer(root).op.name}")
+        if len(last.outputs) > 1:
+            raise GraphError(f"expected the pattern to end in an op with one result, got {last.op.name}")
         used = leaves(nodes_between((), [root]), [root])
         if unused := [name for name, item in zip(names, arguments, strict=True) if item not in used]:
             raise GraphError(f"expected the pattern to use all its arguments, but it ignores {unused[0]!r}")
@@ -99,42 +98,41 @@ def _holds(variable: Variable, wanted: Any) -> bool:
         return False
 
 
-def _unify(pairs: Sequence[tuple[Variable, Variable]], bound: _Bindings) -> Iterator[_Bindings]:
-    """Every way to extend `bound` so that each variable of the pattern stands for its partner in the graph."""
-    if not pairs:
-        yield bound
-        return
-    (wanted, found), rest = pairs[0], pairs[1:]
-    sketched, node = producer(wanted), producer(found)
-    if wanted in bound:
-        if bound[wanted] is found:
-            yield from _unify(rest, bound)
-    elif sketched is None:
-        if not is_stored(wanted) or _holds(found, array_of(wanted)):
-            yield from _unify(rest, bound | {wanted: found})
-    elif (
-        node is not None and _same_call(sketched, node) and sketched.outputs.index(wanted) == node.outputs.index(found)
-    ):
-        bound = bound | dict(zip(sketched.outputs, node.outputs, strict=True))
-        for inputs in (node.inputs, node.inputs[::-1]) if node.op.name in COMMUTATIVE else (node.inputs,):
-            yield from _unify([*zip(sketched.inputs, inputs, strict=True), *rest], bound)
-
-
-def _same_call(a: Node, b: Node) -> bool:
-    if a.op is not b.op or len(a.outputs) != len(b.outputs):
+def _same_call(wanted: Variable, found: Variable) -> bool:
+    a, b = producer(wanted), producer(found)
+    assert a is not None
+    assert b is not None
+    if len(a.outputs) != len(b.outputs) or a.outputs.index(wanted) != b.outputs.index(found):
         return False
     return map_operands(type, a.operands) == map_operands(type, b.operands) and a.attributes == b.attributes
 
 
-def find(graph: GraphData, pattern: Callable[..., Variable]) -> list[Match]:
-    arguments, root = _sketch(pattern)
-    matches = []
+def _as_pattern(root: Variable) -> Pattern:
+    """Each variable and node of the sketch is the name of what it stands for."""
+    nodes = nodes_between((), [root])
+    patterns = {
+        item: Pattern(name=item, where=functools.partial(_holds, wanted=array_of(item)) if is_stored(item) else None)
+        for item in leaves(nodes, [root])
+    }
+    for node in nodes:
+        operands = [patterns[item] for item in node.inputs]
+        for item in node.outputs:
+            patterns[item] = Pattern(node.op, operands, item, node, functools.partial(_same_call, item))
+    return patterns[root]
+
+
+def _find(graph: GraphData, function: Callable[..., Variable]) -> Iterator[tuple[Match, list[Node]]]:
+    arguments, root = _sketch(function)
+    pattern = _as_pattern(root)
     for node in graph.nodes:
-        if (bound := next(_unify([(root, node.outputs[0])], {}), None)) is not None:
-            inner = {producer(found) for wanted, found in bound.items() if producer(wanted) and producer(found)}
-            nodes = tuple(map(public_node.Node, sorted(inner, key=lambda item: item.serial)))
-            matches.append(Match({name: bound[item] for name, item in arguments.items()}, node.outputs[0], nodes))
-    return matches
+        if (bound := match(pattern, node.outputs[0])) is not None:
+            nodes = sorted({item for item in bound.values() if isinstance(item, Node)}, key=lambda item: item.serial)
+            inputs = {name: bound[item] for name, item in arguments.items()}
+            yield Match(inputs, node.outputs[0], tuple(map(public_node.Node, nodes))), nodes
+
+
+def find(graph: GraphData, pattern: Callable[..., Variable]) -> list[Match]:
+    return [found for found, _ in _find(graph, pattern)]
 
 
 def rewrite(
@@ -143,25 +141,21 @@ def rewrite(
     replacement: Callable[..., Variable],
     where: Callable[[Match], bool] | None,
 ) -> int:
-    chosen: list[Match] = []
+    chosen: dict[Node, Match] = {}
     taken: set[Node] = set()
-    roots: set[Node] = set()
-    for match in find(graph, pattern):
-        *inner, root = (item._node for item in match.nodes)
+    for found, (*inner, root) in list(_find(graph, pattern)):
         # Matches may share inner nodes, but none may look into a node that another one changes.
-        if roots.isdisjoint(inner) and (where is None or where(match)):
-            chosen.append(match)
+        if chosen.keys().isdisjoint(inner) and (where is None or where(found)):
+            chosen[root] = found
             taken.update(inner)
-            roots.add(root)
 
     calls: dict[Node, Call] = {}
     needed: list[Variable] = []
     with graph.undoing_on_error():
         with graph.keeping_only(needed):
-            for match in chosen:
-                root = match.nodes[-1]._node
+            for root, found in chosen.items():
                 with graph.naming_nodes(root.name):
-                    calls[root] = _last_call(graph, replacement, match)
+                    calls[root] = _last_call(graph, replacement, found)
                 needed.extend(flatten(calls[root].operands))
         editing.rewire(graph, calls)
     graph.cut_loose.update(item for node in taken for item in node.outputs)
@@ -169,13 +163,13 @@ def rewrite(
     return len(chosen)
 
 
-def _last_call(graph: GraphData, replacement: Callable[..., Variable], match: Match) -> Call:
+def _last_call(graph: GraphData, replacement: Callable[..., Variable], found: Match) -> Call:
     """Adds the replacement's nodes. The match's last node is to take over from the last of them."""
     count = len(graph.nodes)
-    result = replacement(*match.inputs.values())
+    result = replacement(*found.inputs.values())
     if not isinstance(result, Variable):
         raise GraphError(f"expected the replacement to return a variable, got {type(result).__name__}")
     node = producer(graph.find(result))
     if node not in graph.nodes[count:] or node is None or len(node.outputs) > 1:
-        node = producer(ops.identity(result))
+        return call_of(ops.identity, result)
     return Call(node.op, node.operands, node.attributes)

@@ -7,16 +7,16 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from unfreeze import ops
 from unfreeze._util.errors import GraphError
 from unfreeze.core import dtypes
 from unfreeze.core.graph import GraphData
-from unfreeze.core.variable import Node, Variable, array_of, is_stored, producer, trace_of, type_of
+from unfreeze.core.traits import Trait
+from unfreeze.core.variable import Node, Variable, producer, rank, trace_of, type_of
+from unfreeze.passes.matching import Either, Kind, Pattern, made_by, match, number, source_of
 
-KEEPS_VALUES = {"identity", "cast", "dropout_site"}
-RESHAPES = {"reshape", "flatten", "squeeze", "expand_dims"}
-PERMUTES = {"transpose", "moveaxis"}
-SELECTS = {"slice", "take", "gather", "take_along_axis", "gather_nd"}
-MOVES_VALUES = KEEPS_VALUES | RESHAPES | PERMUTES | SELECTS
+MOVES_VALUES = Trait.KEEPS_VALUES | Trait.RESHAPES | Trait.PERMUTES | Trait.SELECTS
+_KEEPS_ORDER = Trait.KEEPS_VALUES | Trait.RESHAPES
 
 
 @dataclass(frozen=True)
@@ -27,20 +27,31 @@ class Activation:
     """Counted from the end. None for a sigmoid, and for a softmax over several axes."""
 
 
-def _made_by(x: Variable, *names: str) -> Node | None:
-    node = producer(_plain(x))
-    return node if node is not None and node.op.name in names else None
+def _op(kind: Kind, *operands: Pattern | Either, name: str | None = None) -> Pattern:
+    return Pattern(kind, operands, name, through=ops.identity)
 
 
-def _plain(x: Variable, also: Sequence[str] = ()) -> Variable:
-    while producer(x) is not None and producer(x).op.name in ("identity", *also):
-        x = producer(x).inputs[0]
-    return x
+def _inverse(x: Pattern) -> Either:
+    return Either(_op(ops.reciprocal, x), _op(ops.divide, number(1), x))
 
 
-def _is_number(x: Variable, number: float) -> bool:
-    x = _plain(x, ["cast"])
-    return x.kind == "constant" and is_stored(x) and array_of(x).size == 1 and bool(array_of(x).flat[0] == number)
+def _quotient(above: Pattern, below: Pattern) -> Either:
+    return Either(_op(ops.divide, above, below), _op(ops.multiply, above, _inverse(below)))
+
+
+_X, _TOTAL = Pattern(name="x"), Pattern(name="total")
+_POWER = _op(ops.exp, _X, name="power")
+_NEGATED = Either(_op(ops.negative, _X), _op(ops.multiply, _X, number(-1)))
+_SIGMOID = Either(
+    _inverse(_op(ops.add, number(1), _op(ops.exp, _NEGATED))), _quotient(_POWER, _op(ops.add, number(1), _POWER))
+)
+_SOFTMAX = _quotient(_POWER, _TOTAL)
+_LOG_OF_TOTAL = _op(ops.log, _TOTAL)
+_SUM_OF_POWERS = Pattern(ops.sum, [_POWER], through=(ops.identity, Trait.RESHAPES))
+
+
+def _plain(x: Variable, *also: Kind) -> Variable:
+    return source_of(x, (ops.identity, *also))
 
 
 def from_end(axis: Any, x: Variable) -> int | None:
@@ -53,13 +64,13 @@ def from_end(axis: Any, x: Variable) -> int | None:
     return axis if axis < 0 else None if x.shape is None else axis - len(x.shape)
 
 
-def _row_total(total: Variable, name: str, of: Variable) -> Node | None:
-    """The reduction `name` of `of`, if `total` is that and lines up with its rows."""
-    reduced = _plain(total, ["stop_gradient", "broadcast_to", *RESHAPES])
-    node = _made_by(reduced, name)
+def _row_total(total: Variable, kind: Kind, of: Variable) -> Node | None:
+    """The reduction `kind` of `of`, if `total` is that and lines up with its rows."""
+    reduced = _plain(total, ops.stop_gradient, ops.broadcast_to, Trait.RESHAPES)
+    node = made_by(reduced, kind)
     if node is None or _plain(node.inputs[0]) is not _plain(of):
         return None
-    lined_up, axis = _plain(total, ["stop_gradient", "broadcast_to"]), from_end(node.attributes["axis"], of)
+    lined_up, axis = _plain(total, ops.stop_gradient, ops.broadcast_to), from_end(node.attributes["axis"], of)
     if lined_up is reduced and node.attributes["keepdims"]:
         return node
     if axis is None or of.shape is None or lined_up.shape is None:
@@ -70,61 +81,32 @@ def _row_total(total: Variable, name: str, of: Variable) -> Node | None:
 
 
 def _normalising(kind: Literal["softmax", "log_softmax"], x: Variable, reduction: Node) -> Activation:
-    axis, shift = from_end(reduction.attributes["axis"], x), _made_by(x, "subtract")
-    if shift and (peak := _row_total(shift.inputs[1], "max", shift.inputs[0])):
+    axis, shift = from_end(reduction.attributes["axis"], x), made_by(x, ops.subtract, ops.identity)
+    if shift and (peak := _row_total(shift.inputs[1], ops.max, shift.inputs[0])):
         x = shift.inputs[0] if from_end(peak.attributes["axis"], x) == axis else x
     return Activation(kind, x, axis)
 
 
-def _quotient(node: Node) -> tuple[Variable | None, Variable] | None:
-    """The numerator, which is None for 1, and the denominator."""
-    if node.op.name == "reciprocal":
-        return None, node.inputs[0]
-    if node.op.name == "divide":
-        return None if _is_number(node.inputs[0], 1) else node.inputs[0], node.inputs[1]
-    for a, b in (node.inputs, node.inputs[::-1]) if node.op.name == "multiply" else ():
-        if (inverse := _made_by(b, "reciprocal", "divide")) and (parts := _quotient(inverse)) and parts[0] is None:
-            return a, parts[1]
-    return None
-
-
-def _negated(x: Variable) -> Variable | None:
-    if node := _made_by(x, "negative"):
-        return node.inputs[0]
-    pairs = (node.inputs, node.inputs[::-1]) if (node := _made_by(x, "multiply")) else ()
-    return next((a for a, b in pairs if _is_number(b, -1)), None)
-
-
-def _as_quotient(above: Variable | None, below: Variable) -> Activation | None:
-    power = None if above is None else _made_by(above, "exp")
-    if above is not None and power and (total := _row_total(below, "sum", above)):
-        return _normalising("softmax", power.inputs[0], total)
-    for one, other in (node.inputs, node.inputs[::-1]) if (node := _made_by(below, "add")) else ():
-        if _is_number(one, 1) and (term := _made_by(other, "exp")):
-            x = _negated(term.inputs[0]) if above is None else term.inputs[0] if term is power else None
-            return None if x is None else Activation("sigmoid", x)
-    return None
+def _as_quotient(result: Variable) -> Activation | None:
+    for found in _SOFTMAX.matches(result):
+        if total := _row_total(found["total"], ops.sum, found["power"]):
+            return _normalising("softmax", found["x"], total)
+    return None if (sigmoid := match(_SIGMOID, result)) is None else Activation("sigmoid", sigmoid["x"])
 
 
 def _as_difference(x: Variable, offset: Variable) -> Activation | None:
-    if total := _row_total(offset, "logsumexp", x):
+    if total := _row_total(offset, ops.logsumexp, x):
         return _normalising("log_softmax", x, total)
-    if log := _made_by(offset, "log"):
-        total = _made_by(_plain(log.inputs[0], list(RESHAPES)), "sum")
-        power = total and _made_by(total.inputs[0], "exp")
-        if (
-            total
-            and power
-            and _plain(power.inputs[0]) is _plain(x)
-            and _row_total(log.inputs[0], "sum", *power.outputs)
-        ):
-            return _normalising("log_softmax", x, total)
-    return None
+    log = match(_LOG_OF_TOTAL, offset)
+    terms = log and match(_SUM_OF_POWERS, log["total"])
+    if log and terms and _plain(terms["x"]) is _plain(x):
+        total = _row_total(log["total"], ops.sum, terms["power"])
+    return None if total is None else _normalising("log_softmax", x, total)
 
 
 def activation_of(result: Variable) -> Activation | None:
     """The activation whose last step makes `result`."""
-    if (node := producer(result)) is None:
+    if (node := producer(result)) is None or node.op is ops.identity:
         return None
     name: Any = node.op.name
     if name in ("softmax", "log_softmax"):
@@ -133,29 +115,32 @@ def activation_of(result: Variable) -> Activation | None:
         return Activation(name, node.inputs[0])
     if name in ("log", "exp"):
         source = _plain(node.inputs[0])
-        inner = None if _made_by(source, "log", "exp") else activation_of(source)
+        inner = None if made_by(source, (ops.log, ops.exp)) else activation_of(source)
         if inner and inner.kind == ("softmax" if name == "log" else "log_softmax"):
             return Activation("log_softmax" if name == "log" else "softmax", inner.logits, inner.axis)
-    if name == "subtract":
-        return _as_difference(*node.inputs)
-    return _as_quotient(*parts) if (parts := _quotient(node)) else None
+    return _as_difference(*node.inputs) if name == "subtract" else _as_quotient(result)
+
+
+def permutation(node: Node) -> list[int]:
+    """For each axis of the result, the axis of the operand that it was."""
+    # The op itself shows what it does, on a stand-in whose sizes tell its axes apart.
+    marked = type_of(node.inputs[0]).with_shape(range(2, rank(node.inputs[0]) + 2))
+    return [marked.shape.index(size) for size in node.op.infer((marked,), node.attributes)[0].shape]
 
 
 def axis_after(node: Node, axis: int | None) -> int | None:
     """Where an axis of the first input is in the result, if it gets there whole. Both count from the end."""
     name, before, after = node.op.name, type_of(node.inputs[0]).sizes, type_of(node.outputs[0]).sizes
-    if axis is None or name in KEEPS_VALUES:
+    if axis is None or node.op.has(Trait.KEEPS_VALUES):
         return axis
     if before is None or after is None:
         return None
-    if name in PERMUTES:
-        # The op itself shows what it does, on a stand-in whose sizes tell its axes apart.
-        marked = type_of(node.inputs[0]).with_shape(range(2, len(before) + 2))
-        return node.op.infer((marked,), node.attributes)[0].shape.index(marked.shape[axis]) - len(after)
+    if node.op.has(Trait.PERMUTES):
+        return permutation(node).index(len(before) + axis) - len(after)
     if name == "take" and from_end(node.attributes["axis"], node.inputs[0]) == axis:
         return None
     places = [place - len(after) for place, size in enumerate(after) if size == before[axis]]
-    if name in RESHAPES:
+    if node.op.has(Trait.RESHAPES):
         behind: Any = math.prod(before[axis:])
         return next((place for place in places if math.prod(after[place:]) == behind), None)
     return next((place for place in (axis, axis + len(before) - len(after)) if place in places), None)
@@ -166,14 +151,14 @@ def final_activation(variable: Variable) -> tuple[Activation, list[Node], int | 
     path: list[Node] = []
     while (found := activation_of(variable)) is None:
         node = producer(variable)
-        if node is None or node.op.name not in MOVES_VALUES or not dtypes.is_float(variable.dtype):
+        if node is None or not node.op.has(MOVES_VALUES) or not dtypes.is_float(variable.dtype):
             return None
         path.insert(0, node)
         variable = node.inputs[0]
     axis = found.axis
     for node in path:
         axis = axis_after(node, axis)
-        if axis is None and found.kind != "sigmoid" and node.op.name in SELECTS:
+        if axis is None and found.kind != "sigmoid" and node.op.has(Trait.SELECTS):
             return None  # some of a softmax's classes say nothing without the others
     return found, path, axis
 
@@ -181,16 +166,16 @@ def final_activation(variable: Variable) -> tuple[Activation, list[Node], int | 
 def _passed_on(x: Variable, path: Sequence[Node], like: Variable) -> Variable:
     """`x` after the nodes of `path`, which give it the type of `like`."""
     path = [node for node in path if node.op.name != "identity"]
-    if all(node.op.name in KEEPS_VALUES | RESHAPES for node in path):
+    if all(node.op.has(_KEEPS_ORDER) for node in path):
         earlier = x
-        while type_of(earlier) != type_of(like) and (node := _made_by(earlier, *KEEPS_VALUES, *RESHAPES)):
+        while type_of(earlier) != type_of(like) and (node := made_by(earlier, _KEEPS_ORDER, ops.identity)):
             earlier = node.inputs[0]
         if type_of(earlier) == type_of(like) and (like.shape is not None or not path):
             return earlier
     for node in path:
         (x,) = trace_of(x).apply(node.op, (x, *node.operands[1:]), node.attributes)
-    if path and isinstance(trace_of(x), GraphData):
-        trace_of(x).cut_loose.add(x)
+    if path and isinstance(graph := trace_of(x), GraphData):
+        graph.cut_loose.add(x)
     return x
 
 

@@ -1,10 +1,11 @@
-"""Small steps that the edits for fine-tuning share."""
+"""Small steps that passes share."""
 
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from unfreeze import ops
 from unfreeze.core import editing
 from unfreeze.core.graph import Call, GraphData
 from unfreeze.core.variable import Node, Variable, is_stored, map_operands, producer, trace_of
@@ -45,3 +46,13 @@ def remove_unread(graph: GraphData, variables: Iterable[Variable]) -> None:
     editing.remove_if_unread(graph, set(nodes))
     kept = graph.outputs or ()
     editing.remove(graph, [item for item in graph.unused(stored) if trace_of(item) is graph and item not in kept])
+
+
+def bypass(graph: GraphData, successors: Mapping[Variable, Variable]) -> None:
+    """Takes each key out, in favour of its successor. One that is an output stays, under its name, as an identity."""
+    outputs = [item for item in graph.default_outputs() if item in successors]
+    named = {node: item for item in outputs if (node := producer(item))}
+    former = [*successors, *(item for node in named for item in node.inputs)]
+    editing.rewire(graph, {node: call_of(ops.identity, successors[item]) for node, item in named.items()})
+    substitute(graph, {old: new for old, new in successors.items() if producer(old) not in named})
+    remove_unread(graph, [item for item in former if producer(item) not in named])

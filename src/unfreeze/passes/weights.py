@@ -8,25 +8,20 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
+from unfreeze import ops
 from unfreeze._util.errors import GraphError
 from unfreeze.core import dtypes, mapped
 from unfreeze.core.body import Body
 from unfreeze.core.graph import GraphData
 from unfreeze.core.schema import Role
+from unfreeze.core.traits import Trait
 from unfreeze.core.variable import Node, Variable, is_stored, producer, stored_value
+from unfreeze.ops.nn.tuning import low_rank_update
+from unfreeze.ops.quantized.quantization import dynamic_quantize, straight_through
+from unfreeze.passes.matching import is_a, made_by
 
-_PASSES_VALUES_ON = {"identity", "cast", "reshape", "expand_dims", "squeeze", "transpose", "broadcast_to", "slice"}
-_PASSES_VALUES_ON |= {"dropout_site", "low_rank_update"}
-_ARRANGES_WEIGHTS = {"concatenate", "stack", "moveaxis", "swapaxes", "flatten", "tile", "flip"}
-_ARRANGES_WEIGHTS |= {"split_equally", "split_by_sizes", "unstack_parts"}
-"""These pass values on too, as long as no data takes part."""
-_LOOKS_UP = {"take", "gather", "concatenate"}
-_RECURRENT = {"lstm", "gru", "rnn", "sru"}
-_LAYERS = {"matmul", "linear", "conv", "conv_transpose", "prelu", "batch_norm", "group_norm", *_RECURRENT}
-_QUANTIZED = {"straight_through", "dynamic_quantize"}
-_APPLIES_A_MASK = {"multiply", "where", "subtract"}
-_COMPARES = {"equal", "not_equal", "greater", "greater_equal", "less", "less_equal"}
-_NEEDS_A_FLOOR = {"sqrt", "rsqrt", "log", "divide", "reciprocal", "power"}
+_PASSES_VALUES_ON = (Trait.ARRANGES | Trait.CONVERTS, low_rank_update)
+_APPLIES_A_MASK = (ops.multiply, ops.where, ops.subtract)
 _MASKED_OUT = -1e4
 _LARGEST_EPSILON = 1e-3
 
@@ -58,7 +53,7 @@ class WeightFinder:
                         self._reads_data.add(node)
 
     def _passes_on(self, node: Node) -> bool:
-        return node.op.name in _PASSES_VALUES_ON or (node.op.name in _ARRANGES_WEIGHTS and node not in self._reads_data)
+        return is_a(node, _PASSES_VALUES_ON) or (node.op.has(Trait.JOINS) and node not in self._reads_data)
 
     def _only_configures(self, variable: Variable) -> bool:
         """Whether all that follows from `variable` ends as sizes, scales, angles or the like when it meets data."""
@@ -68,14 +63,14 @@ class WeightFinder:
                 floats = {output for output in node.outputs if dtypes.carries_gradient(output.dtype)}
                 if not floats or not _is_learned(node, role):
                     configures = True
-                elif node in self._reads_data and node.op.name not in {*_PASSES_VALUES_ON, *_LOOKS_UP}:
+                elif node in self._reads_data and not is_a(node, (_PASSES_VALUES_ON, Trait.LOOKS_UP | Trait.JOINS)):
                     return False
                 else:
                     pending.extend(floats - seen)
                     seen |= floats
         return configures
 
-    def _uses(self, variable: Variable) -> Iterator[tuple[Node, Role]]:
+    def uses(self, variable: Variable) -> Iterator[tuple[Node, Role]]:
         """The nodes that read `variable`, directly or through ops that only pass its values on."""
         pending, seen = [variable], set()
         while pending:
@@ -99,25 +94,28 @@ class WeightFinder:
         mapped.require_unchanged([array])
         uses = [
             (node, role)
-            for node, role in self._uses(variable)
-            if not self._passes_on(node) and node.op.name not in _COMPARES
+            for node, role in self.uses(variable)
+            if not self._passes_on(node) and not node.op.has(Trait.COMPARES)
         ]
         if array.ndim == 0 or array.size == 0 or not uses or not all(_is_learned(*use) for use in uses):
             return False
         if self._only_configures(variable):
             return False
-        ops = {node.op.name for node, _ in uses}
-        if ops & _LAYERS:
+        readers = [node for node, _ in uses]
+        if any(node.op.has(Trait.HOLDS_WEIGHTS) for node in readers):
             return True
         if array.size == 1:
-            next_ops = {reader.op.name for node, _ in uses for reader, _ in self._uses(node.outputs[0])}
-            is_epsilon = 0 < array.flat[0] <= _LARGEST_EPSILON and bool(next_ops & _NEEDS_A_FLOOR)
-            return not is_epsilon and ops == {"add"}  # the bias of a single output; a lone factor is a scale
-        is_switch = ops <= _APPLIES_A_MASK and set(np.unique(array).tolist()) == {0, 1}
+            later = [reader for node in readers for reader, _ in self.uses(node.outputs[0])]
+            is_epsilon = 0 < array.flat[0] <= _LARGEST_EPSILON and any(
+                node.op.has(Trait.SINGULAR_AT_ZERO) for node in later
+            )
+            # The bias of a single output is added; a lone factor is a scale.
+            return not is_epsilon and all(node.op is ops.add for node in readers)
+        is_switch = all(is_a(node, _APPLIES_A_MASK) for node in readers) and set(np.unique(array).tolist()) == {0, 1}
         return not is_switch and bool(array.min() > _MASKED_OUT)
 
     def paths(self, variable: Variable) -> set[str]:
-        return {dotted(name) for name in (variable.name, *(node.name for node, _ in self._uses(variable))) if name}
+        return {dotted(name) for name in (variable.name, *(node.name for node, _ in self.uses(variable))) if name}
 
     def matching(self, patterns: Sequence[str | Variable], candidates: Sequence[Variable], what: str) -> list[Variable]:
         """The `candidates` that any pattern matches. An exact name picks a variable even if it is not among them."""
@@ -153,18 +151,11 @@ class WeightFinder:
 
 
 def _is_learned(node: Node, role: Role) -> bool:
-    if node.op.name in _RECURRENT and role.name in ("hidden", "cell"):
+    if node.op.has(Trait.RECURRENT) and role.name in ("hidden", "cell"):
         return False
     if node.op.name == "multiply":  # what multiplies integer levels, or their scale, is a scale too
-        return not any(map(_is_quantized, node.inputs))
+        return not any(made_by(item, (straight_through, dynamic_quantize), through=ops.cast) for item in node.inputs)
     return role.learned
-
-
-def _is_quantized(x: Variable) -> bool:
-    node = producer(x)
-    return node is not None and (
-        _is_quantized(node.inputs[0]) if node.op.name == "cast" else node.op.name in _QUANTIZED
-    )
 
 
 def dotted(path: str) -> str:

@@ -149,7 +149,7 @@ def settings(node: Node) -> list[str]:
             value = value[0]
         return f"{value:.6g}" if isinstance(value, float) else str(value).replace(" ", "")
 
-    defaults = node.op.schema._defaults
+    defaults = node.op.schema.defaults
     return [
         f"{key}={brief(value)}"
         for key, value in node.attributes.items()

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from unfreeze._util.text import counted
 from unfreeze.core.body import Body
 from unfreeze.core.graph import GraphData
-from unfreeze.core.registry import COMMUTATIVE
+from unfreeze.core.traits import Trait
 from unfreeze.core.variable import Node, Variable, is_stored, producer
 from unfreeze.pictures import cards, layout, markup, parts
 from unfreeze.pictures.cards import Card, Fragment
@@ -129,7 +129,7 @@ class _Sheet:
     def _operand_numbers(self, node: Node) -> dict[tuple[int, ...], list[int]]:
         """Lines arrive in whichever order crosses least, so they are numbered where that matters."""
         numbers: dict[tuple[int, ...], list[int]] = defaultdict(list)
-        if node.op.name not in COMMUTATIVE and len(node.inputs) < 10:
+        if not node.op.has(Trait.COMMUTATIVE) and len(node.inputs) < 10:
             for number, item in enumerate(node.inputs, 1):
                 numbers[self._origins.get(item, ())].append(number)
         return numbers

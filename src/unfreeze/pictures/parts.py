@@ -6,9 +6,10 @@ import math
 from collections.abc import Collection, Iterable, Sequence
 
 from unfreeze.core import dtypes
+from unfreeze.core.traits import Trait
 from unfreeze.core.variable import Node, Variable, graph_of, is_stored, producer, type_of
 
-REARRANGES = {"identity", "cast", "reshape", "expand_dims", "squeeze", "transpose", "broadcast_to", "slice", "flatten"}
+REARRANGES = Trait.ARRANGES | Trait.CONVERTS
 
 
 def _is_number(variable: Variable) -> bool:
@@ -28,7 +29,7 @@ def minor_nodes(nodes: Sequence[Node], kept: Collection[Variable]) -> set[Node]:
             and not read.isdisjoint(node.outputs)
             and not any(item in kept for item in node.outputs)
             and (
-                node.op.name in REARRANGES
+                node.op.has(REARRANGES)
                 or not any(dtypes.is_float(item.dtype) for item in node.outputs)
                 or all(map(_is_number, (*values, *node.outputs)))
             )

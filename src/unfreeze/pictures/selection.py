@@ -69,7 +69,7 @@ def _matching(graph: GraphData, pattern: str, minor: set[Node]) -> set[Node]:
     # Some exporters keep paths only in the names of weights. Then the part is all that lies between their readers.
     weights = [item for item in graph.variables.values() if producer(item) is None and is_match([item.name])]
     moved = downstream(filter(minor.__contains__, graph.nodes), weights)
-    weights += [item for node in moved if node.op.name in parts.REARRANGES for item in node.outputs]
+    weights += [item for node in moved if node.op.has(parts.REARRANGES) for item in node.outputs]
     if readers := [node for item in weights for node in graph.readers(item)]:
         before = nodes_between((), [item for node in readers for item in node.outputs])
         return set(downstream(before, weights))

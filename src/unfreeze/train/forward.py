@@ -5,30 +5,20 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 
 from unfreeze import ops
-from unfreeze._util.errors import GraphError, TrainingError
+from unfreeze._util.errors import TrainingError
 from unfreeze.api.execution import cut_out
 from unfreeze.autodiff.reverse import reached_by_gradient
-from unfreeze.core import dtypes
-from unfreeze.core.dtypes import Array, DType
-from unfreeze.core.graph import GraphData
+from unfreeze.core.dtypes import Array
 from unfreeze.core.training import MASTER, TrainingConfig
-from unfreeze.core.variable import Node, Variable, array_of, graph_of, is_stored, map_operands, producer, type_of
+from unfreeze.core.variable import Variable, graph_of
 from unfreeze.core.walk import nodes_between
 from unfreeze.ops.nn.tuning import dropout_site
 from unfreeze.passes import modes
-from unfreeze.passes.copying import _Transplant
-from unfreeze.passes.factoring import factor_adapters
+from unfreeze.passes.casts import in_float32, is_half, widened
+from unfreeze.passes.lora import factor_adapters
 
 _HALVES = {"float16": (2.0**-11, 2.0**-25, 65504.0), "bfloat16": (2.0**-8, 2.0**-134, 255 * 2.0**120)}
 """The relative and the absolute error of rounding to each, and its largest number."""
-
-
-def working_dtype(dtype: DType) -> DType:
-    return dtypes.FLOAT32 if dtype.name in _HALVES else dtype
-
-
-def _is_half(x: Variable) -> bool:
-    return x.dtype.name in _HALVES
 
 
 def _has_narrow_gradients(losses: Sequence[Variable], parameters: Sequence[Variable]) -> bool:
@@ -36,7 +26,7 @@ def _has_narrow_gradients(losses: Sequence[Variable], parameters: Sequence[Varia
     for node in nodes_between((), losses):
         if not after.isdisjoint(node.inputs):
             after.update(node.outputs)
-    return any(_is_half(item) for loss in losses for item in reached_by_gradient(loss) & after)
+    return any(is_half(item) for loss in losses for item in reached_by_gradient(loss) & after)
 
 
 class Forward:
@@ -61,31 +51,19 @@ class Forward:
 
     def _widen(self, config: TrainingConfig) -> None:
         """Small gradients would underflow in float16, and small updates would be rounded away."""
-        source, target = self.graph, GraphData()
-        target.reserved_names = set(source.variables)
         masters = {self.twins[item]: slots.get(MASTER) for item, slots in config.state.items() if item in self.twins}
-        transplant, inputs = _Transplant(source, target, dtype=working_dtype), {}
-        for item in source.variables.values():
-            if is_stored(item):
-                twin = target.add_stored(item.name, item.kind, array_of(item))
-                master = masters.get(item)
-                transplant.twins[item] = _widened(twin) if master is None else self._mastered(twin, master)
-            elif producer(item) is None:
-                inputs[item] = target.add_placeholder(item.name, type_of(item))
-                transplant.twins[item] = _widened(inputs[item])
-        for node in nodes_between((), [self.twins[loss] for loss in config.losses]):
-            try:
-                transplant.add_nodes([node])
-            except GraphError:
-                _add_unconverted(target, node, transplant.twins)
-        twins = transplant.twins | inputs
-        self.graph, self.twins = target, {item: twins[twin] for item, twin in self.twins.items() if twin in twins}
+
+        def read(item: Variable, stored: Variable) -> Variable:
+            return widened(stored) if (master := masters.get(item)) is None else self._mastered(stored, master)
+
+        self.graph, twins = in_float32(self.graph, [self.twins[loss] for loss in config.losses], read)
+        self.twins = {item: twins[twin] for item, twin in self.twins.items() if twin in twins}
 
     def _mastered(self, stored: Variable, array: Array) -> Variable:
         graph, (relative, absolute, _) = graph_of(stored), _HALVES[stored.dtype.name]
         master = graph.add_stored(graph.fresh_name(f"{stored.name}/{MASTER}"), "parameter", array)
         # Where the parameter is not its master rounded, someone has written to it since the last step.
-        rounded = _widened(stored)
+        rounded = widened(stored)
         value: Variable = ops.where(abs(master - rounded) <= abs(rounded) * relative + absolute, master, rounded)
         self._masters[value] = stored, master
         return value
@@ -102,14 +80,3 @@ class Forward:
             else:
                 writes[old] = new
         return writes
-
-
-def _widened(x: Variable) -> Variable:
-    return ops.cast(x, dtypes.FLOAT32) if _is_half(x) else x
-
-
-def _add_unconverted(graph: GraphData, node: Node, twins: dict[Variable, Variable]) -> None:
-    """For an op whose meaning rests on its dtypes, such as a bitcast."""
-    operands = map_operands(lambda x: ops.cast(twins[x], x.dtype) if _is_half(x) else twins[x], node.operands)
-    with graph.naming_nodes(node.name):
-        twins.update(zip(node.outputs, map(_widened, graph.apply(node.op, operands, node.attributes)), strict=True))

@@ -19,8 +19,8 @@ from unfreeze.core.variable import Variable, stored_value, type_of
 from unfreeze.core.walk import nodes_between
 from unfreeze.ops.nn.tuning import statistics_in
 from unfreeze.optim import Optimizer
+from unfreeze.passes.casts import working_dtype
 from unfreeze.passes.weights import WeightFinder
-from unfreeze.train.forward import working_dtype
 from unfreeze.train.step import ACCUMULATED
 
 Groups: TypeAlias = Mapping[Any, Optimizer | Mapping[str, Any]]

@@ -70,6 +70,7 @@ def test_every_field_of_a_graph_is_saved_or_known_to_be_transient():
     assert set(vars(GraphData())) == {
         *saved.split(),
         "metadata",
+        "momenta",
         "run_counter",
         "runs",
         "unseeded",

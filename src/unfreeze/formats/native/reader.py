@@ -100,6 +100,7 @@ def _graph(document: Any, archive: Archive) -> GraphData:
         examples = decoder.decode_each(document["examples"])
         graph.eager.examples = {graph.variables[name]: example for name, example in examples.items()}
     graph.origin = decode_origin(document["origin"], decoder, graph.variables, nodes)
+    graph.momenta = graph.origin.pop("momenta", {})
     # The first files held only the metadata of an ONNX file that they came from.
     metadata = document.get("metadata", graph.origin.get("onnx", {}).get("metadata", {}))
     graph.metadata = {key: value for key, value in metadata.items() if isinstance(key, str) and isinstance(value, str)}

@@ -5,50 +5,44 @@ They are stored like weights, but training a variance by gradient descent can ma
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterator
 
+from unfreeze import ops
 from unfreeze.core.graph import GraphData
-from unfreeze.core.variable import Node, Variable, producer
+from unfreeze.core.traits import Trait
+from unfreeze.core.variable import Node, Variable
+from unfreeze.passes.matching import Pattern, is_a, made_by, readers_of, source_of
 
-_PASSES_VALUES_ON = {"identity", "cast", "reshape", "expand_dims", "squeeze", "negative"}
-
-
-def _origin(variable: Variable) -> Variable:
-    while producer(variable) is not None and producer(variable).op.name in _PASSES_VALUES_ON:
-        variable = producer(variable).inputs[0]
-    return variable
-
-
-def _products(graph: GraphData, factor: Variable) -> Iterator[tuple[Node, Variable]]:
-    """The multiplications by `factor`, each with its other operand."""
-    for node in graph.readers(factor):
-        if node.op.name == "multiply":
-            yield node, node.inputs[node.inputs[0] is factor]
-        elif node.op.name in _PASSES_VALUES_ON:
-            yield from _products(graph, node.outputs[0])
+_PASSES_VALUES_ON = (Trait.KEEPS_VALUES | Trait.RESHAPES, ops.negative)
+_CONSTANT = functools.partial(Pattern, where=lambda x: x.kind == "constant", through=_PASSES_VALUES_ON)
+_SCALE = Pattern(
+    ops.rsqrt, [Pattern(ops.add, [_CONSTANT(name="variance"), _CONSTANT(name="epsilon")], through=_PASSES_VALUES_ON)]
+)
 
 
-def _is_subtracted(graph: GraphData, product: Node, other: Variable) -> bool:
-    if producer(other) is not None and producer(other).op.name == "negative":
-        return True
-    readers = graph.readers(product.outputs[0])
-    return any(node.op.name in ("subtract", "negative") and node.inputs[-1] is product.outputs[0] for node in readers)
+def _is_subtracted(product: Node, other: Variable) -> bool:
+    return made_by(other, ops.negative) is not None or any(
+        is_a(node, (ops.subtract, ops.negative)) and node.inputs[-1] is operand
+        for node, operand in readers_of(product.outputs[0])
+    )
 
 
-def _means(graph: GraphData, scale: Variable, may_be_scaled: bool = True) -> Iterator[Variable]:
+def _means(scale: Variable, may_be_scaled: bool = True) -> Iterator[Variable]:
     """The result is `x * scale + (offset - mean * scale)`, and the scale may first be multiplied by a weight."""
-    for product, other in _products(graph, scale):
-        if _origin(other).kind == "constant":
-            if _is_subtracted(graph, product, other):
-                yield _origin(other)
+    for product, factor in readers_of(scale, _PASSES_VALUES_ON):
+        if product.op is not ops.multiply:
+            continue
+        other = product.inputs[product.inputs[0] is factor]
+        if (source := source_of(other, _PASSES_VALUES_ON)).kind == "constant":
+            if _is_subtracted(product, other):
+                yield source
             elif may_be_scaled:
-                yield from _means(graph, product.outputs[0], may_be_scaled=False)
+                yield from _means(product.outputs[0], may_be_scaled=False)
 
 
 def mark_statistics(graph: GraphData) -> None:
     for node in graph.nodes:
-        total = producer(_origin(node.inputs[0])) if node.op.name == "rsqrt" else None
-        if total is not None and total.op.name == "add":
-            variance, epsilon = map(_origin, total.inputs)
-            if variance.kind == epsilon.kind == "constant" and epsilon.shape == ():
-                graph.literals.update([variance, *_means(graph, node.outputs[0])])
+        for found in _SCALE.matches(node.outputs[0]):
+            if found["epsilon"].shape == ():
+                graph.literals.update([found["variance"], *_means(node.outputs[0])])

@@ -7,6 +7,7 @@ import math
 from unfreeze._util.errors import OpError
 from unfreeze.core.op import composite
 from unfreeze.core.schema import Axes, Float, Real, Tensor
+from unfreeze.core.traits import Trait
 from unfreeze.ops._precision import restored, widened
 from unfreeze.ops.elementwise.arithmetic import maximum, sign
 from unfreeze.ops.elementwise.logic import isfinite, where
@@ -47,7 +48,7 @@ def _clamped(x: Tensor, low: float, high: float) -> Tensor:
     return where(x <= low, low, where(x >= high, high, x))
 
 
-@composite(lambda g, out, x: where(out <= 0, 0, g))
+@composite(lambda g, out, x: where(out <= 0, 0, g), traits=Trait.CHOOSES)
 def relu(x: Real) -> Tensor:
     """`max(x, 0)`. NaN passes through, and the gradient at 0 is 0."""
     return maximum(x, 0)
@@ -84,7 +85,7 @@ def leaky_relu(x: Float, negative_slope: float = 0.01) -> Tensor:
     return where(x > 0, x, x * negative_slope)
 
 
-@composite()
+@composite(traits=Trait.HOLDS_WEIGHTS)
 def prelu(x: Real, negative_slope: Real) -> Tensor:
     """`leaky_relu` with slopes that can be learned. They broadcast against `x`."""
     return where(x > 0, x, where(x > 0, 0, x) * negative_slope)

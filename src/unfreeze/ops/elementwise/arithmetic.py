@@ -10,6 +10,7 @@ from unfreeze.core import assumptions, dtypes, sizes
 from unfreeze.core.op import composite, no_gradient, primitive
 from unfreeze.core.schema import Exponent, Float, Inexact, Integer, Number, Real, Tensor
 from unfreeze.core.sizes import Size
+from unfreeze.core.traits import Trait
 from unfreeze.ops._rules import broadcast, same
 from unfreeze.ops.elementwise.complex import conj, is_complex, real, real_type
 from unfreeze.ops.elementwise.logic import equal, isnan, one_for_zero, where
@@ -40,7 +41,7 @@ __all__ = [
 ]
 
 
-@primitive(broadcast, lambda g, out, x, y: (g, g), broadcasts=True, on_sizes=True)
+@primitive(broadcast, lambda g, out, x, y: (g, g), broadcasts=True, on_sizes=True, traits=Trait.COMMUTATIVE)
 def add(x: Number, y: Number) -> Tensor:
     """`x + y`. Integers wrap around."""
     return np.add(x, y)
@@ -52,7 +53,7 @@ def subtract(x: Number, y: Number) -> Tensor:
     return np.subtract(x, y)
 
 
-@primitive(broadcast, lambda g, out, x, y: (g * y, g * x), broadcasts=True, on_sizes=True)
+@primitive(broadcast, lambda g, out, x, y: (g * y, g * x), broadcasts=True, on_sizes=True, traits=Trait.COMMUTATIVE)
 def multiply(x: Number, y: Number) -> Tensor:
     """`x * y`."""
     return np.multiply(x, y)
@@ -63,7 +64,7 @@ def _divide_gradient(g: Tensor, out: Tensor, x: Tensor, y: Tensor) -> Any:
     return scaled, -(scaled * out)
 
 
-@primitive(broadcast, _divide_gradient, broadcasts=True)
+@primitive(broadcast, _divide_gradient, broadcasts=True, traits=Trait.SINGULAR_AT_ZERO)
 def divide(x: Inexact, y: Inexact) -> Tensor:
     """`x / y` for floats. For integers see `floor_divide` and `truncate_divide`."""
     return np.divide(x, y)
@@ -165,7 +166,7 @@ def _power_gradient(g: Tensor, out: Tensor, x: Tensor, y: Tensor) -> Any:
     return g * by_base, g * out * log(where(at_zero & (real(y) >= 0), 1, x))
 
 
-@primitive(broadcast, _power_gradient, broadcasts=True)
+@primitive(broadcast, _power_gradient, broadcasts=True, traits=Trait.SINGULAR_AT_ZERO)
 def power(x: Number, y: Exponent) -> Tensor:
     """`x ** y`. An integer to a negative power is rounded toward zero."""
     if dtypes.carries_gradient(x.dtype):
@@ -180,7 +181,7 @@ def square(x: Number) -> Tensor:
     return x * x
 
 
-@composite()
+@composite(traits=Trait.SINGULAR_AT_ZERO)
 def reciprocal(x: Inexact) -> Tensor:
     """`1 / x`."""
     return 1 / x
@@ -196,6 +197,7 @@ def _share_between(g: Tensor, tied: Tensor, x_loses: Tensor, y_loses: Tensor) ->
     lambda g, out, x, y: _share_between(g, equal(x, y), x < y, y < x),
     broadcasts=True,
     on_sizes=np.frompyfunc(sizes.maximum, 2, 1),
+    traits=Trait.CHOOSES | Trait.COMMUTATIVE,
 )
 def maximum(x: Real, y: Real) -> Tensor:
     """The larger of two, and NaN if either is. Tied operands share the gradient equally."""
@@ -207,6 +209,7 @@ def maximum(x: Real, y: Real) -> Tensor:
     lambda g, out, x, y: _share_between(g, equal(x, y), x > y, y > x),
     broadcasts=True,
     on_sizes=np.frompyfunc(sizes.minimum, 2, 1),
+    traits=Trait.CHOOSES | Trait.COMMUTATIVE,
 )
 def minimum(x: Real, y: Real) -> Tensor:
     """The smaller of two, and NaN if either is. Tied operands share the gradient equally."""

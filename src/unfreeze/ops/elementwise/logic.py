@@ -11,6 +11,7 @@ from unfreeze.core import assumptions
 from unfreeze.core.op import composite, primitive
 from unfreeze.core.schema import Float, Mask, Real, Tensor
 from unfreeze.core.sizes import Size
+from unfreeze.core.traits import Trait
 from unfreeze.ops._rules import broadcast, predicate
 
 __all__ = [
@@ -36,49 +37,49 @@ def _on_sizes(decide: Callable[[Size, Size], bool | None]) -> Callable[..., Any]
     return np.frompyfunc(decide, 2, 1)
 
 
-@primitive(predicate, on_sizes=_on_sizes(assumptions.are_equal))
+@primitive(predicate, on_sizes=_on_sizes(assumptions.are_equal), traits=Trait.COMMUTATIVE | Trait.COMPARES)
 def equal(x: Tensor, y: Tensor) -> Tensor:
     """`x == y`, element by element. NaN equals nothing."""
     return np.equal(x, y)
 
 
-@composite()
+@composite(traits=Trait.COMMUTATIVE | Trait.COMPARES)
 def not_equal(x: Tensor, y: Tensor) -> Tensor:
     """`x != y`, element by element. NaN differs from everything."""
     return ~equal(x, y)
 
 
-@primitive(predicate, on_sizes=_on_sizes(lambda x, y: assumptions.is_nonnegative(x - y - 1)))
+@primitive(predicate, on_sizes=_on_sizes(lambda x, y: assumptions.is_nonnegative(x - y - 1)), traits=Trait.COMPARES)
 def greater(x: Real, y: Real) -> Tensor:
     """`x > y`; false where either is NaN."""
     return np.greater(x, y)
 
 
-@primitive(predicate, on_sizes=_on_sizes(lambda x, y: assumptions.is_nonnegative(x - y)))
+@primitive(predicate, on_sizes=_on_sizes(lambda x, y: assumptions.is_nonnegative(x - y)), traits=Trait.COMPARES)
 def greater_equal(x: Real, y: Real) -> Tensor:
     """`x >= y`; false where either is NaN."""
     return np.greater_equal(x, y)
 
 
-@composite()
+@composite(traits=Trait.COMPARES)
 def less(x: Real, y: Real) -> Tensor:
     """`x < y`; false where either is NaN."""
     return greater(y, x)
 
 
-@composite()
+@composite(traits=Trait.COMPARES)
 def less_equal(x: Real, y: Real) -> Tensor:
     """`x <= y`; false where either is NaN."""
     return greater_equal(y, x)
 
 
-@primitive(predicate)
+@primitive(predicate, traits=Trait.COMMUTATIVE)
 def logical_and(x: Mask, y: Mask) -> Tensor:
     """True where both are."""
     return np.logical_and(x, y)
 
 
-@primitive(predicate)
+@primitive(predicate, traits=Trait.COMMUTATIVE)
 def logical_or(x: Mask, y: Mask) -> Tensor:
     """True where either is."""
     return np.logical_or(x, y)
@@ -106,7 +107,7 @@ def _where_gradient(g: Tensor, out: Tensor, condition: Tensor, x: Tensor, y: Ten
     return None, where(condition, g, 0), where(condition, 0, g)
 
 
-@primitive(broadcast, _where_gradient, broadcasts=True, on_sizes=True)
+@primitive(broadcast, _where_gradient, broadcasts=True, on_sizes=True, traits=Trait.CHOOSES)
 def where(condition: Mask, x: Tensor, y: Tensor) -> Tensor:
     """`x` where `condition` holds, and `y` elsewhere."""
     return np.where(condition, x, y)

@@ -10,6 +10,7 @@ from unfreeze._util.errors import OpError
 from unfreeze.core import dtypes
 from unfreeze.core.op import composite, no_gradient, primitive
 from unfreeze.core.schema import Float, Real, Role, Tensor
+from unfreeze.core.traits import Trait
 from unfreeze.ops._precision import restored, widened
 from unfreeze.ops._rules import same
 from unfreeze.ops.elementwise.arithmetic import ceil, divide_no_nan, floor, maximum, minimum
@@ -48,7 +49,7 @@ def _clip_gradient(g: Tensor, out: Tensor, x: Tensor, min: Tensor, max: Tensor) 
     )
 
 
-@composite(_clip_gradient, broadcasts=True)
+@composite(_clip_gradient, broadcasts=True, traits=Trait.CHOOSES)
 def clip(x: Real, min: Bound | None = None, max: Bound | None = None) -> Tensor:
     """`x`, raised to `min` and then lowered to `max`. NaN stays. An `x` that is on a bound gets all the gradient."""
     x = identity(x) if min is None else maximum(x, min)

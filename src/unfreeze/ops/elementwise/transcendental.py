@@ -8,18 +8,19 @@ import numpy as np
 
 from unfreeze.core.op import composite, primitive
 from unfreeze.core.schema import Float, Inexact, Tensor
+from unfreeze.core.traits import Trait
 from unfreeze.ops._rules import same
 
 __all__ = ["erf", "erfc", "exp", "expm1", "log", "log1p", "rsqrt", "sqrt", "tanh"]
 
 
-@primitive(same, lambda g, out, x: g / (2 * out))
+@primitive(same, lambda g, out, x: g / (2 * out), traits=Trait.SINGULAR_AT_ZERO)
 def sqrt(x: Inexact) -> Tensor:
     """The square root; NaN below 0."""
     return np.sqrt(x)
 
 
-@composite()
+@composite(traits=Trait.SINGULAR_AT_ZERO)
 def rsqrt(x: Inexact) -> Tensor:
     """`1 / sqrt(x)`."""
     return 1 / sqrt(x)
@@ -31,7 +32,7 @@ def exp(x: Inexact) -> Tensor:
     return np.exp(x)
 
 
-@primitive(same, lambda g, out, x: g / x)
+@primitive(same, lambda g, out, x: g / x, traits=Trait.SINGULAR_AT_ZERO)
 def log(x: Inexact) -> Tensor:
     """The natural logarithm; -inf at 0 and NaN below."""
     return np.log(x)

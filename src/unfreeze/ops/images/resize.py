@@ -14,6 +14,7 @@ from unfreeze._util.errors import OpError
 from unfreeze.core import assumptions, dtypes
 from unfreeze.core.op import composite
 from unfreeze.core.schema import Axes, Role, Sizes, Tensor
+from unfreeze.core.traits import Trait
 from unfreeze.core.types import normalize_axes
 from unfreeze.core.variable import rank, type_of
 from unfreeze.ops.elementwise.arithmetic import ceil, floor, maximum, minimum
@@ -169,7 +170,7 @@ def _blend(x: Tensor, axis: int, taps: Tensor, weights: Tensor, exclude_outside:
     return reductions.sum(gathered * _along(shares, axis + 1, gathered), axis + 1)
 
 
-@composite()
+@composite(traits=Trait.CHOOSES)
 def resize(
     x: Tensor,
     size: Sizes | None = None,

@@ -8,6 +8,7 @@ from unfreeze._util.errors import OpError
 from unfreeze.core import assumptions
 from unfreeze.core.op import composite
 from unfreeze.core.schema import Indices, Tensor
+from unfreeze.core.traits import Trait
 from unfreeze.core.types import normalize_axis
 from unfreeze.core.variable import rank, sizes_of
 from unfreeze.ops.indexing.indexing import take
@@ -32,7 +33,7 @@ def merge_leading(x: Tensor, count: int) -> Tensor:
     return reshape(x, [size(x, range(count)), *extents(x)[count:]])
 
 
-@composite()
+@composite(traits=Trait.LOOKS_UP)
 def take_along_axis(x: Tensor, indices: Indices, axis: int = -1) -> Tensor:
     """Each element is picked along `axis` by its own index. `indices` has the rank of `x`; other axes broadcast."""
     assumptions.require_equal(rank(indices), rank(x), "the ranks of indices and x")
@@ -41,7 +42,7 @@ def take_along_axis(x: Tensor, indices: Indices, axis: int = -1) -> Tensor:
     return take(ravel(x), flat_positions(places, extents(x)))
 
 
-@composite()
+@composite(traits=Trait.LOOKS_UP)
 def gather(x: Tensor, indices: Indices, axis: int | None = None, batch_dims: int = 0) -> Tensor:
     """`take` for each item of a batch: `x` and `indices` share their first `batch_dims` axes.
 
@@ -71,7 +72,7 @@ def tuple_positions(x: Tensor, indices: Tensor, batch: int = 0) -> tuple[Tensor,
     return (origin + flat_positions(places, extents(x)[:count]) if count else origin), count
 
 
-@composite()
+@composite(traits=Trait.LOOKS_UP)
 def gather_nd(x: Tensor, indices: Indices, batch_dims: int = 0) -> Tensor:
     """The slices of `x` at the index tuples in the last axis of `indices`, after `batch_dims` axes that both share."""
     assumptions.require_at_least(batch_dims, 0, "batch_dims")

@@ -13,6 +13,7 @@ from unfreeze.core import assumptions, sizes
 from unfreeze.core.op import composite, primitive
 from unfreeze.core.schema import Indices, Like, Number, Sizes, Tensor
 from unfreeze.core.sizes import Size
+from unfreeze.core.traits import Trait
 from unfreeze.core.types import TensorType, normalize_axes, normalize_axis
 from unfreeze.ops.shapes.creation import size, zeros_like
 from unfreeze.ops.shapes.shapes import expand_dims
@@ -75,7 +76,12 @@ def _slice_type(x: TensorType, starts: TensorType, stops: TensorType, **where: A
     return x.with_shape([span.length for span in spans(x, starts, stops, **where)])
 
 
-@primitive(_slice_type, lambda g, out, x, starts, stops, **where: unslice(g, x, starts, stops, **where), on_sizes=True)
+@primitive(
+    _slice_type,
+    lambda g, out, x, starts, stops, **where: unslice(g, x, starts, stops, **where),
+    on_sizes=True,
+    traits=Trait.SLICES,
+)
 def slice(
     x: Tensor, starts: Sizes, stops: Sizes, axes: Sequence[int] | None = None, steps: Sequence[int] | None = None
 ) -> Tensor:
@@ -136,7 +142,12 @@ def _take_type(x: TensorType, indices: TensorType, axis: int) -> TensorType:
     return x.with_shape((*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :]))
 
 
-@primitive(_take_type, lambda g, out, x, indices, axis: scatter_add(zeros_like(x), indices, g, axis), on_sizes=True)
+@primitive(
+    _take_type,
+    lambda g, out, x, indices, axis: scatter_add(zeros_like(x), indices, g, axis),
+    on_sizes=True,
+    traits=Trait.LOOKS_UP,
+)
 def take(x: Tensor, indices: Indices, axis: int = 0) -> Tensor:
     """The slices of `x` at `indices` along `axis`. Negative ones count from the end; one out of range is an error."""
     require_in_range(indices, x.shape[axis], from_end=True)
@@ -180,13 +191,13 @@ def _concatenate_gradient(g: Tensor, out: Tensor, tensors: Sequence[Tensor], axi
     return (tuple(pieces),)
 
 
-@primitive(_concatenate_type, _concatenate_gradient, on_sizes=True)
+@primitive(_concatenate_type, _concatenate_gradient, on_sizes=True, traits=Trait.JOINS)
 def concatenate(tensors: Sequence[Tensor], axis: int = 0) -> Tensor:
     """Joins tensors along an existing axis."""
     return np.concatenate(tensors, axis)
 
 
-@composite()
+@composite(traits=Trait.JOINS)
 def stack(tensors: Sequence[Tensor], axis: int = 0) -> Tensor:
     """Joins tensors of one shape along a new axis."""
     return concatenate([expand_dims(tensor, axis) for tensor in tensors], axis)

@@ -13,6 +13,7 @@ from unfreeze.core import assumptions
 from unfreeze.core.op import composite
 from unfreeze.core.schema import Number, Tensor
 from unfreeze.core.sizes import Size
+from unfreeze.core.traits import Trait
 from unfreeze.core.types import normalize_axes
 from unfreeze.core.variable import rank, sizes_of
 from unfreeze.ops.elementwise.logic import equal, where
@@ -146,7 +147,7 @@ def _contracted(terms: list[_Term], output: list[str]) -> Tensor:
     return _summed(terms[0], output).ordered(output)
 
 
-@composite()
+@composite(traits=Trait.CONTRACTS)
 def einstein_sum(operands: Sequence[Number], equation: str) -> Tensor:
     """`einsum` with its operands first, as an op has them."""
     terms, output = _parse(equation, operands)
@@ -158,7 +159,7 @@ def einsum(equation: str, *operands: Tensor) -> Tensor:
     return einstein_sum(operands, equation)
 
 
-@composite()
+@composite(traits=Trait.CONTRACTS)
 def tensordot(x: Number, y: Number, axes: int | Sequence[int | Sequence[int]] = 2) -> Tensor:
     """Sums products over a pair of lists of axes, or over the last `axes` of `x` and the first of `y`."""
     if (axes < 0) if isinstance(axes, int) else len(axes) != 2:

@@ -9,6 +9,7 @@ import numpy as np
 from unfreeze.core import assumptions
 from unfreeze.core.op import composite, primitive
 from unfreeze.core.schema import Number, Tensor
+from unfreeze.core.traits import Trait
 from unfreeze.core.types import TensorType
 from unfreeze.core.variable import rank, sizes_of
 from unfreeze.ops.indexing.indexing import stack
@@ -34,7 +35,7 @@ def _matmul_gradient(g: Tensor, out: Tensor, x: Tensor, y: Tensor) -> Any:
     return by_x, squeeze(by_y, -1) if rank(y) == 1 else by_y
 
 
-@primitive(_matmul_type, _matmul_gradient, broadcasts=True)
+@primitive(_matmul_type, _matmul_gradient, broadcasts=True, traits=Trait.CONTRACTS | Trait.HOLDS_WEIGHTS)
 def matmul(x: Number, y: Number) -> Tensor:
     """The matrix product `x @ y`. Leading axes broadcast, and a vector counts as one row or column."""
     if x.ndim > 2 and y.ndim == 2 and x.size:  # NumPy would call BLAS once for each batch

@@ -12,6 +12,7 @@ from unfreeze._util.errors import OpError
 from unfreeze.core import assumptions, dtypes
 from unfreeze.core.op import composite
 from unfreeze.core.schema import Float, Real, Sizes, Tensor
+from unfreeze.core.traits import Trait
 from unfreeze.core.variable import rank, sizes_of, type_of
 from unfreeze.ops._precision import restored, widened
 from unfreeze.ops.elementwise.arithmetic import maximum
@@ -93,7 +94,7 @@ def _conv_gradient(
     return by_x, by_weight, None if bias is None else reductions.sum(rows, axis=0)
 
 
-@composite(_conv_gradient)
+@composite(_conv_gradient, traits=Trait.CONVOLVES | Trait.HOLDS_WEIGHTS)
 def conv(
     x: Float,
     weight: Float,
@@ -148,7 +149,7 @@ def _spread(image: Tensor, weight: Tensor, window: Sequence[int], groups: int) -
     return reshape(product, (shape(image)[:-1], *window, groups * width))
 
 
-@composite()
+@composite(traits=Trait.CONVOLVES | Trait.HOLDS_WEIGHTS)
 def conv_transpose(
     x: Float,
     weight: Float,
@@ -261,7 +262,7 @@ def _max_pool_gradient(g: Tensor, out: Tensor, x: Tensor, **attributes: Any) -> 
     return moveaxis(overlap_add(reshape(spread, shape(patches)), image, **geometry), -1, 1)
 
 
-@composite(_max_pool_gradient)
+@composite(_max_pool_gradient, traits=Trait.CHOOSES | Trait.POOLS)
 def max_pool(
     x: Real,
     window: PerAxis,
@@ -276,7 +277,7 @@ def max_pool(
     return moveaxis(reductions.max(windows(channels_last(x), **geometry, fill=_losing_fill(x)), tap_axes(x)), -1, 1)
 
 
-@composite()
+@composite(traits=Trait.POOLS)
 def avg_pool(
     x: Float,
     window: PerAxis,

@@ -8,6 +8,7 @@ from unfreeze._util.errors import OpError
 from unfreeze.core import assumptions
 from unfreeze.core.op import composite
 from unfreeze.core.schema import Float, Mask, Number, Statistic, Tensor
+from unfreeze.core.traits import Trait
 from unfreeze.core.variable import rank, sizes_of
 from unfreeze.ops._rules import require_broadcasts_to
 from unfreeze.ops.elementwise.activations import softmax
@@ -22,7 +23,7 @@ from unfreeze.ops.shapes.shapes import expand_dims, moveaxis, reshape
 __all__ = ["attention", "attention_weights", "linear", "multi_head_attention", "rotary_embedding"]
 
 
-@composite()
+@composite(traits=Trait.CONTRACTS | Trait.HOLDS_WEIGHTS)
 def linear(x: Number, weights: Number, bias: Number | None = None) -> Tensor:
     """`x @ weights + bias`, with weights of shape (inputs, outputs)."""
     assumptions.require_equal(rank(weights), 2, "the rank of weights and 2")
@@ -45,7 +46,7 @@ def _for_each_head(shared: Tensor, like: Tensor) -> Tensor:
     return take(shared, iota(size(like, -3)) // (size(like, -3) // size(shared, -3)), -3)
 
 
-@composite()
+@composite(traits=Trait.ATTENDS)
 def attention_weights(
     query: Float,
     key: Float,
@@ -76,7 +77,7 @@ def attention_weights(
     return where(blind, 0, softmax(where(blind, 0, scores)))
 
 
-@composite()
+@composite(traits=Trait.ATTENDS)
 def attention(
     query: Float,
     key: Float,
@@ -100,7 +101,7 @@ def attention(
     return weights @ _for_each_head(value, weights)
 
 
-@composite()
+@composite(traits=Trait.ATTENDS)
 def multi_head_attention(
     query: Float,
     key: Float,

@@ -6,6 +6,7 @@ from unfreeze._util.errors import OpError
 from unfreeze.core import assumptions
 from unfreeze.core.op import composite
 from unfreeze.core.schema import Axes, Float, Statistic, Tensor
+from unfreeze.core.traits import Trait
 from unfreeze.core.types import normalize_axis
 from unfreeze.core.variable import rank, sizes_of
 from unfreeze.ops._precision import restored, widened
@@ -77,7 +78,7 @@ def _per_channel(vector: Tensor | None, x: Tensor, axis: int) -> Tensor:
     return expand_dims(vector, range(1, rank(x) - axis))
 
 
-@composite()
+@composite(traits=Trait.HOLDS_WEIGHTS)
 def group_norm(
     x: Float,
     scale: Float | None = None,
@@ -104,7 +105,7 @@ def group_norm(
     return _affine(result, _per_channel(scale, x, axis), _per_channel(bias, x, axis))
 
 
-@composite()
+@composite(traits=Trait.HOLDS_WEIGHTS)
 def batch_norm(
     x: Float, scale: Float, bias: Float, mean: Statistic, variance: Statistic, *, axis: int = 1, epsilon: float = 1e-5
 ) -> Tensor:

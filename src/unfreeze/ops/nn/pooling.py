@@ -8,6 +8,7 @@ from unfreeze._util.errors import OpError
 from unfreeze.core import assumptions
 from unfreeze.core.op import composite
 from unfreeze.core.schema import Float, Indices, Real, Sizes, Tensor
+from unfreeze.core.traits import Trait
 from unfreeze.core.variable import rank
 from unfreeze.ops._precision import restored, widened
 from unfreeze.ops.elementwise.logic import equal, isfinite, not_equal, where
@@ -22,7 +23,7 @@ from unfreeze.ops.shapes.shapes import check_shape, expand_dims, moveaxis, resha
 __all__ = ["lp_pool", "max_pool_with_indices", "max_unpool"]
 
 
-@composite()
+@composite(traits=Trait.POOLS)
 def lp_pool(
     x: Float,
     window: PerAxis,
@@ -45,7 +46,7 @@ def lp_pool(
     return restored(moveaxis(where(empty, 0, where(empty, 1, total) ** (1 / p) * unit), -1, 1), x)
 
 
-@composite()
+@composite(traits=Trait.CHOOSES | Trait.POOLS)
 def max_pool_with_indices(
     x: Real,
     window: PerAxis,

@@ -14,6 +14,7 @@ from unfreeze._util.errors import OpError
 from unfreeze.core.op import composite
 from unfreeze.core.schema import Float, Indices, Tensor
 from unfreeze.core.sizes import Size
+from unfreeze.core.traits import Trait
 from unfreeze.core.variable import sizes_of
 from unfreeze.ops.elementwise.activations import sigmoid
 from unfreeze.ops.elementwise.transcendental import tanh
@@ -102,7 +103,7 @@ def _check_lstm(x: Tensor, input_weights: Tensor, bias: Tensor, hidden: Tensor, 
         raise OpError(f"expected 3 activations, got {len(unit.activations)}")
 
 
-@composite()
+@composite(traits=Trait.RECURRENT | Trait.HOLDS_WEIGHTS)
 def lstm(
     x: Float,
     input_weights: Float,
@@ -228,7 +229,7 @@ def _with_output(hidden: Tensor) -> tuple[Tensor, Tensors]:
     return hidden, (hidden,)
 
 
-@composite()
+@composite(traits=Trait.RECURRENT | Trait.HOLDS_WEIGHTS)
 def gru(
     x: Float,
     input_weights: Float,
@@ -282,7 +283,7 @@ def gru_cell(
     return unit(linear(x, input_weights, bias), hidden).hidden
 
 
-@composite()
+@composite(traits=Trait.RECURRENT | Trait.HOLDS_WEIGHTS)
 def rnn(
     x: Float,
     input_weights: Float,
@@ -351,7 +352,7 @@ def _check_sru(x: Tensor, weights: Tensor, bias: Tensor | None, cell: Tensor | N
     require_shapes(weights=(weights, (units, 3 * units)), bias=(bias, (2 * units,)), cell=(cell, (batch, units)))
 
 
-@composite()
+@composite(traits=Trait.RECURRENT | Trait.HOLDS_WEIGHTS)
 def sru(
     x: Float,
     weights: Float,

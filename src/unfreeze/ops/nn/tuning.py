@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from unfreeze.core import assumptions
 from unfreeze.core.op import composite, no_gradient
 from unfreeze.core.schema import Float, Indices, Sizes, Statistic, Tensor
+from unfreeze.core.traits import Trait
 from unfreeze.core.variable import Node, Variable, rank, sizes_of
 from unfreeze.ops._precision import restored, widened
 from unfreeze.ops.draws.random import Setting
@@ -34,7 +35,7 @@ def running_statistic(x: Statistic, momentum: float = DEFAULT_MOMENTUM) -> Tenso
     return identity(x)
 
 
-@composite(lambda g, *others, **attributes: g)
+@composite(lambda g, *others, **attributes: g, traits=Trait.FORWARDS)
 def dropout_site(
     x: Float, rate: Setting, mask_shape: Sizes | None = None, seed: Indices | None = None, *, alpha: bool = False
 ) -> Tensor:

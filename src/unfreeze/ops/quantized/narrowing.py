@@ -11,6 +11,7 @@ from unfreeze.core import dtypes
 from unfreeze.core.dtypes import DType
 from unfreeze.core.op import composite
 from unfreeze.core.schema import DTypeLike, Float, Tensor
+from unfreeze.core.traits import Trait
 from unfreeze.core.variable import producer
 from unfreeze.ops._precision import widened
 from unfreeze.ops.elementwise.arithmetic import abs
@@ -19,16 +20,14 @@ from unfreeze.ops.shapes.creation import cast
 
 __all__ = ["narrow_cast"]
 
-_LINEAR = ("identity", "reshape", "transpose", "expand_dims", "squeeze", "add")
-
 
 def _unrounded(g: Tensor, dtype: DType) -> Tensor:
     """The cotangent of a narrow float as it was before it was rounded to that dtype, in which most would be zero."""
     node = producer(g)
     if node is not None and node.op.name == "cast":
         return cast(node.inputs[0], dtype)
-    if node is not None and node.op.name in _LINEAR:
-        operands = [_unrounded(item, dtype) if item.dtype == g.dtype else item for item in node.operands]
+    if node is not None and (node.op.has(Trait.FORWARDS | Trait.RESHAPES | Trait.PERMUTES) or node.op.name == "add"):
+        operands = [_unrounded(item, dtype) if item.dtype == g.dtype else item for item in node.inputs]
         return node.op(*operands, **node.attributes)
     return cast(g, dtype)
 

@@ -12,6 +12,7 @@ from unfreeze.core import assumptions, dtypes
 from unfreeze.core.dtypes import DType
 from unfreeze.core.op import composite
 from unfreeze.core.schema import DTypeLike, Float, Role, Tensor
+from unfreeze.core.traits import Trait
 from unfreeze.core.variable import Variable, map_operands, producer, rank, sizes_of
 from unfreeze.ops._precision import widened
 from unfreeze.ops._rules import require_broadcasts_to
@@ -30,14 +31,7 @@ __all__: list[str] = []
 Encoded: TypeAlias = Annotated[Any, Role("iuf", shared=False, learned=False)]
 """Levels, scales and zero points, which stand for weights only together."""
 
-REARRANGING = frozenset(
-    {"identity", "reshape", "flatten", "squeeze", "expand_dims", "transpose", "moveaxis", "swapaxes", "broadcast_to"}
-    | {"tile", "slice", "split_equally", "split_by_sizes", "take", "gather", "take_along_axis", "gather_nd", "max_pool"}
-    | {"depth_to_space", "space_to_depth", "dropout_site", "flip", "reverse_sequence"}
-)
-"""Ops that only choose among the elements of their first operand, and so commute with one scale for all."""
-_CHOOSING = REARRANGING | {"concatenate", "pad_axes", "where", "resize", "max_pool_with_indices", "max", "min"}
-_CHOOSING |= {"maximum", "minimum", "clip", "relu"}
+_CHOOSING = Trait.ARRANGES | Trait.LOOKS_UP | Trait.JOINS | Trait.CHOOSES
 """Ops that make of the twins of their operands the twin of their result."""
 
 
@@ -140,7 +134,7 @@ def _twin(x: Variable, known: dict[Variable, Variable | None]) -> Variable | Non
         return node.outputs[-1] if x is node.outputs[0] else None
     if node.op.name == "accumulator":
         return node.inputs[0]
-    if node.op.name not in _CHOOSING:
+    if not node.op.has(_CHOOSING):
         return None
     levels = [item for role, item in node.op.schema.paired(node.operands) if role.shared]
     for item in levels:

@@ -9,6 +9,7 @@ import numpy as np
 from unfreeze.core import assumptions, dtypes
 from unfreeze.core.op import composite, primitive
 from unfreeze.core.schema import Axes, Inexact, Mask, Number, Ordered, Real, Tensor
+from unfreeze.core.traits import Trait
 from unfreeze.core.types import TensorType, normalize_axes, normalize_axis
 from unfreeze.core.variable import rank
 from unfreeze.ops._precision import restored, widened
@@ -31,14 +32,17 @@ def aligned(result: Tensor, axis: Axes, keepdims: bool) -> Tensor:
 
 
 @primitive(
-    _reduced, lambda g, out, x, axis, keepdims: broadcast_to(aligned(g, axis, keepdims), shape(x)), on_sizes=True
+    _reduced,
+    lambda g, out, x, axis, keepdims: broadcast_to(aligned(g, axis, keepdims), shape(x)),
+    on_sizes=True,
+    traits=Trait.REDUCES,
 )
 def sum(x: Number, axis: Axes = None, keepdims: bool = False) -> Tensor:
     """The sum along `axis` (by default all axes), in the dtype of `x`. Floats are added up in float64."""
     return accurate_sum(x, normalize_axes(axis, x.ndim), keepdims)
 
 
-@composite()
+@composite(traits=Trait.REDUCES)
 def mean(x: Inexact, axis: Axes = None, keepdims: bool = False) -> Tensor:
     """The average along `axis`; NaN for no elements."""
     wide = widened(x)
@@ -51,13 +55,13 @@ def _extremum_gradient(g: Tensor, out: Tensor, x: Tensor, axis: Axes, keepdims: 
     return where(wins, restored(total / sum(cast(wins, total.dtype), axis, keepdims=True), g), 0)
 
 
-@primitive(_reduced, _extremum_gradient)
+@primitive(_reduced, _extremum_gradient, traits=Trait.CHOOSES | Trait.REDUCES)
 def max(x: Ordered, axis: Axes = None, keepdims: bool = False) -> Tensor:
     """The largest element: NaN if there is one, the dtype's lowest value for none at all. Ties share the gradient."""
     return np.max(x, normalize_axes(axis, x.ndim), keepdims=keepdims, initial=dtypes.lowest(x.dtype))
 
 
-@primitive(_reduced, _extremum_gradient)
+@primitive(_reduced, _extremum_gradient, traits=Trait.CHOOSES | Trait.REDUCES)
 def min(x: Ordered, axis: Axes = None, keepdims: bool = False) -> Tensor:
     """The smallest element: NaN if there is one, the dtype's highest value for none at all. Ties share the gradient."""
     return np.min(x, normalize_axes(axis, x.ndim), keepdims=keepdims, initial=dtypes.highest(x.dtype))

@@ -9,6 +9,7 @@ from unfreeze._util.errors import OpError
 from unfreeze.core import assumptions
 from unfreeze.core.op import composite
 from unfreeze.core.schema import Tensor
+from unfreeze.core.traits import Trait
 from unfreeze.core.variable import rank, sizes_of, type_of
 from unfreeze.ops.shapes.coordinates import extents
 from unfreeze.ops.shapes.creation import size
@@ -50,7 +51,7 @@ def _untranspose(x: Tensor, order: list[int]) -> Tensor:
     return transpose(x, [order.index(axis) for axis in range(len(order))])
 
 
-@composite()
+@composite(traits=Trait.REORDERS)
 def space_to_depth(x: Tensor, block: int, mode: Literal["DCR", "CRD"] = "DCR", channels_last: bool = False) -> Tensor:
     """Moves blocks of side `block` into the channels. With "DCR" the old channel varies fastest, with "CRD" slowest."""
     assumptions.require_at_least(rank(x), 3, "the rank")
@@ -60,7 +61,7 @@ def space_to_depth(x: Tensor, block: int, mode: Literal["DCR", "CRD"] = "DCR", c
     return deep if channels_last else moveaxis(deep, -1, 1)
 
 
-@composite()
+@composite(traits=Trait.REORDERS)
 def depth_to_space(x: Tensor, block: int, mode: Literal["DCR", "CRD"] = "DCR", channels_last: bool = False) -> Tensor:
     """Undoes `space_to_depth`. With "CRD" this is a pixel shuffle."""
     assumptions.require_at_least(rank(x), 3, "the rank")

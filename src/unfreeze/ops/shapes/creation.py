@@ -11,6 +11,7 @@ from unfreeze.core import assumptions, dtypes, sizes
 from unfreeze.core.dtypes import DType
 from unfreeze.core.op import composite, no_gradient, primitive
 from unfreeze.core.schema import Anything, Axes, DTypeLike, Indices, Like, Tensor
+from unfreeze.core.traits import Trait
 from unfreeze.core.types import TensorType, normalize_axes
 from unfreeze.ops._rules import shape_from
 
@@ -25,7 +26,7 @@ def _cast_sizes(x: Tensor, dtype: DType) -> Any:
     return np.full(x.shape, None) if dtype == dtypes.BOOL else x
 
 
-@primitive(lambda x, dtype: TensorType(dtype, x.shape), _cast_gradient, on_sizes=_cast_sizes)
+@primitive(lambda x, dtype: TensorType(dtype, x.shape), _cast_gradient, on_sizes=_cast_sizes, traits=Trait.CONVERTS)
 def cast(x: Tensor, dtype: DTypeLike) -> Tensor:
     """`x` as another dtype. Floats become integers by truncation; those out of range saturate, and NaN gives 0."""
     if dtypes.kind(x.dtype) == "c" and dtypes.kind(dtype) not in "bc":
@@ -39,7 +40,7 @@ def cast(x: Tensor, dtype: DTypeLike) -> Tensor:
     return np.where(wide <= low, dtype.type(low), np.where(wide >= high, dtype.type(high), inside))
 
 
-@primitive(lambda x: x, lambda g, out, x: g)
+@primitive(lambda x: x, lambda g, out, x: g, traits=Trait.FORWARDS)
 def identity(x: Anything) -> Tensor:
     """`x` under a new name."""
     return x

@@ -11,6 +11,7 @@ from unfreeze._util.errors import OpError
 from unfreeze.core import assumptions, dtypes
 from unfreeze.core.op import composite, primitive
 from unfreeze.core.schema import Sizes, Tensor
+from unfreeze.core.traits import Trait
 from unfreeze.core.types import TensorType, normalize_axes
 from unfreeze.core.variable import Variable, rank
 from unfreeze.ops.elementwise.arithmetic import maximum, minimum
@@ -69,7 +70,7 @@ def _folded(places: Tensor, extent: Tensor, mode: PadMode) -> Tensor:
     return minimum(phase, period - phase - int(mode == "symmetric"))
 
 
-@composite()
+@composite(traits=Trait.CHOOSES)
 def pad_axes(
     x: Tensor, before: Sizes, after: Sizes, value: Tensor | None, axes: Sequence[int] | None, mode: PadMode
 ) -> Tensor:

@@ -11,6 +11,7 @@ from unfreeze._util.errors import OpError
 from unfreeze.core import assumptions, dtypes
 from unfreeze.core.op import composite, primitive
 from unfreeze.core.schema import Axes, Indices, Sizes, Tensor
+from unfreeze.core.traits import Trait
 from unfreeze.core.types import TensorType, normalize_axes, normalize_axis
 from unfreeze.core.variable import Variable, rank, sizes_of, type_of
 from unfreeze.ops.elementwise.arithmetic import maximum
@@ -25,21 +26,21 @@ from unfreeze.ops.shapes.shapes import broadcast_to, expand_dims, reshape, trans
 __all__ = ["flip", "repeat", "reverse_sequence", "roll", "split", "swapaxes", "tile", "unstack"]
 
 
-@composite()
+@composite(traits=Trait.PERMUTES)
 def swapaxes(x: Tensor, axis1: int, axis2: int) -> Tensor:
     """Exchanges two axes."""
     first, second = normalize_axis(axis1, rank(x)), normalize_axis(axis2, rank(x))
     return transpose(x, [{first: second, second: first}.get(axis, axis) for axis in range(rank(x))])
 
 
-@composite(lambda g, out, x, axis: flip(g, axis))
+@composite(lambda g, out, x, axis: flip(g, axis), traits=Trait.REORDERS)
 def flip(x: Tensor, axis: Axes = None) -> Tensor:
     """Reverses the order of the elements along `axis`, by default along all axes."""
     axes = normalize_axes(axis, rank(x))
     return slice(x, [END] * len(axes), [-END] * len(axes), axes, [-1] * len(axes))
 
 
-@composite(lambda g, out, x, lengths, **axes: reverse_sequence(g, lengths, **axes))
+@composite(lambda g, out, x, lengths, **axes: reverse_sequence(g, lengths, **axes), traits=Trait.REORDERS)
 def reverse_sequence(x: Tensor, lengths: Indices, axis: int = 1, batch_axis: int = 0) -> Tensor:
     """Reverses the first `lengths[i]` elements along `axis` of each item `i` of a batch, and keeps the rest."""
     axis, batch_axis = normalize_axes((axis, batch_axis), rank(x))
@@ -62,7 +63,7 @@ def roll(x: Tensor, shift: Sizes, axis: Axes = None) -> Tensor:
     return x
 
 
-@composite()
+@composite(traits=Trait.REPEATS)
 def tile(x: Tensor, repeats: Sizes) -> Tensor:
     """Copies of `x` side by side, as many along each axis as `repeats` says. The two are aligned at their last axes."""
     counts = [wide(repeats)[number] for number in range(len(type_of(repeats).entries()))]
@@ -107,7 +108,7 @@ def _require_parts(count: int) -> None:
         raise OpError(f"expected at least one part, got {count}")
 
 
-@composite(_join)
+@composite(_join, traits=Trait.SLICES)
 def split_equally(x: Tensor, count: int, axis: int) -> tuple[Tensor, ...]:
     """`split` into `count` parts of one size."""
     _require_parts(count)
@@ -118,7 +119,7 @@ def split_equally(x: Tensor, count: int, axis: int) -> tuple[Tensor, ...]:
     return unstack_parts(reshape(x, [*sizes[:axis], count, sizes[axis] // count, *sizes[axis + 1 :]]), count, axis)  # type: ignore[no-any-return]
 
 
-@composite(_join)
+@composite(_join, traits=Trait.SLICES)
 def split_by_sizes(x: Tensor, sizes: Sizes, count: int, axis: int) -> tuple[Tensor, ...]:
     """`split` into `count` parts of the given sizes."""
     _require_parts(count)
@@ -160,7 +161,7 @@ def split(x: Tensor, sections: Any, axis: int = 0, count: int | None = None) -> 
     return tuple(split_by_sizes(x, sections, count, axis))
 
 
-@composite(lambda g, out, x, count, axis: stack(g, axis))
+@composite(lambda g, out, x, count, axis: stack(g, axis), traits=Trait.SLICES)
 def unstack_parts(x: Tensor, count: int, axis: int) -> tuple[Tensor, ...]:
     """`unstack` of an axis of size `count`."""
     assumptions.require_equal(sizes_of(x)[normalize_axis(axis, rank(x))], count, "the size of the axis and count")

@@ -12,6 +12,7 @@ from unfreeze.core import assumptions, dtypes, sizes
 from unfreeze.core.op import composite, primitive
 from unfreeze.core.schema import Axes, Like, Number, Sizes, Tensor
 from unfreeze.core.sizes import Size
+from unfreeze.core.traits import Trait
 from unfreeze.core.types import TensorType, normalize_axes
 from unfreeze.core.variable import rank
 from unfreeze.ops._rules import require_broadcasts_to, shape_from
@@ -63,7 +64,7 @@ def _reshape_gradient(g: Tensor, out: Tensor, x: Tensor, *others: Any, **attribu
     return reshape(g, creation.shape(x))
 
 
-@primitive(_reshape_type, _reshape_gradient, on_sizes=True)
+@primitive(_reshape_type, _reshape_gradient, on_sizes=True, traits=Trait.RESHAPES)
 def reshape(x: Tensor, shape: Sizes, *, zero_copies: bool = False) -> Tensor:
     """The same elements in another shape, whose sizes may be ints, names of sizes or integer variables.
 
@@ -81,7 +82,10 @@ def _inserted(shape: Sequence[Size], axis: int | Sequence[int]) -> list[Size]:
 
 
 @primitive(
-    lambda x, axis: x.with_shape(_inserted(x.shape, axis)), lambda g, out, x, axis: squeeze(g, axis), on_sizes=True
+    lambda x, axis: x.with_shape(_inserted(x.shape, axis)),
+    lambda g, out, x, axis: squeeze(g, axis),
+    on_sizes=True,
+    traits=Trait.RESHAPES,
 )
 def expand_dims(x: Tensor, axis: int | Sequence[int]) -> Tensor:
     """Inserts axes of size 1, at these positions of the result."""
@@ -99,13 +103,13 @@ def _squeeze_type(x: TensorType, axis: Axes) -> TensorType:
     return x.with_shape([size for position, size in enumerate(x.shape) if position not in axes])
 
 
-@primitive(_squeeze_type, _reshape_gradient, on_sizes=True)
+@primitive(_squeeze_type, _reshape_gradient, on_sizes=True, traits=Trait.RESHAPES)
 def squeeze(x: Tensor, axis: Axes = None) -> Tensor:
     """Removes the given axes, which must have size 1; by default, all such axes."""
     return np.squeeze(x, axis)
 
 
-@composite()
+@composite(traits=Trait.RESHAPES)
 def flatten(x: Tensor, axis: int = 1) -> Tensor:
     """A matrix, whose rows run over the axes before `axis` and whose columns run over the rest."""
     if not -rank(x) <= axis <= rank(x):
@@ -127,14 +131,17 @@ def _transpose_gradient(g: Tensor, out: Tensor, x: Tensor, axes: Sequence[int] |
 
 
 @primitive(
-    lambda x, axes: x.with_shape([x.shape[a] for a in permutation(axes, x.ndim)]), _transpose_gradient, on_sizes=True
+    lambda x, axes: x.with_shape([x.shape[a] for a in permutation(axes, x.ndim)]),
+    _transpose_gradient,
+    on_sizes=True,
+    traits=Trait.PERMUTES,
 )
 def transpose(x: Tensor, axes: Sequence[int] | None = None) -> Tensor:
     """Reorders the axes; by default, reverses them."""
     return np.transpose(x, axes)
 
 
-@composite()
+@composite(traits=Trait.PERMUTES)
 def moveaxis(x: Tensor, source: int, destination: int) -> Tensor:
     """Moves one axis to a new position, and keeps the others in order."""
     (source,), (destination,) = normalize_axes(source, rank(x)), normalize_axes(destination, rank(x))
@@ -149,7 +156,7 @@ def _broadcast_to_type(x: TensorType, shape: TensorType) -> TensorType:
     return x.with_shape(target)
 
 
-@primitive(_broadcast_to_type, lambda g, out, x, shape: g, broadcasts=True, on_sizes=True)
+@primitive(_broadcast_to_type, lambda g, out, x, shape: g, broadcasts=True, on_sizes=True, traits=Trait.REPEATS)
 def broadcast_to(x: Tensor, shape: Sizes) -> Tensor:
     """Repeats `x` along new leading axes and axes of size 1, until it has this shape."""
     return np.broadcast_to(x, tuple(shape.flat))
