@@ -8,34 +8,19 @@ from collections.abc import Mapping
 
 import numpy as np
 
-
-def _crc_of_byte(value: int) -> int:
-    for _ in range(8):
-        value = (value >> 1) ^ (0x82F63B78 if value & 1 else 0)
-    return value
+from unfreeze._util.wire import masked_crc32c, varint
 
 
-_CRC32C = [_crc_of_byte(byte) for byte in range(256)]
-
-
-def _masked_crc(data: bytes) -> bytes:
-    crc = 0xFFFFFFFF
-    for byte in data:
-        crc = _CRC32C[(crc ^ byte) & 0xFF] ^ (crc >> 8)
-    crc ^= 0xFFFFFFFF
-    return struct.pack("<I", ((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF)
-
-
-def _varint(number: int) -> bytes:
-    return bytes([number]) if number < 0x80 else bytes([number & 0x7F | 0x80]) + _varint(number >> 7)
+def _masked_crc(content: bytes) -> bytes:
+    return struct.pack("<I", masked_crc32c(content))
 
 
 def _field(number: int, content: bytes) -> bytes:
-    return _varint(number << 3 | 2) + _varint(len(content)) + content
+    return varint(number << 3 | 2) + varint(len(content)) + content
 
 
 def _event(step: int, what: bytes) -> bytes:
-    event = b"\x09" + struct.pack("<d", time.time()) + b"\x10" + _varint(step) + what
+    event = b"\x09" + struct.pack("<d", time.time()) + b"\x10" + varint(step) + what
     length = struct.pack("<Q", len(event))
     return length + _masked_crc(length) + event + _masked_crc(event)
 

@@ -16,8 +16,7 @@ from unfreeze.api.graph import Graph, data_of, load
 from unfreeze.core import dtypes, sizes
 from unfreeze.core.types import TensorType
 from unfreeze.core.variable import is_stored, type_of
-from unfreeze.formats.outline import Outline, outline
-from unfreeze.formats.saving import as_path
+from unfreeze.formats import Outline, outline
 from unfreeze.passes.weights import WeightFinder
 
 
@@ -105,12 +104,12 @@ def inspect(
     try:
         graph = load(model, signature=signature)
     except UnsupportedOpError as error:
-        source = outline(as_path(model), signature)
+        source = outline(model, signature=signature)
         floats = {name: type for name, type in source.stored.items() if dtypes.is_float(type.dtype) and type.sizes}
         result = _overview(source, floats)
         result.unsupported_ops, result.refusal = tuple(filter(None, error.ops)), str(error)
         return result
-    return _of_graph(graph, outline(as_path(model), signature), sizes)
+    return _of_graph(graph, outline(model, signature=signature), sizes)
 
 
 def _of_graph(graph: Graph, source: Outline, wanted: Sizes | None) -> Overview:

@@ -344,7 +344,7 @@ def load(path: str | os.PathLike[str], *, signature: str | None = None) -> Graph
 
     Of a TensorFlow SavedModel it opens one `signature`: by default the only one, or else "serving_default".
     """
-    return graph_around(formats.load(path, signature))
+    return graph_around(formats.load(path, signature=signature))
 
 
 def _as_spelled(keys: Sequence[Key], arrays: Sequence[Array]) -> dict[str, Array]:

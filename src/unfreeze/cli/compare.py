@@ -9,7 +9,7 @@ import click
 
 from unfreeze.cli.options import Sizes, engine_options, outputs_option, seed_option, size_option
 from unfreeze.cli.output import json_option, note, print_json, print_table, say, shown_shape, status
-from unfreeze.cli.sources import is_saved_model, load_model, signature_option
+from unfreeze.cli.sources import has_signatures, load_model, signature_option
 
 if TYPE_CHECKING:
     from unfreeze.analysis.comparison import Comparison
@@ -57,7 +57,7 @@ def command(
     from unfreeze.analysis.comparison import compare
     from unfreeze.cli import arrays
 
-    takers = [source for source in (first, second) if signature and is_saved_model(source)] or [first]
+    takers = [source for source in (first, second) if signature and has_signatures(source)] or [first]
     ours, theirs = (load_model(source, signature if source in takers else None) for source in (first, second))
     if not all("=" in pair for pair in pairs):
         raise click.BadParameter("expected a name in FIRST, an equals sign, and a name in SECOND", param_hint="--pair")

@@ -59,11 +59,11 @@ def command(
     from unfreeze.analysis.overview import tensor_info
     from unfreeze.api.graph import data_of
     from unfreeze.core.variable import type_of
-    from unfreeze.formats.saving import WRITERS
+    from unfreeze.formats import writers
     from unfreeze.passes.casts import saturate_constants
 
-    if target.suffix.lower() not in WRITERS:
-        raise click.BadParameter(f"expected the extension {' or '.join(WRITERS)}", param_hint="TARGET")
+    if target.suffix.lower() not in writers():
+        raise click.BadParameter(f"expected the extension {' or '.join(writers())}", param_hint="TARGET")
     graph = load_model(model, signature)
     with status("Converting"):
         if inputs or outputs:

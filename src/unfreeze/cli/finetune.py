@@ -21,7 +21,6 @@ if TYPE_CHECKING:
     from unfreeze.finetune.finetuning import Finetuning
     from unfreeze.train.fitting import History
 
-_FORMATS = (".onnx", ".ufz", ".fb")
 _COUNT, _FILE = click.IntRange(min=1), click.Path(dir_okay=False, path_type=Path)
 
 
@@ -156,10 +155,12 @@ def command(
       unfreeze finetune resnet.onnx --data photos/ --out tuned.onnx
       unfreeze finetune bert.onnx --data mail.tsv --label topic --text body --tokenizer tokenizer.json --out tuned.onnx
     """
+    from unfreeze.formats import writers
+
     if not local_path(data).exists():
         raise click.BadParameter(f"{data!r} does not exist.", param_hint="--data")
     given = [Path(model), local_path(data), None if tokenizer is None else local_path(tokenizer)]
-    _require_writable("--out", out, _FORMATS, given)
+    _require_writable("--out", out, tuple(writers()), given)
     if checkpoint is not None:
         _require_writable("--checkpoint", checkpoint, (".ufz",), [*given, out])
     if report is not None:

@@ -38,10 +38,10 @@ def load_model(source: str, signature: str | None = None) -> Graph:
         return load(path, signature=signature)
 
 
-def is_saved_model(source: str) -> bool:
-    from unfreeze.formats.sniffing import SAVED_MODEL, reader_for
+def has_signatures(source: str) -> bool:
+    from unfreeze.formats import format_of
 
-    return reader_for(local_path(source)) == SAVED_MODEL
+    return "signature" in format_of(local_path(source)).read_options
 
 
 def local_path(source: str) -> Path:

@@ -2,29 +2,36 @@
 
 from __future__ import annotations
 
-import importlib
 import os
+from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from unfreeze._util.errors import ModelFileError
+from unfreeze.core import mapped
 from unfreeze.core.graph import GraphData
-from unfreeze.formats.files import loading
-from unfreeze.formats.saving import as_path, save
-from unfreeze.formats.sniffing import SAVED_MODEL, reader_for
+from unfreeze.core.variable import Variable, stored_value
+from unfreeze.formats.files import as_path, loading
+from unfreeze.formats.format import Outline
+from unfreeze.formats.registry import FORMATS, format_of, writers
+from unfreeze.passes.finishing import finished
 
-__all__ = ["load", "save"]
+__all__ = ["Outline", "as_path", "format_of", "load", "outline", "save", "writers"]
 
 _ATTEMPTS = 8
 
 
-def load(path: str | os.PathLike[str], signature: str | None = None) -> GraphData:
+def load(path: str | os.PathLike[str], **options: Any) -> GraphData:
     """Starts again if the file changes meanwhile: a save may remove the data file of the model that it replaces."""
-    path = as_path(path)
+    path, options = as_path(path), _given(options)
     for _ in range(_ATTEMPTS):
         before = _stamp(path)
         try:
             with loading(repr(str(path))):
-                graph = _read(path, signature)
+                format = format_of(path)
+                if foreign := sorted(options.keys() - format.read_options):
+                    raise _misplaced(foreign[0], path)
+                graph = format.read(path, **options)
         except ModelFileError:
             if _stamp(path) == before:
                 raise
@@ -35,6 +42,44 @@ def load(path: str | os.PathLike[str], signature: str | None = None) -> GraphDat
     raise ModelFileError(f"cannot read {str(path)!r}: it keeps changing while it is read")
 
 
+def outline(path: str | os.PathLike[str], **options: Any) -> Outline:
+    """For a file that `load` has read with these options, or has refused for its ops only."""
+    path = as_path(path)
+    with loading(repr(str(path))):
+        return format_of(path).outline(path, **_given(options))
+
+
+def save(graph: GraphData, outputs: Sequence[Variable] | None, path: str | os.PathLike[str], **options: Any) -> None:
+    path, options = as_path(path), _given(options)
+    refusal, extension = f"cannot save {str(path)!r}", path.suffix.lower()
+    format = writers().get(extension)
+    if format is None or format.write is None:
+        raise ModelFileError(f"{refusal}: expected the extension {' or '.join(writers())}")
+    if outputs is None and not format.holds_whole_graphs:
+        outputs = graph.default_outputs()
+    if outputs is not None and not outputs:
+        raise ModelFileError(f"{refusal}: expected at least one output")
+    for key, value in graph.metadata.items():
+        if not (_is_text(key) and _is_text(value)):
+            raise ModelFileError(f"{refusal}: expected metadata of Unicode strings, got {key!r}: {value!r:.60}")
+    if foreign := sorted(options.keys() - format.write_options):
+        raise ModelFileError(f"{refusal}: {extension} files have no option {' or '.join(foreign)}")
+    mapped.require_unchanged(stored_value(variable) for variable in graph.variables.values())
+    if not format.holds_training_mode:
+        graph, outputs = finished(graph, outputs)
+    format.write(graph, outputs, path, **options)
+
+
+def _given(options: dict[str, Any]) -> dict[str, Any]:
+    """An option that is None is left to the format."""
+    return {name: value for name, value in options.items() if value is not None}
+
+
+def _misplaced(option: str, path: Path) -> ModelFileError:
+    takers = " or ".join(format.title for format in FORMATS if option in format.read_options)
+    return ModelFileError(f"cannot read {str(path)!r}: expected {takers}, as only those have the option {option}")
+
+
 def _stamp(path: Path) -> tuple[int, ...]:
     try:
         status = path.stat()
@@ -43,11 +88,5 @@ def _stamp(path: Path) -> tuple[int, ...]:
     return () if path.is_dir() else (status.st_ino, status.st_size, status.st_mtime_ns)
 
 
-def _read(path: Path, signature: str | None) -> GraphData:
-    reader = reader_for(path)
-    if signature is not None and reader != SAVED_MODEL:
-        raise ModelFileError(f"cannot read {str(path)!r}: expected a SavedModel, as only those have signatures")
-    module, function = reader.split(":")
-    read = getattr(importlib.import_module(f"{__name__}.{module}"), function)
-    graph: GraphData = read(path) if signature is None else read(path, signature)
-    return graph
+def _is_text(value: object) -> bool:
+    return isinstance(value, str) and value.encode(errors="replace").decode() == value

@@ -7,36 +7,24 @@ import os
 import stat
 import sys
 import zipfile
-from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path, PurePosixPath
 from typing import BinaryIO
 
 from unfreeze._util import limits
-from unfreeze._util.errors import ModelFileError, UnfreezeError, UnsupportedOpError
+from unfreeze._util.errors import ModelFileError, UnfreezeError
 
 MISFITS = (ArithmeticError, AssertionError, AttributeError, LookupError, StopIteration, TypeError, ValueError)
 """What Python and NumPy raise for a value that no check of ours foresaw."""
 _BOUNDED_METHODS = (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED)
-_CHUNK_SIZE = 2**20
+_CHUNK_SIZE, _HEAD_SIZE = 2**20, 4096
 
 
-def misfit_cause(error: Exception) -> str:
-    """For an error in the translation of one node. Our checks raise a ValueError, which explains itself."""
-    if isinstance(error, ValueError | OSError):
-        return str(error)
-    return f"expected inputs and attributes that the op takes ({type(error).__name__}: {error})"
-
-
-def unsupported_ops(nodes: Sequence[tuple[str, str]], refusal: str = "") -> UnsupportedOpError:
-    """One error for all of a file's nodes that have no rule, each given as its op and its name."""
-    counts, first = Counter(op for op, _ in nodes), dict(reversed(nodes))
-    lines = "".join(
-        f"\n  {op} node {first[op]!r}" + (f" and {count - 1} more" if count > 1 else "")
-        for op, count in sorted(counts.items())
-    )
-    return UnsupportedOpError(f"{refusal}expected supported ops only, but these are not:{lines}", (*sorted(counts),))
+def as_path(path: str | os.PathLike[str]) -> Path:
+    if not isinstance(path, str | os.PathLike):
+        raise ModelFileError(f"expected the path of a model file, got {type(path).__name__}")
+    return Path(path)
 
 
 def open_file(path: Path) -> BinaryIO:
@@ -51,6 +39,25 @@ def open_file(path: Path) -> BinaryIO:
 def read_bytes(path: Path) -> bytes:
     with open_file(path) as file:
         return file.read()
+
+
+def head_of(path: Path) -> bytes:
+    """Enough to tell a format by. A folder has none."""
+    if path.is_dir():
+        return b""
+    with open_file(path) as file:
+        return file.read(_HEAD_SIZE)
+
+
+def zip_members(path: Path, head: bytes) -> list[str]:
+    """Empty if the file is not a whole zip."""
+    if not head.startswith(b"PK"):
+        return []
+    try:
+        with zipfile.ZipFile(path) as archive:
+            return archive.namelist()
+    except (zipfile.BadZipFile, NotImplementedError, OSError, ValueError):
+        return []
 
 
 def companion(model: Path, location: str, what: str) -> Path:

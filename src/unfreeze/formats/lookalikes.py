@@ -2,28 +2,15 @@
 
 from __future__ import annotations
 
-import zipfile
 from pathlib import Path
-from typing import NoReturn
 
-from unfreeze._util.errors import ModelFileError
+from unfreeze.formats.files import zip_members
 
 _FROM_KERAS = "write a SavedModel with keras.saving.load_model(path).export('folder'), and load that folder"
 _FROM_PYTORCH = "load it in PyTorch, call torch.onnx.export(model, example_inputs, 'model.onnx'), and load that"
 _PYTORCH = f"a PyTorch checkpoint, which needs the model's Python code; {_FROM_PYTORCH}"
 _HDF5 = b"\x89HDF\r\n\x1a\n"
 _OLD_PYTORCH_MAGIC = (0x1950A86A20F9469CFC6C).to_bytes(10, "little")
-
-
-def zip_members(path: Path, head: bytes) -> list[str]:
-    """Empty if the file is not a whole zip."""
-    if not head.startswith(b"PK"):
-        return []
-    try:
-        with zipfile.ZipFile(path) as archive:
-            return archive.namelist()
-    except (zipfile.BadZipFile, NotImplementedError, OSError, ValueError):
-        return []
 
 
 def describe(path: Path, head: bytes) -> str | None:
@@ -57,8 +44,3 @@ def describe(path: Path, head: bytes) -> str | None:
             "rebuild it in SameDiff and save that as .fb, or if it came from Keras, export it there as a SavedModel"
         )
     return None
-
-
-def refuse(path: Path) -> NoReturn:
-    with path.open("rb") as file:
-        raise ModelFileError(f"cannot read {str(path)!r}: it is {describe(path, file.read(64))}")

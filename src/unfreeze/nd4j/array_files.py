@@ -11,16 +11,16 @@ from unfreeze._util.atomic import replacing
 from unfreeze._util.errors import ModelFileError
 from unfreeze.core import dtypes
 from unfreeze.core.dtypes import Array
-from unfreeze.formats.files import loading, read_bytes
-from unfreeze.formats.samediff.errors import reading
-from unfreeze.formats.saving import as_path
+from unfreeze.formats.files import as_path, loading, read_bytes
 
 
 def read_array(path: str | os.PathLike[str]) -> Array:
     """The array in a file that `Nd4j.write` or `Nd4j.saveBinary` wrote."""
+    from unfreeze.formats.importing.errors import explaining
     from unfreeze.formats.samediff.arrays import from_single
 
-    with loading(repr(str(path))), reading(as_path(path), "an ND4J array"):
+    name = f"{str(path)!r} as an ND4J array"
+    with loading(name), explaining(name):
         return from_single(read_bytes(as_path(path)))
 
 

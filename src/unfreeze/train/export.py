@@ -16,7 +16,7 @@ from unfreeze.core.training import TrainingConfig
 from unfreeze.core.types import TensorType
 from unfreeze.core.variable import Variable, array_of, graph_of, type_of
 from unfreeze.core.walk import leaves, nodes_between
-from unfreeze.formats.saving import as_path
+from unfreeze.formats import as_path
 from unfreeze.optim import Optimizer
 from unfreeze.passes.copying import copy_between
 from unfreeze.train.step import prepare_step, step_numbers

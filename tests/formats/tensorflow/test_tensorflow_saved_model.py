@@ -19,7 +19,7 @@ from tests.formats.tensorflow.tensorflow_text import (
     placeholder,
     shape,
 )
-from unfreeze.formats.tensorflow import checkpoint, schemas
+from unfreeze.formats.tensorflow import schemas
 
 KERNEL, BIAS = np.array([[1, 2], [3, 4]], np.float32), np.array([10, 20], np.float32)
 
@@ -147,7 +147,7 @@ def test_another_signature_can_be_chosen_and_state_is_warned_of(model):
         assert_array_equal(uf.load(model, signature="bump").run()["bias"], [11, 22])
     with pytest.raises(uf.ModelFileError, match=r"\['bump', 'serving_default'\], got 'train'"):
         uf.load(model, signature="train")
-    with pytest.raises(uf.ModelFileError, match="only those have signatures"):
+    with pytest.raises(uf.ModelFileError, match="a SavedModel, as only those have the option signature"):
         uf.load(model / "variables" / "variables.index", signature="bump")
 
 
@@ -183,11 +183,3 @@ def test_a_damaged_checkpoint_is_refused(model, file, damage, message):
     path.unlink()
     with pytest.raises(uf.ModelFileError, match="missing"):
         uf.load(model)
-
-
-@pytest.mark.parametrize("size", [0, 1, 4, 7, 12, 64, 1001])
-def test_the_folded_checksum_is_crc32c(size, monkeypatch):
-    assert checkpoint.crc32c(b"123456789") == 0xE3069283
-    monkeypatch.setattr(checkpoint, "_CHUNK", 100)
-    content = np.random.default_rng(size).bytes(size)
-    assert checkpoint.crc32c(content) == bitwise_crc32c(content)

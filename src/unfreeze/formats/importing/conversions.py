@@ -3,21 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Any, Protocol, TypeVar
+from typing import Any, TypeVar
 
 from unfreeze import ops
 from unfreeze._util.errors import OpError
 from unfreeze.core import dtypes
+from unfreeze.formats.importing.nodes import ForeignNode
 
 Meaning = TypeVar("Meaning")
-
-
-class Attributed(Protocol):
-    """A node of a file."""
-
-    def get(self, name: str, default: Any = None) -> Any: ...
-
-    def require(self, name: str) -> Any: ...
 
 
 def as_dtype(x: Any, dtype: Any) -> Any:
@@ -35,7 +28,7 @@ def as_scalar(x: Any) -> Any:
     return x if x.shape == () else ops.reshape(x, ())
 
 
-def choice(node: Attributed, name: str, meanings: Mapping[Any, Meaning], default: Any = None) -> Meaning:
+def choice(node: ForeignNode, name: str, meanings: Mapping[Any, Meaning], default: Any = None) -> Meaning:
     """What an attribute with one of a few values stands for. Without a default, the node must have it."""
     value = node.require(name) if default is None else node.get(name, default)
     if value not in meanings:

@@ -223,16 +223,15 @@ class Walk:
         conditions: Conditions,
         effects: Effects,
     ) -> None:
-        self._flow, self._translator, self._outer = flow, translator, outer
-        self._frame, self._conditions, self._effects = frame, conditions, effects
+        self._flow, self._translator, self.outer = flow, translator, outer
+        self.frame, self.conditions, self._effects = frame, conditions, effects
         self._context = contextvars.copy_context()  # it tells ops which body they belong to
         self.outcomes: dict[str, Outcome] = {}
 
     def outcome(self, name: str) -> Outcome:
         """Translates the node, and all that it depends on."""
         for step in _in_order([name], self._needs, lambda other: other in self._home(other).outcomes):
-            home = self._home(step)
-            home._context.copy().run(home._add, step)
+            self._home(step).add(step)
         return self._home(name).outcomes[name]
 
     def gather(self, ports: Iterable[Port], controls: Iterable[str] = ()) -> Outcome:
@@ -249,16 +248,16 @@ class Walk:
 
     def if_live(self, port: Port) -> Value:
         """The value of a port inside a branch. Computing it fails unless that branch is taken."""
-        return enforced(self._first_live([[port]], [False], ()), keep_constants=False).values[0]
+        return enforced(self.first_live([[port]], [False], ()), keep_constants=False).values[0]
 
     def _home(self, name: str) -> Walk:
         frame, conditions = self._flow.frames[name], self._flow.conditions[name]
         home: Walk | None = None
         walk: Walk | None = self
         while walk is not None:
-            if walk._frame == frame and conditions <= walk._conditions:
+            if walk.frame == frame and conditions <= walk.conditions:
                 home = walk
-            walk = walk._outer
+            walk = walk.outer
         if home is None:
             raise ValueError(f"expected {name!r} to be read only inside its own branch or loop")
         return home
@@ -284,6 +283,10 @@ class Walk:
                 else:
                     pending.extend(flow.sources_of(name))
 
+    def add(self, name: str) -> None:
+        """Translates a node that belongs to this walk."""
+        self._context.copy().run(self._add, name)
+
     def _add(self, name: str) -> None:
         flow, node = self._flow, self._flow.nodes[name]
         with self._translator.blaming(name):
@@ -299,7 +302,7 @@ class Walk:
                     outcomes = {name: Outcome([inputs.values[0]] * node.sides, inputs.effects)}
             for other, outcome in outcomes.items():
                 outcome = enforced(outcome, keep_constants=other in flow.with_readers)
-                if self._outer is None and node.role != "switch":
+                if self.outer is None and node.role != "switch":
                     outcome = self._translator.publish(other, outcome)
                 self.outcomes[other] = outcome
 
@@ -307,14 +310,14 @@ class Walk:
         merges = [self._flow.nodes[name] for name in names]
         numbered = [(name, 1) in self._flow.read for name in names]
         controls = [name for merge in merges for name in merge.controls]
-        outcome = self._first_live([merge.inputs for merge in merges], numbered, controls)
+        outcome = self.first_live([merge.inputs for merge in merges], numbered, controls)
         values, effects = iter(outcome.values), outcome.effects
         return {
             name: Outcome([next(values) for _ in range(1 + has_number)], effects)
             for name, has_number in zip(names, numbered, strict=True)
         }
 
-    def _first_live(
+    def first_live(
         self, choices: Sequence[Sequence[Port]], numbered: Sequence[bool], controls: Sequence[str]
     ) -> Outcome:
         """For each list of ports the value of the one that is live, followed by its place in the list if `numbered`."""
@@ -322,8 +325,8 @@ class Walk:
         for ports in choices:
             open_conditions = {
                 place: conditions
-                for place, conditions in enumerate(flow.conditions_at(port) - self._conditions for port in ports)
-                if not any((predicate, not side) in self._conditions for predicate, side in conditions)
+                for place, conditions in enumerate(flow.conditions_at(port) - self.conditions for port in ports)
+                if not any((predicate, not side) in self.conditions for predicate, side in conditions)
             }
             if not open_conditions:
                 raise OpError(
@@ -331,10 +334,10 @@ class Walk:
                 )
             if all(open_conditions.values()):
                 predicates = sorted(test for conditions in open_conditions.values() for test, _ in conditions)
-                outermost = min(predicates, key=lambda test: len(flow.conditions_at(test[0]) - self._conditions))
-                return self._branch(outermost, lambda walk: walk._first_live(choices, numbered, controls))
+                outermost = min(predicates, key=lambda test: len(flow.conditions_at(test[0]) - self.conditions))
+                return self._branch(outermost, lambda walk: walk.first_live(choices, numbered, controls))
             places.append(next(place for place, conditions in open_conditions.items() if not conditions))
-        live = [name for name in controls if flow.conditions[name] <= self._conditions]
+        live = [name for name in controls if flow.conditions[name] <= self.conditions]
         found = self.gather([ports[place] for ports, place in zip(choices, places, strict=True)], live)
         graph, values = open_body.get() or self._translator.graph, []
         for value, place, has_number in zip(found.values, places, numbered, strict=True):
@@ -343,8 +346,8 @@ class Walk:
 
     def _branch(self, predicate: Predicate, results: Callable[[Walk], Outcome]) -> Outcome:
         def side(is_true: bool) -> Callable[[Effects], Outcome]:
-            conditions = self._conditions | {(predicate, is_true)}
-            return lambda effects: results(Walk(self._flow, self._translator, self, self._frame, conditions, effects))
+            conditions = self.conditions | {(predicate, is_true)}
+            return lambda effects: results(Walk(self._flow, self._translator, self, self.frame, conditions, effects))
 
         port, case = predicate
         tested = self.gather([port])
@@ -373,7 +376,7 @@ class Walk:
 
         def inside(ports: Sequence[Port]) -> Callable[[list[Value], Effects], Outcome]:
             def step(values: list[Value], effects: Effects) -> Outcome:
-                walk = Walk(flow, self._translator, self, frame, self._conditions, effects)
+                walk = Walk(flow, self._translator, self, frame, self.conditions, effects)
                 for name, value in zip(parts.merges, values, strict=True):
                     walk.outcomes[name] = Outcome([value], effects)
                 return walk.gather(ports)

@@ -7,11 +7,10 @@ does not declare. Such a node is kept as a recipe, and translated for each set o
 from __future__ import annotations
 
 import functools
-import importlib
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 from google.protobuf.message import DecodeError
@@ -29,22 +28,16 @@ from unfreeze.core.op import Composite
 from unfreeze.core.schema import Anything, Tensor
 from unfreeze.core.types import TensorType
 from unfreeze.core.variable import Attributes, Node, Operands, Variable, array_of, is_stored, trace_of, type_of
-from unfreeze.formats.files import MISFITS, misfit_cause
+from unfreeze.formats import registry
+from unfreeze.formats.files import MISFITS
 from unfreeze.formats.importing.constants import NotConstantError, value_sources
-
-Translator: TypeAlias = Callable[[bytes, list[Variable]], Sequence[Variable]]
-
-_TRANSLATING_MODULES = {
-    "onnx": "unfreeze.formats.onnx.reader",
-    "tensorflow": "unfreeze.formats.tensorflow.reader",
-    "samediff": "unfreeze.formats.samediff.reader",
-}
-"""Each has a Translator named `translate_deferred`. A saved recipe names only the format, never code."""
+from unfreeze.formats.importing.errors import cause_of
 
 
 @dataclass(frozen=True)
 class Recipe:
     format: str
+    """The name of the `Format` that translates it. A saved recipe never names code."""
     payload: bytes
     """The foreign node, in whatever form its translator reads."""
     static: tuple[int, ...]
@@ -56,9 +49,14 @@ class Recipe:
 
     def __post_init__(self) -> None:
         places = [*self.static, *(place for pair in self.derivatives for side in pair for place in side)]
-        is_sound = self.format in _TRANSLATING_MODULES and isinstance(self.payload, bytes)
+        is_sound = _translator(self.format) is not None and isinstance(self.payload, bytes)
         if not (is_sound and all(type(x) is int for x in places) and all(type(x) is TensorType for x in self.results)):
             raise ValueError(f"expected a foreign node with the places of its inputs, got {self!r:.200}")
+
+
+def _translator(format_name: str) -> Any:
+    format = registry.named(format_name)
+    return format and format.translate_deferred
 
 
 @limits.enforced()
@@ -71,17 +69,15 @@ def _translate(recipe: Recipe, types: Sequence[TensorType], constants: dict[int,
         graph.add_stored(f"static_{place}", "constant", constants[place]) if place in constants else item
         for place, item in enumerate(inputs)
     ]
-    translator: Translator = importlib.import_module(_TRANSLATING_MODULES[recipe.format]).translate_deferred
     try:
-        body = Body(inputs, [graph.adopt(result) for result in translator(recipe.payload, operands)])
+        body = Body(inputs, [graph.adopt(result) for result in _translator(recipe.format)(recipe.payload, operands)])
     except (NotImplementedError, DecodeError, *MISFITS) as error:
         if isinstance(error, NotConstantError):
             sources = value_sources(error.operand)
             if needed := tuple(place for place, item in enumerate(inputs) if item in sources):
                 return needed
             raise UndecidedError from None  # it follows from sizes that are still symbols
-        cause = str(error) if isinstance(error, NotImplementedError) else misfit_cause(error)
-        raise (type(error) if isinstance(error, OpError) else OpError)(cause) from None
+        raise (type(error) if isinstance(error, OpError) else OpError)(cause_of(error)) from None
     if not recipe.derivatives and len(body.program.outputs) != len(recipe.results):
         raise OpError(f"expected {len(recipe.results)} results, got {len(body.program.outputs)}")
     for of, wrt in recipe.derivatives:

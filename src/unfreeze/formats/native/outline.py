@@ -11,13 +11,13 @@ import numpy as np
 from unfreeze._util.errors import ModelFileError
 from unfreeze.core.types import TensorType
 from unfreeze.formats.files import open_file
+from unfreeze.formats.format import Outline
 from unfreeze.formats.native.archive import GRAPH, WEIGHTS, Archive
 from unfreeze.formats.native.tensors import Tensors
 from unfreeze.formats.native.values import Decoder
-from unfreeze.formats.outline import Outline
 
 
-def outline(path: Path, reader: str, signature: str | None) -> Outline:
+def outline(path: Path) -> Outline:
     with open_file(path) as file:
         archive = Archive(file)
         document = archive.document(GRAPH)

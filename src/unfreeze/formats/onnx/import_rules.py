@@ -11,34 +11,31 @@ It gives a variable, or a tuple of them in which outputs that are not wanted may
 
 from __future__ import annotations
 
-import functools
-import importlib
-import pkgutil
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from unfreeze.core import dtypes
 from unfreeze.core.variable import Variable
 from unfreeze.formats.importing.constants import constant_list
-from unfreeze.formats.onnx import names, rules
+from unfreeze.formats.importing.nodes import ForeignNode, Rule, RuleTable
+from unfreeze.formats.onnx import names
 
 if TYPE_CHECKING:
     from unfreeze.formats.onnx.translation import Scope
 
 
-class Source:
-    """One ONNX node. It records which attributes were read, because one that was not may change the meaning.
+class Source(ForeignNode):
+    """Attributes are numbers, `str`, arrays, or lists of those. `opset` is the version of the node's own domain."""
 
-    Attributes are numbers, `str`, arrays, or lists of those. `opset` is the version of the node's own domain.
-    """
+    attributes: dict[str, Any]
 
     def __init__(
         self, scope: Scope, domain: str, op_type: str, attributes: dict[str, Any], outputs: Sequence[str]
     ) -> None:
-        self.scope, self.domain, self.op_type, self.opset = scope, domain, op_type, scope.opset(domain)
-        self.attributes, self.unread = attributes, set(attributes)
+        super().__init__(op_type, attributes)
+        self.scope, self.domain, self.opset = scope, domain, scope.opset(domain)
         self.output_count = len(outputs)
         self._outputs = outputs
 
@@ -46,24 +43,11 @@ class Source:
         """Whether the node has a name for the output at this place."""
         return output < self.output_count and bool(self._outputs[output])
 
-    def get(self, name: str, default: Any = None) -> Any:
-        self.unread.discard(name)
-        return self.attributes.get(name, default)
-
-    def ignore(self, *names: str) -> None:
-        self.unread.difference_update(names)
-
-    def require(self, name: str) -> Any:
-        if name not in self.attributes:
-            raise ValueError(f"expected the attribute {name!r}")
-        return self.get(name)
-
     def axes(self, operand: Variable | None) -> Any:
         """The axes of a reduction, Squeeze or Unsqueeze, which moved from an attribute to an input."""
         return constant_list(operand) if names.takes_axes_as_input(self.op_type, self.opset) else self.get("axes")
 
     def literal(self, value: Any, dtype: Any = None) -> Variable:
-        """`value` as a variable, for an op that would otherwise have none among its operands and compute at once."""
         array = dtypes.as_array(value) if dtype is None else np.asarray(value, dtypes.as_dtype(dtype))
         return self.scope.trace.literal(array)
 
@@ -73,26 +57,14 @@ class Source:
         return self.scope.seed(None if seed is None else int(np.float64(seed).view(np.int64)))
 
 
-Rule: TypeAlias = Callable[..., Any]
-RULES: dict[tuple[str, str], Rule] = {}
+RULES: RuleTable[tuple[str, str], Rule] = RuleTable(f"{__package__}.rules")
 """By domain and op. The standard domain is ""."""
 USER_RULES: dict[tuple[str, str], Rule] = {}
 
 
 def rule(*op_types: str, domain: str = "") -> Callable[[Rule], Rule]:
-    def register(function: Rule) -> Rule:
-        RULES.update({(domain, op_type): function for op_type in op_types})
-        return function
-
-    return register
-
-
-@functools.cache
-def _import_rules() -> None:
-    for module in pkgutil.iter_modules(rules.__path__):
-        importlib.import_module(f"{rules.__name__}.{module.name}")
+    return RULES.register(*((domain, op_type) for op_type in op_types))
 
 
 def lookup(domain: str, op_type: str) -> Rule | None:
-    _import_rules()
     return USER_RULES.get((domain, op_type)) or RULES.get((domain, op_type))

@@ -11,9 +11,9 @@ import onnx
 from unfreeze.core import sizes
 from unfreeze.core.graph import GraphData
 from unfreeze.core.types import TensorType
+from unfreeze.formats.format import Outline
 from unfreeze.formats.onnx import parsing, protos, tensors
 from unfreeze.formats.onnx.translation import Scope
-from unfreeze.formats.outline import Outline
 
 
 def _declared(info: onnx.ValueInfoProto) -> TensorType | None:
@@ -22,7 +22,7 @@ def _declared(info: onnx.ValueInfoProto) -> TensorType | None:
     return None
 
 
-def outline(path: Path, reader: str, signature: str | None) -> Outline:
+def outline(path: Path) -> Outline:
     model, _ = parsing.parse(path)
     nodes = list(Scope.of(model, GraphData(), None).reachable(model.graph.node))
     graphs = [model.graph, *(graph for node in nodes for graph in protos.subgraphs(node))]

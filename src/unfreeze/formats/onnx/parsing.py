@@ -12,6 +12,7 @@ import onnx
 from google.protobuf.message import DecodeError
 
 from unfreeze._util.errors import ModelFileError
+from unfreeze._util.wire import read_varint
 from unfreeze.core.dtypes import Array
 from unfreeze.formats.files import open_file
 
@@ -24,28 +25,21 @@ def parse(path: Path) -> tuple[onnx.ModelProto, dict[int, Array]]:
     """The model without the `raw_data` of its initializers, and those bytes by the place of their initializer."""
     model = onnx.ModelProto()
     raw: dict[int, Array] = {}
+    size = 0
     try:
         with open_file(path) as file:
-            head = file.read(32)
-            size = file.seek(0, os.SEEK_END)
-            try:
-                file.seek(0)
-                for end in _fields(file, size, _GRAPH, model):
-                    model.graph.SetInParent()
-                    raw |= _read_graph(file, end, model.graph)
-            except DecodeError:
-                model.Clear()
-    except (OSError, ValueError) as error:
-        raise ModelFileError(
-            f"cannot read {str(path)!r}: {getattr(error, 'strerror', error)}; expected a model file"
-        ) from error
+            size = os.fstat(file.fileno()).st_size
+            for end in _fields(file, size, _GRAPH, model):
+                model.graph.SetInParent()
+                raw |= _read_graph(file, end, model.graph)
+    except (DecodeError, ValueError):
+        model.Clear()
+    except OSError as error:
+        raise ModelFileError(f"cannot read {str(path)!r}: {error.strerror}; expected a model file") from error
     if model.HasField("graph") and model.opset_import:
         return model, raw
-    is_pointer = head.startswith(b"version https://git-lfs")
-    found = "a Git LFS pointer" if is_pointer else "another format, or a damaged or cut-off file"
-    raise ModelFileError(
-        f"cannot read {str(path)!r}: expected an ONNX model, found {found if head else 'an empty file'}"
-    )
+    found = "another format, or a damaged or cut-off file" if size else "an empty file"
+    raise ModelFileError(f"cannot read {str(path)!r}: expected an ONNX model, found {found}")
 
 
 def _read_graph(file: BinaryIO, end: int, graph: onnx.GraphProto) -> dict[int, Array]:
@@ -69,10 +63,10 @@ def _fields(
 
     start = place = file.tell()
     while place < end:
-        tag = _varint(file)
+        tag = read_varint(file)
         if tag == 0 or tag & 7 not in (0, 2, *_FIXED_WIDTHS):
             raise DecodeError
-        number = _FIXED_WIDTHS.get(tag & 7) or _varint(file)
+        number = _FIXED_WIDTHS.get(tag & 7) or read_varint(file)
         content = file.tell()
         if (stop := content + (number if tag & 7 else 0)) > end:
             raise DecodeError
@@ -83,14 +77,3 @@ def _fields(
             start = stop
         place = file.seek(stop)
     merge(start, end)
-
-
-def _varint(file: BinaryIO) -> int:
-    value = 0
-    for shift in range(0, 70, 7):
-        if not (byte := file.read(1)):
-            break
-        value |= (byte[0] & 0x7F) << shift
-        if byte[0] < 0x80:
-            return value
-    raise DecodeError

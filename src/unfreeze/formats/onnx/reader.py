@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
@@ -12,12 +10,11 @@ import onnx
 
 from unfreeze import ops
 from unfreeze._util import limits
-from unfreeze._util.errors import ModelFileError, UnsupportedOpError
 from unfreeze.core import dtypes
-from unfreeze.core.assumptions import UndecidedError
 from unfreeze.core.graph import GraphData
 from unfreeze.core.variable import Variable, array_of, graph_of, is_stored, wrapped_seed
-from unfreeze.formats.files import MISFITS, loading, misfit_cause, unsupported_ops
+from unfreeze.formats.files import loading
+from unfreeze.formats.importing.errors import blaming, explaining, require_support
 from unfreeze.formats.onnx import functions, hoisting, parsing, protos, tensors
 from unfreeze.formats.onnx.import_rules import lookup
 from unfreeze.formats.onnx.provenance import ImportedNode, NodeState, Origin
@@ -27,14 +24,15 @@ _STREAM_DISTANCE = 0xA0761D6478BD642F
 
 
 def read(path: Path) -> GraphData:
-    model, raw = parsing.parse(path)
-    return _Reader(model, path).read(raw)
+    with explaining(repr(str(path))):
+        model, raw = parsing.parse(path)
+        return _Reader(model, path).read(raw)
 
 
 def read_model(model: onnx.ModelProto) -> GraphData:
     own = onnx.ModelProto()
     own.CopyFrom(model)
-    with loading("the model"):
+    with loading("the model"), explaining("the model"):
         limits.note_file(None, own.ByteSize() if own.graph.sparse_initializer else 0)
         return _Reader(own, None).read({})
 
@@ -69,23 +67,10 @@ class _Reader:
 
     def __init__(self, model: onnx.ModelProto, path: Path | None) -> None:
         self._model, self._graph = model, GraphData()
-        self._refusal = f"cannot read {'the model' if path is None else repr(str(path))}"
         self._scope = Scope.of(model, self._graph, path)
         self._imported: list[ImportedNode] = []
         self._constant_nodes: dict[Variable, str] = {}
         self._weights_are_initializers = False
-
-    @contextmanager
-    def _blaming(self, what: str, op: str = "") -> Iterator[None]:
-        where = f"{self._refusal}: {what}"
-        try:
-            yield
-        except NotImplementedError as error:
-            raise UnsupportedOpError(f"{where}: {error}", (op,)) from None
-        except UndecidedError:
-            raise UnsupportedOpError(f"{where}: expected an input whose rank the file declares", (op,)) from None
-        except (*MISFITS, OSError) as error:
-            raise ModelFileError(f"{where}: {misfit_cause(error)}") from error
 
     def read(self, raw: dict[int, dtypes.Array]) -> GraphData:
         """`raw` holds the bytes that were kept out of the initializers."""
@@ -95,11 +80,11 @@ class _Reader:
         self._require_support()
         graph.reserved_names = {name for node in source.node for name in node.output}
         for place, (name, tensor) in enumerate(tensors.initializers(source)):
-            with self._blaming(f"initializer {name!r}"):
+            with blaming(f"initializer {name!r}"):
                 array = scope.files.array(tensor, raw.pop(place, None))
                 scope.values[name] = stored = graph.add_stored(name, "constant", array)
             self._weights_are_initializers |= dtypes.is_float(stored.dtype)
-        with self._blaming("the tensors of a sub-graph"):
+        with blaming("the tensors of a sub-graph"):
             hoisted = list(hoisting.hoist(source, scope.files))
         self._weights_are_initializers |= any(x.node_name is None and dtypes.is_float(x.array.dtype) for x in hoisted)
         for name, array, node_name in hoisted:
@@ -109,12 +94,12 @@ class _Reader:
         defaults = set(scope.values)  # an initializer that is listed as an input too stays feedable
         for info in source.input:
             if info.name not in defaults:
-                with self._blaming(f"input {info.name!r}"):
+                with blaming(f"input {info.name!r}"):
                     scope.values[info.name] = graph.add_placeholder(info.name, tensors.type_of(info.type))
         for node in protos.in_running_order(source.node):
-            with self._blaming(protos.label(node), protos.qualified(node)), graph.naming_nodes(node.name):
+            with blaming(protos.label(node), protos.qualified(node)), graph.naming_nodes(node.name):
                 (self._add_constant if protos.is_constant(node) else self._add)(node)
-        with self._blaming("the outputs"):
+        with blaming("the outputs"):
             graph.outputs = [scope.value(info.name) for info in source.output]
         graph.reserved_names, graph.relies_on_ranks = (), True
         graph.origin["onnx"], graph.metadata = self._origin(), protos.metadata_of(self._model)
@@ -137,12 +122,10 @@ class _Reader:
         )
 
     def _require_support(self) -> None:
-        with self._blaming("the names of its ops"):
+        with blaming("the names of its ops"):
             missing = unsupported_nodes(self._model)
-        if missing:
-            named = [(protos.qualified(node), protos.name_of(node)) for node in missing]
-            raise unsupported_ops(named, f"{self._refusal}: ")
-        with self._blaming("the opset"):
+        require_support([(protos.qualified(node), protos.name_of(node)) for node in missing])
+        with blaming("the opset"):
             opset, newest = self._scope.opset(""), onnx.defs.onnx_opset_version()
             if not 1 <= opset <= newest:
                 raise ValueError(f"expected a version from 1 to {newest}, got {opset}")

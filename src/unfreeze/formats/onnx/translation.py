@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-import functools
-import inspect
 from collections import ChainMap
 from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -34,7 +32,6 @@ _CONSTANT_DTYPES = {"float": "float32", "int": "int64", "string": "object"}
 _DEEPEST_RECURSION = 64
 """Constants may end a recursion before this."""
 _SEED_MIXER = 0x2545F4914F6CDD1D
-_signature = functools.cache(inspect.signature)
 
 
 @dataclass(frozen=True)
@@ -111,12 +108,12 @@ class Scope:
             )
         limits.count_pass()
         inner = replace(self, values=ChainMap({**stored, **dict(zip(formal, arguments, strict=False))}, self.values))
-        inner._add_all(graph.node)
+        inner.add_all(graph.node)
         return [inner.value(item.name) for item in graph.output]
 
-    def _add_all(self, nodes: Sequence[onnx.NodeProto]) -> None:
+    def add_all(self, nodes: Sequence[onnx.NodeProto]) -> None:
         for node in protos.in_running_order(nodes):
-            with _naming_in_errors(node), self.trace.naming_nodes(node.name or self.trace._node_name):
+            with _naming_in_errors(node), self.trace.naming_nodes(node.name) if node.name else nullcontext():
                 self.values.update(item for item in zip(node.output, self.translate(node), strict=True) if item[0])
 
     def translate(self, node: onnx.NodeProto) -> list[Variable | None]:
@@ -161,15 +158,12 @@ class Scope:
             if not domain and source.opset < legacy.FIRST_MODERN_OPSET:
                 inputs = legacy.upgrade(source, inputs)
         try:
-            results = rule(source, *_fitted(rule, inputs))
+            return source.apply(rule, _without_empty_end(inputs))
         except OpError:
             raise
         except MISFITS:
             self._require_attribute_types(node)
             raise
-        if source.unread and results is not NotImplemented:
-            raise NotImplementedError(f"the attributes {sorted(source.unread)} are not supported")
-        return results
 
     def _require_attribute_types(self, node: onnx.NodeProto) -> None:
         """Only to explain a failure: files with an int for a float, say, load well enough."""
@@ -210,7 +204,7 @@ class Scope:
         limits.require_depth(inner.depth)
         limits.count_pass()
         inner.values.update({new: self.value(old) for old, new in renames.items()})
-        inner._add_all(functions.nodes_for_call(function, node))
+        inner.add_all(functions.nodes_for_call(function, node))
         return [inner.values.get(name) for name in function.output]
 
     def _calls_itself(self, function: onnx.FunctionProto) -> bool:
@@ -263,16 +257,11 @@ class Scope:
         return model
 
 
-def _fitted(rule: Callable[..., Any], inputs: Iterable[Variable | None]) -> list[Variable | None]:
-    """The inputs without the empty ones at the end, checked against the rule's signature."""
-    fitted = list(inputs)
-    while fitted and fitted[-1] is None:
-        fitted.pop()
-    try:
-        _signature(rule).bind(None, *fitted)
-    except TypeError:
-        raise ValueError(f"expected another number of inputs than {len(fitted)}") from None
-    return fitted
+def _without_empty_end(inputs: Iterable[Variable | None]) -> list[Variable | None]:
+    kept = list(inputs)
+    while kept and kept[-1] is None:
+        kept.pop()
+    return kept
 
 
 @contextmanager

@@ -1,1 +1,17 @@
 """SameDiff: the ND4J kernels by name, with their positional arguments."""
+
+from unfreeze.formats.format import Format, lazy, starts
+
+_FLATBUFFER = rb"[\x08-\x7f]\0\0\0(?![A-Z]{3}|\0{4}\{)"  # one with no magic
+
+FORMAT = Format(
+    name="samediff",
+    title="a SameDiff file",
+    sniff=starts(_FLATBUFFER + rb"|SDNB|PK\x03\x04.{26}[^\0]*?\.sdnb"),
+    read=lazy(f"{__name__}.reader:read"),
+    outline=lazy(f"{__name__}.outline:outline"),
+    write=lazy(f"{__name__}.writer:write"),
+    extensions=(".fb",),
+    holds_whole_graphs=True,
+    translate_deferred=lazy(f"{__name__}.reader:translate_deferred"),
+)

@@ -11,28 +11,25 @@ from pathlib import Path
 
 from unfreeze._util import limits
 from unfreeze.core.dtypes import Array
-from unfreeze.core.graph import GraphData
-from unfreeze.formats.files import companion, open_file, read_bytes, unpacked
+from unfreeze.formats.files import companion, head_of, open_file, read_bytes, unpacked
 from unfreeze.formats.samediff import arrays, java_stream
-from unfreeze.formats.samediff.errors import reading
-from unfreeze.formats.samediff.reader import build
 from unfreeze.formats.samediff.records import ARRAY, PLACEHOLDER, Buffer, FlatArray, FlatGraph, FlatVariable, decode
 from unfreeze.formats.samediff.table import dtype_of
 
 _SHARD = re.compile(r"(.*)\.shard\d+-of-(\d+)\.sdnb")
 
 
-def read_sdnb(path: Path) -> GraphData:
-    with reading(path):
-        return build(*unpack_sdnb(path))
+def unpack(path: Path) -> tuple[FlatGraph, dict[str, Array]]:
+    """The graph of any SameDiff file, and the values of those variables that have no array of their own."""
+    head = head_of(path)
+    if head.startswith(b"SDNB"):
+        return _unpack_sdnb(path)
+    if head.startswith(b"PK"):
+        return _unpack_sdz(path)
+    return decode(FlatGraph, read_bytes(path)), {}
 
 
-def read_sdz(path: Path) -> GraphData:
-    with reading(path):
-        return build(*unpack_sdz(path))
-
-
-def unpack_sdnb(path: Path) -> tuple[FlatGraph, dict[str, Array]]:
+def _unpack_sdnb(path: Path) -> tuple[FlatGraph, dict[str, Array]]:
     present = {item.name for item in path.parent.iterdir()} if _SHARD.fullmatch(path.name) else {path.name}
     return _assemble(
         read_bytes(companion(path, name, "its shards") if name != path.name else path)
@@ -40,7 +37,7 @@ def unpack_sdnb(path: Path) -> tuple[FlatGraph, dict[str, Array]]:
     )
 
 
-def unpack_sdz(path: Path) -> tuple[FlatGraph, dict[str, Array]]:
+def _unpack_sdz(path: Path) -> tuple[FlatGraph, dict[str, Array]]:
     try:
         with open_file(path) as file, zipfile.ZipFile(file) as archive:
             names = sorted(name for name in archive.namelist() if name.endswith(".sdnb"))

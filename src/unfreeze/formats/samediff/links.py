@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
 
-from unfreeze._util.errors import UnsupportedOpError
 from unfreeze.core import dtypes
 from unfreeze.formats.importing.dataflow import FlowNode, Port, Role
+from unfreeze.formats.importing.errors import require_support
 from unfreeze.formats.samediff import calls, catalogue, records
 from unfreeze.formats.samediff.records import FlatGraph, FlatNode, FlatVariable
 from unfreeze.formats.samediff.table import dtype_of
@@ -110,10 +110,5 @@ def _identify(nodes: dict[str, FlatNode]) -> dict[str, catalogue.Entry]:
     entries = {key: entry for key, node in nodes.items() if (entry := calls.identify(node))}
     unknown = [node for key, node in nodes.items() if key not in entries]
     labels = [node.op_name or f"op {node.op_number} of type {node.op_type}" for node in unknown]
-    if unknown:
-        examples, counts = dict(zip(labels, unknown, strict=True)), Counter(labels)
-        listed = "".join(
-            f"\n  {label} ({counts[label]} in all, such as {examples[label].name!r})" for label in sorted(counts)
-        )
-        raise UnsupportedOpError(f"expected supported ops only, but these are not:{listed}", tuple(sorted(counts)))
+    require_support([(label, node.name) for label, node in zip(labels, unknown, strict=True)])
     return entries

@@ -3,25 +3,14 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 
 from unfreeze.core import sizes
-from unfreeze.core.dtypes import Array
 from unfreeze.core.types import TensorType
-from unfreeze.formats.files import read_bytes
-from unfreeze.formats.outline import Outline
+from unfreeze.formats.format import Outline
 from unfreeze.formats.samediff import arrays, calls, containers, records
-from unfreeze.formats.samediff.errors import reading
 from unfreeze.formats.samediff.table import DTYPE_NAMES, dtype_of
-
-
-def outline(path: Path, reader: str, signature: str | None) -> Outline:
-    with reading(path):
-        if reader.startswith("containers"):
-            return _of(*(containers.unpack_sdz if reader.endswith("sdz") else containers.unpack_sdnb)(path))
-        return _of(records.decode(records.FlatGraph, read_bytes(path)), {})
 
 
 def _declared(variable: records.FlatVariable) -> TensorType | None:
@@ -36,7 +25,8 @@ def _op_name(node: records.FlatNode) -> str:
     return node.op_name or (entry.name if entry else f"op {node.op_number} of type {node.op_type}")
 
 
-def _of(flat: records.FlatGraph, values: Mapping[str, Array]) -> Outline:
+def outline(path: Path) -> Outline:
+    flat, values = containers.unpack(path)
     result = Outline("SameDiff", ops=Counter(map(_op_name, flat.nodes)))
     used = {pair for node in flat.nodes for pair in node.inputs}
     for variable in flat.variables:

@@ -15,21 +15,20 @@ import numpy as np
 
 from unfreeze import ops
 from unfreeze._util import limits
-from unfreeze._util.errors import OpError, UnsupportedOpError
+from unfreeze._util.errors import OpError
 from unfreeze.core import dtypes, sizes
 from unfreeze.core.assumptions import UndecidedError
 from unfreeze.core.dtypes import Array
 from unfreeze.core.graph import GraphData
 from unfreeze.core.types import TensorType
 from unfreeze.core.variable import Variable, graph_of, open_body, type_of
-from unfreeze.formats.files import MISFITS, misfit_cause, read_bytes
 from unfreeze.formats.importing.constants import NotConstantError
 from unfreeze.formats.importing.conversions import as_dtype
 from unfreeze.formats.importing.dataflow import Dataflow
 from unfreeze.formats.importing.deferred import Recipe, deferred_node
 from unfreeze.formats.importing.effects import Cell, Effects, Outcome, Value, token_for, varied_by_iteration
-from unfreeze.formats.samediff import arrays, calls, records, training
-from unfreeze.formats.samediff.errors import reading
+from unfreeze.formats.importing.errors import NodeError, blaming, explaining
+from unfreeze.formats.samediff import arrays, calls, containers, records, training
 from unfreeze.formats.samediff.links import LIST_WRITES, Links
 from unfreeze.formats.samediff.records import FlatGraph, FlatNode, FlatVariable
 from unfreeze.formats.samediff.settings import seeding
@@ -37,25 +36,20 @@ from unfreeze.formats.samediff.table import DTYPE_NAMES, dtype_of
 from unfreeze.ops.control.lists import list_sizes
 
 
-class _NodeError(ValueError):
-    """Already says which node it is about."""
-
-
 def read(path: Path) -> GraphData:
-    with reading(path):
-        return build(records.decode(FlatGraph, read_bytes(path)), {})
+    with explaining(f"{str(path)!r} as a SameDiff file"):
+        return _build(*containers.unpack(path))
 
 
-def build(flat: FlatGraph, values: Mapping[str, Array]) -> GraphData:
-    """`values` are those of variables that have no array of their own. Raises ValueError for a malformed graph."""
+def _build(flat: FlatGraph, values: Mapping[str, Array]) -> GraphData:
     limits.require_nodes(len(flat.nodes))
     links = Links(flat)
     try:
         return _Reader(flat, links, values, keep_sizes=True).read()
-    except _NodeError as error:
+    except NodeError as error:
         try:  # ND4J never checks the sizes that placeholders declare
             graph = _Reader(flat, links, values, keep_sizes=False).read()
-        except _NodeError:
+        except NodeError:
             raise error from None
         message = f"the sizes that the file declares for its placeholders do not fit, so they are left open: {error}"
         warnings.warn(message, stacklevel=6)
@@ -107,10 +101,8 @@ class _Reader:
         graph, links = self.graph, self._links
         graph.reserved_names = links.variables.keys()
         for variable in links.sources.values():
-            try:
+            with blaming(f"the variable {variable.name!r}"):
                 self._declare(variable)
-            except ValueError as error:
-                raise ValueError(f"the variable {variable.name!r}: {error}") from None
         flow = Dataflow(links.flow_nodes())
         _require_decided(flow)
         walk = flow.start(self)
@@ -155,19 +147,9 @@ class _Reader:
     @contextmanager
     def blaming(self, name: str) -> Iterator[None]:
         node = self._links.nodes.get(name)
-        label = f"{node.op_name} node {node.name!r}" if node else repr(name)
-        try:
-            with self.graph.naming_nodes(node.name if node else name):
-                yield
-        except _NodeError:
-            raise
-        except NotImplementedError as error:
-            raise UnsupportedOpError(f"{label}: {error}", (node.op_name,) if node else ()) from None
-        except (*MISFITS, UndecidedError) as error:
-            # A branch whose inputs do not fit it may never be taken, which `effects.branch` tells from an OpError.
-            kind = OpError if isinstance(error, OpError) and open_body.get() else _NodeError
-            cause = "expected inputs of known rank" if isinstance(error, UndecidedError) else misfit_cause(error)
-            raise kind(f"{label}: {cause}") from None
+        op_name, label = (node.op_name, f"{node.op_name} node {node.name!r}") if node else ("", repr(name))
+        with blaming(label, op_name), self.graph.naming_nodes(node.name if node else name):
+            yield
 
     def publish(self, name: str, outcome: Outcome) -> Outcome:
         values = list(outcome.values)

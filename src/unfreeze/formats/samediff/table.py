@@ -8,9 +8,7 @@ its list, less what later parameters need. Inputs are always variables of a grap
 from __future__ import annotations
 
 import functools
-import importlib
 import inspect
-import pkgutil
 import typing
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -21,7 +19,8 @@ from unfreeze._util.errors import OpError
 from unfreeze.autodiff import reverse
 from unfreeze.core import dtypes
 from unfreeze.core.variable import Variable, type_of
-from unfreeze.formats.samediff import catalogue, kernels
+from unfreeze.formats.importing.nodes import RuleTable
+from unfreeze.formats.samediff import catalogue
 
 I: TypeAlias = Annotated[int, "i"]  # noqa: E741
 T: TypeAlias = Annotated[float, "t"]
@@ -116,7 +115,7 @@ class Kernel:
         return list(results) if isinstance(results, list | tuple) else [results]
 
 
-_KERNELS: dict[tuple[str, bool], Kernel] = {}
+_KERNELS: RuleTable[tuple[str, bool], Kernel] = RuleTable(f"{__package__}.kernels")
 
 
 def kernel(*names: str, legacy: bool = False, arguments_of: Callable[..., Any] | None = None) -> Callable[[F], F]:
@@ -127,9 +126,7 @@ def kernel(*names: str, legacy: bool = False, arguments_of: Callable[..., Any] |
     """
 
     def register(function: F) -> F:
-        for name in names:
-            assert (name, legacy) not in _KERNELS, f"two kernels are named {name}"
-            _KERNELS[name, legacy] = Kernel(function, arguments_of or function)
+        _KERNELS.register(*((name, legacy) for name in names))(Kernel(function, arguments_of or function))
         return function
 
     return register
@@ -177,12 +174,5 @@ def backward(name: str, forward: Callable[..., Any], outputs: int | None = None)
     kernel(name, arguments_of=forward)(derived)
 
 
-@functools.cache
-def _import_families() -> None:
-    for module in pkgutil.iter_modules(kernels.__path__):
-        importlib.import_module(f"{kernels.__name__}.{module.name}")
-
-
 def lookup(entry: catalogue.Entry) -> Kernel | None:
-    _import_families()
     return _KERNELS.get((entry.name, entry.is_legacy)) or _KERNELS.get((entry.name, False))

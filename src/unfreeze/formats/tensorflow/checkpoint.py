@@ -2,89 +2,48 @@
 
 from __future__ import annotations
 
-import functools
+import io
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from unfreeze._util import limits
+from unfreeze._util.wire import masked_crc32c, read_varint
 from unfreeze.core import dtypes
 from unfreeze.core.dtypes import Array
 from unfreeze.formats.files import companion, open_file
 from unfreeze.formats.tensorflow import schemas, tensors
-from unfreeze.formats.tensorflow.tensors import varint
 
 _MAGIC = (0xDB4775248B80FB57).to_bytes(8, "little")
 _FOOTER_SIZE = 48
-_CASTAGNOLI = 0x82F63B78
-_CHUNK = 1 << 20
 
 
-def _advance(tables: Array, words: Array) -> Array:
-    parts = np.ascontiguousarray(words, "<u4").view(np.uint8).reshape(-1, 4)
-    result: Array = np.bitwise_xor.reduce([table.take(parts[:, place]) for place, table in enumerate(tables)])
-    return result
-
-
-@functools.cache
-def _tables(level: int) -> Array:
-    """What `4 * 2**level` zero bytes make of each byte of a checksum."""
-    words = (np.arange(256, dtype=np.uint32) << np.arange(0, 32, 8, dtype=np.uint32)[:, None]).ravel()
-    if level:
-        return _advance(_tables(level - 1), _advance(_tables(level - 1), words)).reshape(4, 256)
-    for _ in range(32):
-        words = (words >> 1) ^ (words & 1) * np.uint32(_CASTAGNOLI)
-    return words.reshape(4, 256)
-
-
-def crc32c(content: bytes) -> int:
-    """The checksum is linear, so neighbouring words fold into one, level by level, without a loop over the data."""
-    state, whole = 0xFFFFFFFF, len(content) - len(content) % 4
-    for start in range(0, whole, _CHUNK):
-        words = np.frombuffer(content, "<u4", min(_CHUNK, whole - start) // 4, start).copy()
-        words[0] ^= state
-        level = 0
-        while words.size > 1:
-            words = np.insert(words, 0, 0) if words.size % 2 else words
-            words, level = _advance(_tables(level), words[::2]) ^ words[1::2], level + 1
-        state = int(_advance(_tables(0), words)[0])
-    for byte in content[whole:]:
-        state = int(_tables(0)[3, (state ^ byte) & 0xFF]) ^ (state >> 8)
-    return state ^ 0xFFFFFFFF
-
-
-def masked_checksum(content: bytes) -> int:
-    checksum = crc32c(content)
-    return (((checksum >> 15) | (checksum << 17)) + 0xA282EAD8) & 0xFFFFFFFF
-
-
-def _block(table: bytes, handle: bytes) -> Iterator[tuple[bytes, bytes]]:
-    offset, position = varint(handle, 0)
-    end = offset + varint(handle, position)[0]
+def _block(table: bytes, handle: io.BytesIO) -> Iterator[tuple[bytes, bytes]]:
+    offset = read_varint(handle)
+    end = offset + read_varint(handle)
     limits.reserve(min(end - offset, len(table)) + 2**12, "reading the blocks of its checkpoint")
-    if masked_checksum(table[offset : end + 1]).to_bytes(4, "little") != table[end + 1 : end + 5]:
+    if masked_crc32c(table[offset : end + 1]).to_bytes(4, "little") != table[end + 1 : end + 5]:
         raise ValueError("expected the checkpoint's index to match its checksum; the file is damaged")
     if table[end]:
         raise NotImplementedError("a compressed checkpoint index is not supported")
     end -= 4 * (int.from_bytes(table[end - 4 : end], "little") + 1)  # offsets for seeking, and their count
-    key, position = b"", offset
-    while position < end:
-        shared, position = varint(table, position)
-        fresh, position = varint(table, position)
-        size, position = varint(table, position)
-        key, position = key[:shared] + table[position : position + fresh], position + fresh + size
+    key, stream = b"", io.BytesIO(table[offset : max(end, 0)])
+    while stream.tell() < end - offset:
+        shared, fresh, size = (read_varint(stream) for _ in range(3))
+        if fresh + size > end - offset:
+            raise ValueError("expected an entry within its block of the checkpoint's index; the file is damaged")
+        key = key[:shared] + stream.read(fresh)
         limits.reserve(len(key), "the keys of its checkpoint")
-        yield key, table[position - size : position]
+        yield key, stream.read(size)
 
 
 def _entries(table: bytes) -> dict[bytes, bytes]:
     if len(table) < _FOOTER_SIZE or not table.endswith(_MAGIC):
         raise ValueError("expected a checkpoint's index, found another format, or a damaged or cut-off file")
-    footer = table[-_FOOTER_SIZE:]
-    index = footer[varint(footer, varint(footer, 0)[1])[1] :]
-    return {key: value for _, handle in _block(table, index) for key, value in _block(table, handle)}
+    footer = io.BytesIO(table[-_FOOTER_SIZE:])
+    for _ in ("offset", "size"):  # of a block that checkpoints leave empty
+        read_varint(footer)
+    return {key: value for _, handle in _block(table, footer) for key, value in _block(table, io.BytesIO(handle))}
 
 
 class Checkpoint:
@@ -116,6 +75,6 @@ class Checkpoint:
         dtype, shape = tensors.dtype_of(entry.dtype), tensors.fixed_shape_of(entry.shape)
         if dtype == dtypes.STRING:
             return tensors.strings_from_bytes(content, shape, gap=4)
-        if masked_checksum(content) != entry.crc32c:
+        if masked_crc32c(content) != entry.crc32c:
             raise ValueError(f"expected the data of {key!r} to match its checksum; the checkpoint is damaged")
         return tensors.from_bytes(content, dtype, shape)

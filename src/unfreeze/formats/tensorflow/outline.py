@@ -9,10 +9,10 @@ from pathlib import Path
 from typing import Any
 
 from unfreeze.core.types import TensorType
-from unfreeze.formats.outline import Outline
-from unfreeze.formats.tensorflow import saved_model, schemas, tensors
+from unfreeze.formats.format import Outline
+from unfreeze.formats.tensorflow import saved_model, tensors
 from unfreeze.formats.tensorflow.library import Library, ancestors, by_name, node_name
-from unfreeze.formats.tensorflow.reader import explaining_errors, parse
+from unfreeze.formats.tensorflow.reader import graph_def
 
 _VARIABLES = ("Variable", "VariableV2", "VarHandleOp")
 _NO_RESULT = ("Const", "NoOp", "Assert", "Placeholder", "Save", "Restore", "Assign", "Var")
@@ -41,25 +41,23 @@ def _of_nodes(format: str, source: Any, nodes: Iterable[Any]) -> Outline:
     )
 
 
-def outline(path: Path, reader: str, signature: str | None) -> Outline:
-    with explaining_errors(path):
-        if reader.startswith("saved_model"):
-            return _of_signature(saved_model.meta_graph(path)[0], signature)
-        source = parse(path, schemas.Graph, is_text=reader.endswith("text"))
-        result = _of_nodes("TensorFlow GraphDef", source, source.node)
-        used = {node_name(reference) for node in source.node for reference in node.input}
-        result.inputs = {node.name: _declared(node) for node in source.node if node.op.startswith("Placeholder")}
-        result.outputs = {n.name: None for n in source.node if n.name not in used and not n.op.startswith(_NO_RESULT)}
-        return result
+def of_graph_def(path: Path) -> Outline:
+    source = graph_def(path)
+    result = _of_nodes("TensorFlow GraphDef", source, source.node)
+    used = {node_name(reference) for node in source.node for reference in node.input}
+    result.inputs = {node.name: _declared(node) for node in source.node if node.op.startswith("Placeholder")}
+    result.outputs = {n.name: None for n in source.node if n.name not in used and not n.op.startswith(_NO_RESULT)}
+    return result
 
 
-def _of_signature(meta: Any, wanted: str | None) -> Outline:
-    signature = saved_model.chosen_signature(meta.signature_def, wanted)
-    nodes = ancestors(by_name(meta.graph_def.node), [info.name for info in signature.outputs.values()])
+def of_saved_model(path: Path, signature: str | None = None) -> Outline:
+    meta, _ = saved_model.meta_graph(path)
+    chosen = saved_model.chosen_signature(meta.signature_def, signature)
+    nodes = ancestors(by_name(meta.graph_def.node), [info.name for info in chosen.outputs.values()])
     result = _of_nodes("TensorFlow SavedModel", meta.graph_def, nodes.values())
     result.details["signatures"] = ", ".join(saved_model.signature_names(meta.signature_def))
     result.inputs, result.outputs = (
         {key: _type(side[key].dtype, side[key].tensor_shape) for key in sorted(side)}
-        for side in (signature.inputs, signature.outputs)
+        for side in (chosen.inputs, chosen.outputs)
     )
     return result

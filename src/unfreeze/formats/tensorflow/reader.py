@@ -2,28 +2,28 @@
 
 from __future__ import annotations
 
+import re
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from google.protobuf import text_format
 from google.protobuf.message import DecodeError
 
-from unfreeze._util.errors import ModelFileError, OpError, UnsupportedOpError
+from unfreeze._util.errors import OpError
 from unfreeze.core.dtypes import Array
 from unfreeze.core.graph import GraphData
 from unfreeze.core.variable import Variable, type_of
-from unfreeze.formats.files import read_bytes, unsupported_ops
+from unfreeze.formats.files import head_of, read_bytes
 from unfreeze.formats.importing.dataflow import Walk
-from unfreeze.formats.tensorflow import schemas, stateful, tensor_arrays, tensors  # noqa: F401  # these register rules
+from unfreeze.formats.importing.errors import explaining, require_support
+from unfreeze.formats.tensorflow import TEXT_GRAPH, schemas, stateful, tensor_arrays, tensors  # noqa: F401  # these register rules
 from unfreeze.formats.tensorflow.library import ROLES, Library, NodeSet, by_name, node_name
 from unfreeze.formats.tensorflow.source import RULES
 from unfreeze.formats.tensorflow.statistics import mark_statistics
-from unfreeze.formats.tensorflow.translation import STATEFUL_RULES, Model, Translation, translate_deferred
-
-__all__ = ["explaining_errors", "parse", "read", "read_text", "start", "translate_deferred"]
+from unfreeze.formats.tensorflow.translation import STATEFUL_RULES, Model, Translation
 
 _BOOKKEEPING = {
     *("Save", "SaveV2", "SaveSlices", "Restore", "RestoreV2", "RestoreSlice", "ShardedFilename", "MergeV2Checkpoints"),
@@ -34,13 +34,12 @@ _LEFT_BY_FREEZING = "unused_control_flow_input"
 
 
 def read(path: Path) -> GraphData:
-    with explaining_errors(path):
-        return _read(parse(path, schemas.Graph, is_text=False))
+    with explaining(repr(str(path))):
+        return _read(graph_def(path))
 
 
-def read_text(path: Path) -> GraphData:
-    with explaining_errors(path):
-        return _read(parse(path, schemas.Graph, is_text=True))
+def graph_def(path: Path) -> Any:
+    return parse(path, schemas.Graph, is_text=bool(re.match(TEXT_GRAPH, head_of(path))))
 
 
 def parse(path: Path, message: Any, is_text: bool) -> Any:
@@ -53,19 +52,6 @@ def parse(path: Path, message: Any, is_text: bool) -> Any:
         raise ValueError(f"expected a TensorFlow graph, found a damaged or cut-off file{detail}") from error
 
 
-@contextmanager
-def explaining_errors(path: Path) -> Iterator[None]:
-    where = f"cannot read {str(path)!r}"
-    try:
-        yield
-    except UnsupportedOpError as error:
-        raise UnsupportedOpError(f"{where}: {error}", error.ops) from None
-    except NotImplementedError as error:
-        raise UnsupportedOpError(f"{where}: {error}", tuple(filter(None, [getattr(error, "op_type", "")]))) from None
-    except (ValueError, TypeError, OSError, DecodeError) as error:
-        raise ModelFileError(f"{where}: {error}") from error
-
-
 def supported_ops() -> set[str]:
     return {*RULES, *STATEFUL_RULES, *ROLES}
 
@@ -73,8 +59,7 @@ def supported_ops() -> set[str]:
 def _require_support(nodes: Iterable[Any], library: Library) -> None:
     known = supported_ops()
     missing = [node for node in library.all_nodes(nodes) if node.op not in known and node.op not in library]
-    if missing:
-        raise unsupported_ops([(node.op, node.name) for node in missing])
+    require_support([(node.op, node.name) for node in missing])
 
 
 def start(

@@ -13,6 +13,7 @@ from unfreeze._util import limits
 from unfreeze.core.dtypes import Array
 from unfreeze.core.graph import GraphData
 from unfreeze.core.variable import Variable
+from unfreeze.formats.importing.errors import explaining
 from unfreeze.formats.tensorflow import reader, schemas, tensors
 from unfreeze.formats.tensorflow.checkpoint import Checkpoint
 from unfreeze.formats.tensorflow.library import Library, NodeSet, ancestors, by_name
@@ -22,7 +23,7 @@ _DEEPEST_RESTORE = 8
 
 
 def read(path: Path, signature: str | None = None) -> GraphData:
-    with reader.explaining_errors(path):
+    with explaining(repr(str(path))):
         meta, file = meta_graph(path)
         return _read(meta, chosen_signature(meta.signature_def, signature), file)
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 
@@ -11,25 +11,12 @@ from unfreeze._util import limits
 from unfreeze.core import dtypes
 from unfreeze.core.dtypes import DType
 from unfreeze.core.variable import Variable
+from unfreeze.formats.importing.nodes import ForeignNode, Rule, RuleTable
 from unfreeze.formats.tensorflow import tensors
 
-Rule: TypeAlias = Callable[..., Any]
-"""`(source, *inputs)` -> a variable or an array, or a tuple or list with one for each of the op's outputs.
-
-Every input is a variable. A rule reads one that must be a constant with `importing.constants`, and a rank with `rank`;
-where those are not known yet, the reader calls the rule again once they are.
-"""
-RULES: dict[str, Rule] = {}
-
-
-def rule(*op_types: str) -> Callable[[Rule], Rule]:
-    def register(function: Rule) -> Rule:
-        assert RULES.keys().isdisjoint(op_types), f"two rules for one of {op_types}"
-        RULES.update(dict.fromkeys(op_types, function))
-        return function
-
-    return register
-
+RULES: RuleTable[str, Rule] = RuleTable(f"{__package__}.rules")
+"""Every input of such a rule is a variable."""
+rule = RULES.register
 
 _DECODERS: dict[str, Callable[[Any], Any]] = {
     "s": dtypes.text_or_bytes,
@@ -61,44 +48,28 @@ def _decode(attribute: Any) -> Any:
     return [decode(item) for field, decode in _DECODERS.items() for item in getattr(attribute.list, field)]
 
 
-class Source:
-    """One node. It records which attributes were read, because one that was not may change the meaning.
-
-    Files leave out attributes that have their default, so a rule passes TensorFlow's default to `get`.
-    """
+class Source(ForeignNode):
+    """Files leave out attributes that have their default, so a rule passes TensorFlow's default to `get`."""
 
     def __init__(self, node: Any, literal: Callable[[Any], Variable], seed: Callable[[], Variable]) -> None:
+        super().__init__(node.op, node.attr)
         self.name: str = node.name
-        self.op_type: str = node.op
-        self._attributes, self._literal, self._seed = node.attr, literal, seed
-        self._read: set[str] = set()
+        self._literal, self._seed = literal, seed
 
-    def get(self, name: str, default: Any = None) -> Any:
+    def _value(self, name: str) -> Any:
         """An int, float, bool, str, dtype, array, shape (with None for what is unknown), or a list of those."""
-        self._read.add(name)
-        if name not in self._attributes:
-            return default
-        attribute = self._attributes[name]
+        attribute = self.attributes[name]
         if (kind := attribute.WhichOneof("value")) not in (wanted := _KINDS.get(name, kind), "placeholder"):
             raise ValueError(f"expected the attribute {name!r} to hold a value of kind {wanted!r}, got {kind!r}")
         if name in _RESULT_COUNTS:
             limits.require_nodes(attribute.i, f"results of {self.name!r}")
         return _decode(attribute)
 
-    def require(self, name: str) -> Any:
-        if name not in self._attributes:
-            raise ValueError(f"expected the attribute {name!r}")
-        return self.get(name)
-
     def dtype(self, name: str, default: Any = None) -> DType:
         dtype: DType = self.require(name) if default is None else self.get(name, np.dtype(default))
         return dtype
 
-    def ignore(self, *names: str) -> None:
-        self._read.update(names)
-
     def literal(self, value: Any, dtype: Any = None) -> Variable:
-        """An array as a variable, for an op that would otherwise be given none and compute at once."""
         return self._literal(np.asarray(value, dtype))
 
     def seed(self) -> Variable:
@@ -107,11 +78,11 @@ class Source:
         return self._seed()
 
     def unread(self) -> list[str]:
-        return sorted(
+        return [
             name
-            for name, attribute in self._attributes.items()
-            if not (name in self._read or name in _MEANINGLESS or name.startswith("_") or _holds_types(attribute))
-        )
+            for name in super().unread()
+            if not (name in _MEANINGLESS or name.startswith("_") or _holds_types(self.attributes[name]))
+        ]
 
 
 def _holds_types(attribute: Any) -> bool:

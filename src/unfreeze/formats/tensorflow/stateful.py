@@ -11,11 +11,10 @@ from unfreeze import ops
 from unfreeze.core import dtypes
 from unfreeze.core.graph import GraphData
 from unfreeze.core.types import TensorType
-from unfreeze.core.variable import Variable, array_of, is_stored, rank
+from unfreeze.core.variable import Variable, array_of, is_stored, rank, type_of
 from unfreeze.formats.importing.effects import ABSENT, Branch, Cell, Effects, Outcome, Value, branch, loop, token_for
-from unfreeze.formats.tensorflow import schemas
+from unfreeze.formats.tensorflow import schemas, tensors
 from unfreeze.formats.tensorflow.source import RULES
-from unfreeze.formats.tensorflow.tensors import type_of
 from unfreeze.formats.tensorflow.translation import STATEFUL_RULES, Step, stateful
 
 _SCALAR_SHAPES_SINCE = 22
@@ -33,7 +32,7 @@ def _placeholder(step: Step) -> Any:
     shape = step.get("shape")
     if shape == () and step.op_type == "Placeholder" and step.translation.model.producer < _SCALAR_SHAPES_SINCE:
         shape = None
-    return step.source(lambda graph, name: graph.add_placeholder(name, type_of(step.dtype("dtype"), shape)))
+    return step.source(lambda graph, name: graph.add_placeholder(name, tensors.type_of(step.dtype("dtype"), shape)))
 
 
 @stateful("Identity")
@@ -49,7 +48,7 @@ def _identity_of_handles(step: Step, *inputs: Value) -> Any:
 @stateful("Variable", "VariableV2", "VarHandleOp")
 def _variable(step: Step) -> Any:
     step.ignore("container", "shared_name", "debug_name", "allowed_devices")
-    model, declared = step.translation.model, type_of(step.dtype("dtype"), step.get("shape"))
+    model, declared = step.translation.model, tensors.type_of(step.dtype("dtype"), step.get("shape"))
 
     def make(graph: GraphData, name: str) -> Variable:
         if (array := model.stored_value(step.name)) is None:
@@ -161,7 +160,7 @@ def _absent(step: Step, *inputs: Value) -> Any:
 def _assert(step: Step, condition: Value, *data: Value) -> Any:
     step.ignore("summarize")
     condition = _read(step, condition)
-    if condition._type.contents != (1,):
+    if type_of(condition).contents != (1,):
         texts = [
             str(array_of(item).item())
             for item in data

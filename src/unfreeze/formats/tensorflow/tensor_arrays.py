@@ -11,8 +11,8 @@ import numpy as np
 from unfreeze import ops
 from unfreeze.core.variable import Variable, type_of
 from unfreeze.formats.importing.effects import Value
+from unfreeze.formats.importing.nodes import Rule
 from unfreeze.formats.tensorflow.rules.lists import concatenated, item_at, stacked
-from unfreeze.formats.tensorflow.source import Rule
 from unfreeze.formats.tensorflow.tensors import Shape
 from unfreeze.formats.tensorflow.translation import Step, stateful
 

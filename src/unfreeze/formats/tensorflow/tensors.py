@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import io
 import math
 from typing import Any, TypeAlias
 
 import numpy as np
 
 from unfreeze._util import limits
+from unfreeze._util.wire import read_varint
 from unfreeze.core import dtypes, sizes
 from unfreeze.core.dtypes import Array, DType
 from unfreeze.core.types import TensorType
@@ -70,23 +72,11 @@ def from_bytes(content: Any, dtype: DType, shape: tuple[int, ...]) -> Array:
     return np.frombuffer(content, dtype).reshape(shape)
 
 
-def varint(content: bytes, position: int) -> tuple[int, int]:
-    """The number at `position`, and the position after it."""
-    number = 0
-    for count, byte in enumerate(content[position : position + 10]):
-        number |= (byte & 0x7F) << (7 * count)
-        if byte < 0x80:
-            return number, position + count + 1
-    raise ValueError("expected a whole number, found damaged or cut-off data")
-
-
 def strings_from_bytes(content: bytes, shape: tuple[int, ...], gap: int = 0) -> Array:
     """`content` holds all the lengths, then `gap` other bytes, then all the characters."""
-    lengths, position = [], 0
-    for _ in range(math.prod(shape)):
-        length, position = varint(content, position)
-        lengths.append(length)
-    position += gap
+    stream = io.BytesIO(content)
+    lengths = [read_varint(stream) for _ in range(math.prod(shape))]
+    position = stream.tell() + gap
     if position + sum(lengths) != len(content):
         raise ValueError(f"expected {position + sum(lengths)} bytes of strings, got {len(content)}")
     strings = []

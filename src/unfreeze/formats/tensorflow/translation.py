@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import inspect
 import re
 import zlib
 from collections.abc import Callable, Iterator, Sequence
@@ -15,18 +14,18 @@ import numpy as np
 
 from unfreeze import ops
 from unfreeze._util import limits
-from unfreeze._util.errors import OpError
 from unfreeze.core.assumptions import UndecidedError
 from unfreeze.core.dtypes import Array
 from unfreeze.core.graph import GraphData
 from unfreeze.core.variable import Variable, graph_of, open_body
-from unfreeze.formats.files import MISFITS, misfit_cause
 from unfreeze.formats.importing.constants import NotConstantError
 from unfreeze.formats.importing.deferred import Recipe, deferred_node
 from unfreeze.formats.importing.effects import Cell, Effects, Outcome, Value, varied_by_iteration
-from unfreeze.formats.tensorflow import rules, schemas, signatures  # noqa: F401  # importing the rules registers them
+from unfreeze.formats.importing.errors import blaming
+from unfreeze.formats.importing.nodes import Rule
+from unfreeze.formats.tensorflow import schemas, signatures
 from unfreeze.formats.tensorflow.library import Function, Library, NodeSet
-from unfreeze.formats.tensorflow.source import RULES, Rule, Source
+from unfreeze.formats.tensorflow.source import RULES, Source
 
 _DEEPEST_RECURSION = 32
 """Constants may end a recursion before this."""
@@ -81,15 +80,6 @@ class Step(Source):
         return self.translation.call(self.translation.model.library[function], scope, inputs, effects)
 
 
-class BlamedError(Exception):
-    """An error that already names its node."""
-
-    op_type = ""
-
-
-_BLAMED = {kind: type(kind.__name__, (BlamedError, kind), {}) for kind in (NotImplementedError, OpError, ValueError)}
-
-
 @dataclass(frozen=True)
 class Translation:
     model: Model
@@ -119,21 +109,9 @@ class Translation:
 
     @contextmanager
     def blaming(self, name: str) -> Iterator[None]:
-        try:
-            with self.current.naming_nodes(self.prefix + name):
-                yield
-        except BlamedError:
-            raise
-        except (UndecidedError, *_BLAMED, *MISFITS) as error:
-            is_limit = isinstance(error, UndecidedError | NotImplementedError)
-            kind = NotImplementedError if is_limit else OpError if isinstance(error, OpError) else ValueError
-            op_type = self.nodes.nodes[name].op
-            reason = (
-                (str(error) or "expected an input whose rank the file declares") if is_limit else misfit_cause(error)
-            )
-            blamed = _BLAMED[kind](f"{op_type} node {self.prefix + name!r}: {reason}")
-            blamed.op_type = op_type
-            raise blamed from error
+        op_type, full_name = self.nodes.nodes[name].op, self.prefix + name
+        with blaming(f"{op_type} node {full_name!r}", op_type), self.current.naming_nodes(full_name):
+            yield
 
     def translate(self, name: str, inputs: list[Value], effects: Effects) -> Outcome:
         node = self.nodes.nodes[name]
@@ -193,17 +171,8 @@ class Translation:
         return Outcome(outcome.values, outcome.effects.after(effects))
 
 
-_signature = functools.cache(inspect.signature)
-
-
 def _applied(rule: Rule, source: Source, inputs: Sequence[Value]) -> list[Value]:
-    try:
-        _signature(rule).bind(source, *inputs)
-    except TypeError:
-        raise ValueError(f"expected another number of inputs than {len(inputs)}") from None
-    results = rule(source, *inputs)
-    if unread := source.unread():
-        raise NotImplementedError(f"the attributes {unread} are not supported")
+    results = source.apply(rule, inputs)
     return [
         source.literal(item) if isinstance(item, np.ndarray | np.generic) else item
         for item in (results if isinstance(results, tuple | list) else [results])
