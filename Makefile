@@ -14,7 +14,9 @@ lint: $(VENV)/.lint
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/mypy tests/project/typed_calls.py
 	$(BIN)/lint-imports
+	$(BIN)/python tools/import_circles.py
 	$(BIN)/python tools/generate.py --check
 	$(BIN)/python tools/nd4j_names.py --check
 

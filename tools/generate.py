@@ -1,12 +1,15 @@
-"""Rewrites the files that follow from the catalogue: the exports of `unfreeze.ops` and the op reference.
+"""Rewrites the files that follow from the catalogue: the exports of `unfreeze.ops`, their stubs and the op reference.
 
 With --check, it changes nothing and fails if they are out of date.
 """
 
 import ast
+import collections.abc
 import importlib
 import inspect
+import re
 import sys
+import typing
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
@@ -33,16 +36,33 @@ def wrapped(start, items, end):
     return "\n".join([*lines, end])
 
 
-def exports():
-    public = families()
-    names = sorted(name for names in public.values() for name in names)
+def exported():
+    names = sorted(name for names in families().values() for name in names)
     if repeated := {name for name in names if names.count(name) > 1}:
         raise SystemExit(f"exported twice: {repeated}")
+    return names
+
+
+def listed(names):
+    return wrapped("__all__ = [", [f'"{name}"' for name in names], "]")
+
+
+def exports():
+    public = families()
     docstring = "The catalogue. Given arrays, an op computes at once; given variables, it adds a node to their graph."
     imports = [wrapped(f"from unfreeze.ops.{module} import (", names, ")") for module, names in public.items() if names]
-    listed = wrapped("__all__ = [", [f'"{name}"' for name in names], "]")
     return "\n".join(
-        [f'"""{docstring}"""', "", f"# {NOTICE}", "# ruff: noqa: I001", "# fmt: off", *imports, "", listed, ""]
+        [
+            f'"""{docstring}"""',
+            "",
+            f"# {NOTICE}",
+            "# ruff: noqa: I001",
+            "# fmt: off",
+            *imports,
+            "",
+            listed(exported()),
+            "",
+        ]
     )
 
 
@@ -50,6 +70,65 @@ def signature(function):
     declared = inspect.signature(function)
     parameters = [parameter.replace(annotation=parameter.empty) for parameter in declared.parameters.values()]
     return str(declared.replace(parameters=parameters, return_annotation=declared.empty))
+
+
+STUB_HEAD = f"""\
+# {NOTICE}
+# ruff: noqa
+# fmt: off
+# mypy: disable-error-code="overload-overlap"
+import builtins
+from collections.abc import Callable, Sequence
+from typing import Any, Literal, TypeAlias, overload
+
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
+
+from unfreeze.core.variable import Variable
+
+_Data: TypeAlias = NDArray[Any] | np.generic | builtins.complex | str | bytes | Sequence[_Data] | None
+_Operand: TypeAlias = Variable | NDArray[Any] | np.generic | builtins.complex | str | bytes | Sequence[Any] | None
+"""
+
+
+def type_text(hint, tensor):
+    """An annotation as a stub spells it, with `tensor` for each operand or result."""
+    origin, parts = typing.get_origin(hint), typing.get_args(hint)
+    if origin is typing.Annotated:
+        return "DTypeLike" if parts[1] == "dtype" else tensor
+    if origin in (typing.Union, type(int | None)):
+        return " | ".join(type_text(part, tensor) for part in parts)
+    if origin in (tuple, collections.abc.Sequence):
+        return f"{origin.__name__}[{', '.join(type_text(part, tensor) for part in parts)}]"
+    names = {type(None): "None", ...: "..."}
+    text = hint.__name__ if origin is None and isinstance(hint, type) else repr(hint)
+    return names.get(hint) or re.sub(r"typing\.|collections\.abc\.", "", text)
+
+
+class Text(str):
+    __repr__ = str.__str__
+
+
+def stub(op, operand, result):
+    function = inspect.unwrap(op)
+    hints, declared = typing.get_type_hints(function, include_extras=True), inspect.signature(function)
+    parameters = [
+        item.replace(annotation=Text(type_text(hints[name], operand))) for name, item in declared.parameters.items()
+    ]
+    typed = declared.replace(parameters=parameters, return_annotation=Text(type_text(hints["return"], result)))
+    return f"def {function.__name__}{typed}: {' '.join(function.__doc__.split())!r}"
+
+
+def stubs():
+    """On arrays an op gives arrays, and with a variable among its operands it gives variables."""
+    lines = [STUB_HEAD]
+    for name, public in families().items():
+        module = importlib.import_module(f"unfreeze.ops.{name}")
+        for op in (getattr(module, item) for item in public):
+            eager = stub(op, "_Data", "Any" if name == "control.lists" else "NDArray[Any]")
+            traced = stub(op, "_Operand", "Variable")
+            lines += ["@overload", eager, "@overload", traced] if "_Operand" in traced else [traced]
+    return "\n".join([*lines, "", listed(exported()), ""])
 
 
 def reference():
@@ -72,7 +151,8 @@ def reference():
 
 
 if __name__ == "__main__":
-    for path, build in [(OPS / "__init__.py", exports), (ROOT / "docs" / "ops.md", reference)]:
+    generated = {OPS / "__init__.py": exports, OPS / "__init__.pyi": stubs, ROOT / "docs" / "ops.md": reference}
+    for path, build in generated.items():
         text = build()
         if "--check" not in sys.argv:
             path.write_text(text)

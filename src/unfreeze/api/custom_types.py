@@ -90,7 +90,7 @@ class Described:
 def declared_type(answer: Any) -> TensorType:
     """What a rule returned for one result."""
     if isinstance(answer, Described):
-        return TensorType(answer.dtype, answer._type.sizes)
+        return TensorType(answer.dtype, answer._type.sizes)  # noqa: SLF001  # users' rules see only the properties
     try:
         dtype, shape = answer
         return TensorType(

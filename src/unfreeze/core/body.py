@@ -11,7 +11,7 @@ from unfreeze.core.graph import GraphData
 from unfreeze.core.op import TypeTrace
 from unfreeze.core.program import Program
 from unfreeze.core.types import TensorType
-from unfreeze.core.variable import Trace, Variable, array_of, map_operands, open_body
+from unfreeze.core.variable import Trace, Variable, array_of, map_operands, open_body, trace_of, type_of
 
 
 class BodyGraph(GraphData):
@@ -25,20 +25,22 @@ class BodyGraph(GraphData):
         self.results: list[Variable] = []
 
     def lift(self, variable: Variable) -> Variable:
-        if variable._trace is self:
+        if trace_of(variable) is self:
             return variable
         if variable not in self.stand_ins:
-            self.stand_ins[variable] = self.add_placeholder(self.fresh_name(variable.name or "outer"), variable._type)
+            self.stand_ins[variable] = self.add_placeholder(
+                self.fresh_name(variable.name or "outer"), type_of(variable)
+            )
             self._originals[self.stand_ins[variable]] = variable
         return self.stand_ins[variable]
 
     def captured_from(self, variable: Variable) -> Variable:
         outer = self._originals.get(variable, variable)
-        return (
-            outer._trace.captured_from(outer)
-            if outer is not variable and isinstance(outer._trace, GraphData)
-            else outer
-        )
+        owner = trace_of(outer)
+        return owner.captured_from(outer) if outer is not variable and isinstance(owner, GraphData) else outer
+
+    def forget_outer(self) -> None:
+        self.stand_ins, self._originals = {}, {}
 
     def random_seed(self, seed: int | None) -> Variable:
         raise OpError(
@@ -65,7 +67,7 @@ def close(*graphs: BodyGraph) -> tuple[list[Body], list[Variable]]:
     outer = list(dict.fromkeys(variable for graph in graphs for variable in graph.stand_ins))
     bodies = [Body([*graph.arguments, *map(graph.lift, outer)], graph.results) for graph in graphs]
     for graph in graphs:  # a body must not keep alive the trace that it was made in
-        graph.stand_ins, graph._originals = {}, {}
+        graph.forget_outer()
     return bodies, outer
 
 
@@ -89,7 +91,7 @@ class Body:
 
     def infer(self, types: Sequence[TensorType]) -> list[TensorType]:
         trace = TypeTrace()
-        return [result._type for result in self.replay(trace, [trace.stand_in(type) for type in types])]
+        return [type_of(result) for result in self.replay(trace, [trace.stand_in(type) for type in types])]
 
     def sweep(
         self, carries: Sequence[Any], sequences: Sequence[Any], outer: Sequence[Any], stacks: Sequence[Any]

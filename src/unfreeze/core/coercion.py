@@ -13,7 +13,7 @@ from unfreeze.core.boxes import box
 from unfreeze.core.dtypes import DType
 from unfreeze.core.registry import OPS
 from unfreeze.core.schema import Role, Schema
-from unfreeze.core.variable import Operands, Trace, Variable, open_body
+from unfreeze.core.variable import Operands, Trace, Variable, open_body, trace_of
 
 
 def find_trace(operands: Operands) -> Trace | None:
@@ -23,14 +23,14 @@ def find_trace(operands: Operands) -> Trace | None:
     for entry in operands:
         for item in entry if isinstance(entry, list | tuple) else (entry,):
             if isinstance(item, Variable):
-                if body is not None and item._trace.serial <= body.serial:
+                if body is not None and trace_of(item).serial <= body.serial:
                     return body  # even an op on outer variables alone belongs to the branch or loop it is written in
-                if found is not None and found._trace is not item._trace:
+                if found is not None and trace_of(found) is not trace_of(item):
                     raise OpError(
                         f"expected variables of one graph, but {found.name!r} and {item.name!r} belong to two"
                     )
                 found = item
-    return None if found is None else found._trace
+    return None if found is None else trace_of(found)
 
 
 def coerce(schema: Schema, operands: Operands, trace: Trace) -> Operands:

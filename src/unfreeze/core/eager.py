@@ -13,7 +13,7 @@ from unfreeze.core.boxes import Box, unbox
 from unfreeze.core.dtypes import Array
 from unfreeze.core.graph import GraphData
 from unfreeze.core.op import Op, owned
-from unfreeze.core.variable import Attributes, Operands, Variable, map_operands
+from unfreeze.core.variable import Attributes, Operands, Variable, array_of, is_stored, map_operands, sizes_of, type_of
 from unfreeze.core.walk import nodes_between
 
 
@@ -42,8 +42,8 @@ class EagerValues:
         return unbox(value)
 
     def value_of(self, variable: Variable) -> Array:
-        if variable._array is not None:
-            return variable._array
+        if is_stored(variable):
+            return array_of(variable)
         if variable.kind == "placeholder":
             return self.examples[variable] if variable in self.examples else self.stand_in(variable)
         if self._revision != self._graph.revision:
@@ -58,12 +58,12 @@ class EagerValues:
         """Ones. An open size is that of an example's axis with the same name, or else 1."""
         if variable is self._graph.run_counter:
             return np.zeros((), dtypes.INT64)
-        if variable._type.sizes is None or not variable._type.is_plain:
+        if type_of(variable).sizes is None or not type_of(variable).is_plain:
             raise GraphError(f"expected an example for {variable!r}, as ones cannot stand in for it")
         known = {
             size: actual
             for other, example in self.examples.items()
-            for size, actual in zip(other._type.sizes or (), example.shape, strict=False)
+            for size, actual in zip(type_of(other).sizes or (), example.shape, strict=False)
         }
-        shape = [size if isinstance(size, int) else known.get(size, 1) for size in variable._type.sizes]
+        shape = [size if isinstance(size, int) else known.get(size, 1) for size in sizes_of(variable)]
         return np.ones(shape, variable.dtype)

@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 
 from unfreeze._util.errors import GraphError, OpError
 from unfreeze.core.graph import Call, GraphData
-from unfreeze.core.variable import Node, Removed, Variable, flatten, map_operands
+from unfreeze.core.variable import Node, Variable, flatten, map_operands, producer
 from unfreeze.core.walk import nodes_between
 
 
@@ -26,8 +26,7 @@ def rewire(graph: GraphData, calls: Mapping[Node, Call]) -> None:
     for node, call in calls.items():
         node.op, node.operands, node.attributes = call.op, map_operands(graph.adopt, call.operands), call.attributes
         node.inputs = inputs[node]
-    for variable, type in types.items():
-        variable._type = type
+    graph.set_types(types)
     graph.restructure(order)
     graph.cut_loose.update(graph.unused(former))
     graph.rewirings += 1
@@ -44,7 +43,7 @@ def _running_order(nodes: Sequence[Node], inputs: Mapping[Node, list[Variable]])
             if variable is None:
                 del path[stack[-1]]
                 done[stack.pop()] = None
-            elif (source := variable._node) in path:
+            elif (source := producer(variable)) in path:
                 raise GraphError(f"the edit would make a cycle, in which {variable.name!r} is computed from itself")
             elif source is not None and source not in done:
                 path[source] = iter(inputs.get(source, source.inputs))
@@ -119,12 +118,11 @@ def remove_if_unread(graph: GraphData, candidates: Collection[Node]) -> None:
 
 
 def remove(graph: GraphData, variables: Iterable[Variable]) -> None:
-    gone, owner = set(variables), Removed()
+    gone = set(variables)
     if not gone:
         return
     for variable in gone:
-        del graph.variables[variable.name]
-        variable._trace = owner
+        graph.disown(variable)
         if graph.eager is not None:
             graph.eager.examples.pop(variable, None)
     for marked in (graph.literals, graph.baked, graph.cut_loose):

@@ -260,6 +260,10 @@ class GraphData(Trace):
             del self.variables[variable.name]
             self._register(variable, name)
 
+    def disown(self, variable: Variable) -> None:
+        del self.variables[variable.name]
+        variable._trace = Removed()
+
     def set_kind(self, variable: Variable, kind: Kind) -> None:
         """Turns a float constant into a parameter, or back."""
         assert variable._array is not None
@@ -309,9 +313,13 @@ class GraphData(Trace):
     def retype(self, types: Mapping[Variable, TensorType]) -> None:
         """Infers everything downstream again. If that fails, the graph stays as it was."""
         if any(type != variable._type for variable, type in types.items()):
-            for item, new in self.infer_again(self.nodes, types, {}).items():
-                item._type = new
+            self.set_types(self.infer_again(self.nodes, types, {}))
         self.revision += 1
+
+    def set_types(self, types: Mapping[Variable, TensorType]) -> None:
+        """Takes what `infer_again` gave."""
+        for variable, type in types.items():
+            variable._type = type
 
     def infer_again(
         self, nodes: Iterable[Node], types: Mapping[Variable, TensorType], calls: Mapping[Node, Call]

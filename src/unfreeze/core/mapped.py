@@ -19,9 +19,10 @@ _ALIGNMENT = 64
 
 
 class MappedFile(mmap.mmap):
-    _name: str
-    _descriptor: int
-    _stamp: tuple[int, int]
+    def watch(self, file: BinaryIO) -> None:
+        self._name, self._descriptor = str(file.name), os.dup(file.fileno())
+        weakref.finalize(self, os.close, self._descriptor)
+        self._stamp = self._current_stamp()
 
     def _current_stamp(self) -> tuple[int, int]:
         status = os.fstat(self._descriptor)
@@ -53,9 +54,7 @@ def contents(file: BinaryIO, writable: bool) -> Array:
         content.flags.writeable = writable
         return content
     mapped = MappedFile(file.fileno(), 0, access=mmap.ACCESS_COPY if writable else mmap.ACCESS_READ)
-    mapped._name, mapped._descriptor = str(file.name), os.dup(file.fileno())
-    weakref.finalize(mapped, os.close, mapped._descriptor)
-    mapped._stamp = mapped._current_stamp()
+    mapped.watch(file)
     _live.add(mapped)
     return np.frombuffer(mapped, np.uint8)
 

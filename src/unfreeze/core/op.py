@@ -25,7 +25,18 @@ from unfreeze.core.registry import OPS, built_in
 from unfreeze.core.schema import Schema
 from unfreeze.core.traits import NO_TRAITS, Trait
 from unfreeze.core.types import TensorType
-from unfreeze.core.variable import Attributes, Node, Operands, Trace, Variable, array_of, flatten, map_operands, type_of
+from unfreeze.core.variable import (
+    Attributes,
+    Node,
+    Operands,
+    Trace,
+    Variable,
+    array_of,
+    flatten,
+    map_operands,
+    trace_of,
+    type_of,
+)
 
 P = ParamSpec("P")
 TypeRule: TypeAlias = Callable[..., Any]
@@ -102,7 +113,7 @@ class Op(ABC):
             named = flatten(node.operands if node else operands)
             lines = [
                 f"\n  {role.name}{f' = {variable.name!r}' if variable.name else ''}: "
-                f"{item._type if isinstance(item, Variable) else TensorType.of(item)}"
+                f"{type_of(item) if isinstance(item, Variable) else TensorType.of(item)}"
                 for (role, item), variable in zip(self.schema.paired(operands), named, strict=True)
             ]
             raise type(error)(f"{node or self.name}: {error}{''.join(lines)}") from None
@@ -224,13 +235,13 @@ class Primitive(Op):
 class Composite(Op):
     def expand(self, operands: Operands, attributes: Attributes) -> tuple[Variable, ...]:
         """Runs the body in the trace of `operands`."""
-        trace = flatten(operands)[0]._trace
+        trace = trace_of(flatten(operands)[0])
         results = self._as_tuple(self.function(*operands, **attributes))
         return tuple(item if isinstance(item, Variable) else trace.literal(np.asarray(item)) for item in results)
 
     def _infer(self, types: Operands, attributes: Attributes) -> tuple[TensorType, ...]:
         operands = map_operands(TypeTrace().stand_in, types)
-        return tuple(result._type for result in self.expand(operands, attributes))
+        return tuple(type_of(result) for result in self.expand(operands, attributes))
 
     def evaluate(self, arrays: Operands, attributes: Attributes) -> tuple[Array, ...]:
         operands = map_operands(EagerTrace().literal, arrays)

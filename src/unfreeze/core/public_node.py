@@ -10,7 +10,7 @@ from typing import Any
 from unfreeze._util.errors import GraphError, OpError
 from unfreeze.core import dtypes, editing, variable
 from unfreeze.core.graph import Call, GraphData
-from unfreeze.core.variable import Variable, map_operands
+from unfreeze.core.variable import Variable, graph_of, map_operands
 
 
 @dataclass(frozen=True, repr=False)
@@ -45,7 +45,7 @@ class Node:
 
     @property
     def _graph(self) -> GraphData:
-        return self._node.outputs[0]._graph
+        return graph_of(self._node.outputs[0])
 
     def set_attributes(self, **attributes: Any) -> None:
         """Changes attributes, and infers types downstream again. If they clash, nothing changes."""

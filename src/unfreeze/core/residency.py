@@ -68,7 +68,16 @@ class Mirror(ABC):
         if self._state is not _State.AHEAD and (array := self._array()) is not None:
             self.refresh()
             for mirror in mirrors_of(array):
-                mirror._state = _State.AHEAD if mirror is self else _State.BEHIND
+                mirror.fall_behind()
+            self._state = _State.AHEAD
+
+    def fall_behind(self) -> None:
+        self._state = _State.BEHIND
+
+    def write_back(self, array: Array) -> None:
+        if self._state is _State.AHEAD:
+            self._fetch(array)
+            self._state = _State.EQUAL
 
 
 def mirrors_of(array: object) -> Sequence[Mirror]:
@@ -79,8 +88,6 @@ def to_host(array: Any, may_write: bool = True) -> None:
     """Makes `array` current. Unless the host will only read it, devices fetch it again before their next use."""
     for mirror in mirrors_of(array):
         with mirror.exclusive():
-            if mirror._state is _State.AHEAD:
-                mirror._fetch(array)
-                mirror._state = _State.EQUAL
+            mirror.write_back(array)
             if may_write:
-                mirror._state = _State.BEHIND
+                mirror.fall_behind()

@@ -1,7 +1,7 @@
 """An op's signature is its schema: annotations say which arguments are tensors, and of what dtype.
 
 Operands come first and attributes after them. The aliases below are `Any` to a type checker, because one
-function serves arrays and variables alike.
+function serves arrays and variables alike; `ops/__init__.pyi` has the exact types for callers.
 """
 
 from __future__ import annotations

@@ -83,12 +83,12 @@ class Call(Atom):
 class Polynomial:
     """A sum of products of atoms with integer coefficients. A constant is always a plain `int` instead."""
 
-    __slots__ = ("_atoms", "_hash", "terms")
+    __slots__ = ("_hash", "known_atoms", "terms")
 
     def __init__(self, terms: Mapping[Monomial, int]) -> None:
         self.terms = tuple(sorted(terms.items()))
         self._hash = hash(self.terms)
-        self._atoms: frozenset[Atom] | None = None
+        self.known_atoms: frozenset[Atom] | None = None
 
     def __hash__(self) -> int:
         return self._hash
@@ -177,10 +177,10 @@ def atoms(size: Size) -> frozenset[Atom]:
     """Every atom in `size`, those inside other atoms too."""
     if not isinstance(size, Polynomial):
         return frozenset()
-    if size._atoms is None:
+    if size.known_atoms is None:
         outer = {atom for monomial, _ in size.terms for atom in monomial}
-        size._atoms = frozenset(outer).union(*(atoms(arg) for atom in outer for arg in atom.args))
-    return size._atoms
+        size.known_atoms = frozenset(outer).union(*(atoms(arg) for atom in outer for arg in atom.args))
+    return size.known_atoms
 
 
 def product(sizes: Iterable[Size]) -> Size:

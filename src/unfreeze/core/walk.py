@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterable
 
-from unfreeze.core.variable import Node, Variable
+from unfreeze.core.variable import Node, Variable, producer
 
 
 def nodes_between(inputs: Iterable[Variable], outputs: Iterable[Variable]) -> list[Node]:
@@ -15,9 +15,9 @@ def nodes_between(inputs: Iterable[Variable], outputs: Iterable[Variable]) -> li
         variable = pending.pop()
         if variable not in seen:
             seen.add(variable)
-            if variable._node is not None and variable._node not in found:
-                found.add(variable._node)
-                pending.extend(variable._node.inputs)
+            if (node := producer(variable)) is not None and node not in found:
+                found.add(node)
+                pending.extend(node.inputs)
     return sorted(found, key=lambda node: node.serial)
 
 

@@ -27,7 +27,7 @@ from unfreeze.core.traits import Trait
 from unfreeze.core.types import TensorType, normalize_axes, normalize_axis
 from unfreeze.core.variable import Node, Variable, map_operands, rank, sizes_of, type_of
 from unfreeze.passes.copying import snapshot
-from unfreeze.passes.surgery import data_dependent
+from unfreeze.passes.surgery import call_of, data_dependent
 
 Repair: TypeAlias = Callable[[Variable, Variable], Variable]
 """`(operand, batch size)` -> what to use instead. At a batch of 1 it changes nothing."""
@@ -82,7 +82,7 @@ def _open_reshapes(graph: GraphData, size: int) -> None:
             shape = list(type_of(node.outputs[0]).static_shape or ())
             if axes := [axis for axis, n in enumerate(shape) if n % size == 0]:
                 shape[shape.index(size) if size in shape else axes[0]] = -1
-                calls[node] = Call(node.op, (node.inputs[0], graph.literal(np.array(shape))), node.attributes)
+                calls[node] = call_of(node.op, node.inputs[0], graph.literal(np.array(shape)), **node.attributes)
     editing.rewire(graph, calls)
 
 

@@ -16,7 +16,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
-from typing import Literal, Protocol, TypeAlias
+from typing import Any, Literal, Protocol, TypeAlias
 
 import numpy as np
 
@@ -352,7 +352,8 @@ class Walk:
         port, case = predicate
         tested = self.gather([port])
         value = tested.effects.dereference(tested.values[0])
-        return branch(value if case < 0 else ops.equal(value, case), side(True), side(False), tested.effects)
+        holds: Any = value if case < 0 else ops.equal(value, case)
+        return branch(holds, side(True), side(False), tested.effects)
 
     def _loop(self, frame: Frame) -> dict[str, Outcome]:
         flow, parts = self._flow, self._flow.loops[frame]

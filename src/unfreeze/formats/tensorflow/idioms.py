@@ -24,7 +24,7 @@ def plain_rules(**functions: Callable[..., Any]) -> None:
         register(op_type, function)
 
 
-def conjugate(x: Variable) -> Any:
+def conjugate(x: Any) -> Any:
     return ops.conj(x) if x.dtype.kind == "c" else x
 
 

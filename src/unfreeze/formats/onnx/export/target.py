@@ -321,7 +321,7 @@ class Target(Trace):
         holds = ops.all(self.variable(condition))
         if known(holds):
             return x
-        return ops.take(ops.expand_dims(x, 0), self.retyped(int64(~holds), LOOP_HEAD[0]))  # type: ignore[no-any-return]
+        return ops.take(ops.expand_dims(x, 0), self.retyped(int64(~holds), LOOP_HEAD[0]))
 
 
 LOOP_HEAD = (TensorType(dtypes.INT64, ()), TensorType(dtypes.BOOL, ()))

@@ -35,7 +35,7 @@ _BLOCK_AXES = ((0, 1, 2), (2, 0, 1), (1, 0, 2))
 """Where time, the batch and the features are, by data format."""
 
 
-def _from_time_major(x: Variable, axes: Sequence[int]) -> Any:
+def _from_time_major(x: Any, axes: Sequence[int]) -> Any:
     return ops.transpose(x, [axes.index(axis) for axis in range(3)])
 
 

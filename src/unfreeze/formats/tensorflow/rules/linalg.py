@@ -39,10 +39,15 @@ def _einsum(node: Source, *operands: Variable) -> Any:
 
 plain_rules(Cross=ops.cross, MatrixSquareRoot=ops.sqrtm, LogMatrixDeterminant=ops.slogdet)
 plain_rules(Diag=borrowed.diagonal_tensor, DiagPart=borrowed.tensor_diagonal)
+_OF_MATRICES: dict[str, Callable[..., Any]] = {
+    "Diag": ops.diag_embed,
+    "DiagPart": ops.diagonal,
+    "SetDiag": ops.set_diagonal,
+    "BandPart": ops.band_part,
+    "Determinant": ops.det,
+}
 for _prefix in ("", "Batch"):
-    plain_rules(**{f"{_prefix}MatrixDiag": ops.diag_embed, f"{_prefix}MatrixDiagPart": ops.diagonal})
-    plain_rules(**{f"{_prefix}MatrixSetDiag": ops.set_diagonal, f"{_prefix}MatrixBandPart": ops.band_part})
-    plain_rules(**{f"{_prefix}MatrixDeterminant": ops.det})
+    plain_rules(**{f"{_prefix}Matrix{name}": op for name, op in _OF_MATRICES.items()})
 
 
 def _band(k: Variable) -> tuple[int, int]:
