@@ -92,14 +92,16 @@ def test_the_examples_run_and_their_assertions_hold(page, tmp_path, monkeypatch)
     for language, code in blocks:
         if language == "python":
             exec(compile(code, page, "exec"), names)
-        else:
+        elif language == "sh":
             for line in commands(code):
                 run_command(line)
 
 
 def test_no_block_is_out_of_the_tests_sight():
     for page, text in PAGES.items():
-        assert {language for language, _ in BLOCK.findall(text)} <= {"python", "sh"}, page
+        assert {language for language, _ in BLOCK.findall(text)} <= {"python", "sh", "text"}, (
+            page
+        )  # text is a diagram, or output
         assert not re.search(r"```|~~~|\n\n {4}", BLOCK.sub("", text)), f"{page} has an open or indented block"
 
 
