@@ -43,33 +43,11 @@ def exported():
     return names
 
 
-def listed(names):
-    return wrapped("__all__ = [", [f'"{name}"' for name in names], "]")
-
-
 def exports():
-    public = families()
     docstring = "The catalogue. Given arrays, an op computes at once; given variables, it adds a node to their graph."
-    imports = [wrapped(f"from unfreeze.ops.{module} import (", names, ")") for module, names in public.items() if names]
-    return "\n".join(
-        [
-            f'"""{docstring}"""',
-            "",
-            f"# {NOTICE}",
-            "# ruff: noqa: I001",
-            "# fmt: off",
-            *imports,
-            "",
-            listed(exported()),
-            "",
-        ]
-    )
-
-
-def signature(function):
-    declared = inspect.signature(function)
-    parameters = [parameter.replace(annotation=parameter.empty) for parameter in declared.parameters.values()]
-    return str(declared.replace(parameters=parameters, return_annotation=declared.empty))
+    imports = [f"from unfreeze.ops.{module} import *" for module, names in families().items() if names]
+    names = "__all__ = sorted(name for name, item in globals().items() if callable(item))"
+    return "\n".join([f'"""{docstring}"""', "", f"# {NOTICE}", "# ruff: noqa: F403", *imports, "", names, ""])
 
 
 STUB_HEAD = f"""\
@@ -128,7 +106,7 @@ def stubs():
             eager = stub(op, "_Data", "Any" if name == "control.lists" else "NDArray[Any]")
             traced = stub(op, "_Operand", "Variable")
             lines += ["@overload", eager, "@overload", traced] if "_Operand" in traced else [traced]
-    return "\n".join([*lines, "", listed(exported()), ""])
+    return "\n".join([*lines, "", wrapped("__all__ = [", [f'"{name}"' for name in exported()], "]"), ""])
 
 
 def reference():
