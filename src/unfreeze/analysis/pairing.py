@@ -52,14 +52,14 @@ def _has_made_up_name(variable: Variable) -> bool:
 
 def steps_within_nodes(graph: GraphData) -> set[Variable]:
     """The results that an importer added inside one node of a file, and that the file has no name for."""
-    imported = graph.origin.get("onnx", {}).get("nodes", ())
-    inside = {item for entry in imported for state in entry.nodes for item in state.node.outputs}
-    inside.difference_update(item for entry in imported for item in entry.outputs)
-    for node in graph.nodes:
-        for item in filter(_has_made_up_name, node.outputs):
-            if node.name and not imported and any(reader.name == node.name for reader in graph.readers(item)):
-                inside.add(item)
-    return inside
+    if (recorded := graph.origin.inner_steps()) is not None:
+        return recorded
+    return {
+        item
+        for node in graph.nodes
+        for item in filter(_has_made_up_name, node.outputs)
+        if node.name and any(reader.name == node.name for reader in graph.readers(item))
+    }
 
 
 def _distance(ours: Node, theirs: Node, pairs: Mapping[Variable, Variable]) -> tuple[bool, float] | None:

@@ -17,6 +17,7 @@ from unfreeze.core import dtypes, mapped, pickling, residency, sizes
 from unfreeze.core.boxes import Box
 from unfreeze.core.dtypes import Array
 from unfreeze.core.op import Op
+from unfreeze.core.origin import Origin
 from unfreeze.core.training import TrainingConfig
 from unfreeze.core.types import TensorType
 from unfreeze.core.variable import (
@@ -82,8 +83,7 @@ class GraphData(Trace):
         """Variables whose value an importer copied into a node's attributes, so that it can no longer change."""
         self.relies_on_ranks = False
         """Whether some nodes were chosen for the present ranks, by an importer or by autodiff."""
-        self.origin: dict[str, Any] = {}
-        """What a format wants to remember about the file, under the format's name."""
+        self.origin = Origin()
         self.momenta: dict[str, float] = {}
         """What the file says of a batch norm's running statistics, by the name of the mean. Training mode needs it."""
         self.metadata: dict[str, str] = {}

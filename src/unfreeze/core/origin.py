@@ -2,13 +2,37 @@
 
 from __future__ import annotations
 
-import copy
-from typing import Self
+from collections.abc import Container, Mapping
+from dataclasses import dataclass, fields
+from typing import Any, ClassVar, Self
+
+from unfreeze.core.variable import Variable
 
 
+@dataclass(frozen=True, eq=False)
 class Origin:
-    """Only its own format knows what it holds. Every other layer keeps to these methods."""
+    """Only its own format knows what it holds. Every other layer keeps to these methods.
+
+    A `.ufz` file stores the fields of a subclass, so each needs a default. They may hold plain values, arrays,
+    variables and nodes, and lists, tuples and dicts of those. A whole file is best held as an array of bytes.
+    """
+
+    format: ClassVar[str] = ""
+    """The name of the `Format`. It is empty for a graph that came from no file."""
+
+    @classmethod
+    def restored(cls, stored: Mapping[str, Any]) -> Self:
+        """From the fields in a `.ufz` file, of which a newer release may have written more."""
+        return cls(**{field.name: stored[field.name] for field in fields(cls) if field.name in stored})
 
     def for_copy(self) -> Self:
         """What still holds for a graph whose nodes were built anew."""
-        return copy.copy(self)
+        return self
+
+    def within(self, kept: Container[Variable]) -> Self:
+        """As if the file had never had the nodes whose results are all gone."""
+        return self
+
+    def inner_steps(self) -> set[Variable] | None:
+        """The results that the importer added inside one node of the file. None if it kept no record."""
+        return None

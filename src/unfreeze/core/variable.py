@@ -152,10 +152,17 @@ class Variable:
     __array_ufunc__ = None  # makes `array + variable` call __radd__
 
     def __init__(
-        self, trace: Trace, kind: Kind, type: TensorType, *, node: Node | None = None, array: Array | None = None
+        self,
+        trace: Trace,
+        kind: Kind,
+        type: TensorType,
+        *,
+        node: Node | None = None,
+        array: Array | None = None,
+        name: str = "",
     ) -> None:
         self._trace, self._kind, self._type, self._node, self._held = trace, kind, type, node, array
-        self._name = ""
+        self._name = name
 
     @property
     def _array(self) -> Array | None:

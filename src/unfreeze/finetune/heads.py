@@ -113,8 +113,8 @@ def keep_only(graph: Graph, output: Variable, inputs: list[Variable]) -> None:
     data.training = None
     graph.prune([output, *inputs])
     graph.outputs = [output]
-    if origin := data.origin.get("onnx"):  # an ONNX file leaves out an input whose readers it knows to be gone
-        origin["nodes"] = [node for node in origin["nodes"] if any(x is not None and x in graph for x in node.outputs)]
+    # A writer leaves out an input whose readers it knows to be gone.
+    data.origin = data.origin.within(set(data.variables.values()))
 
 
 def name_coefficients(graph: Graph) -> None:

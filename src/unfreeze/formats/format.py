@@ -5,12 +5,13 @@ from __future__ import annotations
 import pkgutil
 import re
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeAlias
 
 from unfreeze.core.graph import GraphData
+from unfreeze.core.origin import Origin
 from unfreeze.core.types import TensorType
 from unfreeze.core.variable import Variable
 
@@ -57,6 +58,8 @@ class Format:
     holds_training_mode: bool = False
     """If not, `write` gets the graph as it is for inference."""
 
+    origin: Callable[[Mapping[str, Any]], Origin] | None = None
+    """`restored` of its subclass of `Origin`, with which a `.ufz` file gives that back."""
     translate_deferred: Callable[[bytes, list[Variable]], Sequence[Variable]] | None = None
     """Translates the payload of a `deferred.Recipe`, given its operands."""
 

@@ -180,9 +180,7 @@ def _declarable(size: sizes.Size) -> sizes.Size:
 def _empty_like(source: GraphData) -> GraphData:
     target = GraphData()
     target.metadata, target.momenta = dict(source.metadata), dict(source.momenta)
-    # What an ONNX origin says about single nodes holds for the source's own nodes only.
-    target.origin = {name: copy.copy(origin) for name, origin in source.origin.items()}
-    target.origin.get("onnx", {}).update(nodes=[], constant_nodes={})
+    target.origin = source.origin.for_copy()
     if source.eager is not None:
         target.eager = EagerValues(target)
     return target

@@ -1,9 +1,9 @@
-"""What the reader leaves in `graph.origin["onnx"]`, so that the writer can give back what nobody edited."""
+"""What a file's node became, and whether it was edited since. A writer gives back the others as they were."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
-from typing import NamedTuple, TypedDict
+from typing import NamedTuple
 
 from unfreeze.core.dtypes import Array
 from unfreeze.core.graph import GraphData
@@ -34,10 +34,10 @@ class NodeState(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class ImportedNode:
-    """A top-level ONNX node other than a Constant, and what it became."""
+    """A node of a file, and what it became."""
 
     proto: bytes
-    """The NodeProto. The weights of its sub-graphs have moved to the root graph, and are among `captured`."""
+    """The node, in whatever form its format's writer reads."""
     inputs: tuple[Variable | None, ...]
     captured: dict[str, Variable]
     """The outer values that its sub-graphs read, under the names that they use."""
@@ -46,22 +46,6 @@ class ImportedNode:
     nodes: tuple[NodeState, ...]
     literals: dict[Variable, Array]
     """The constants that the translation made, and their arrays. Assigning to one replaces its array."""
-
-
-class Origin(TypedDict):
-    opset: int
-    """Of the standard domain."""
-    opsets: dict[str, int]
-    ir_version: int
-    name: str
-    metadata: dict[str, str]
-    shell: bytes
-    """The ModelProto without nodes and initializers: doc strings, functions, and the types and metadata of values.
-
-    Its graph's inputs include the initializers that the file listed there."""
-    nodes: list[ImportedNode]
-    constant_nodes: dict[Variable, str]
-    """The stored tensors that were Constant nodes, and the names of those nodes."""
 
 
 def sources_of(imported: ImportedNode) -> list[Variable]:

@@ -1,4 +1,4 @@
-"""What importers remember of a graph's first file, as JSON. It refers to variables by name, and to nodes by place."""
+"""A graph's origin and momenta as JSON. It refers to variables by name, and to nodes by place."""
 
 from __future__ import annotations
 
@@ -9,8 +9,9 @@ from typing import Any
 
 from unfreeze.core.graph import GraphData
 from unfreeze.core.variable import Node, Variable, trace_of
+from unfreeze.formats import registry
+from unfreeze.formats.importing.provenance import ImportedNode, NodeState, if_unedited
 from unfreeze.formats.native.values import Decoder, Encoder, fields_of
-from unfreeze.formats.onnx.provenance import ImportedNode, NodeState, if_unedited
 
 
 class _OutdatedError(Exception):
@@ -35,9 +36,7 @@ def _with_present_inputs(imported: ImportedNode) -> ImportedNode:
     return replace(current, nodes=tuple(state._replace(operands=state.node.operands) for state in current.nodes))
 
 
-def encode_origin(
-    origin: Mapping[str, Any], encoder: Encoder, names: Mapping[Variable, str], places: Mapping[Node, int]
-) -> Any:
+def encode_origin(graph: GraphData, encoder: Encoder, names: Mapping[Variable, str], places: Mapping[Node, int]) -> Any:
     def encode(value: Any, whole: bool = False) -> Any:
         def each(items: Iterable[Any]) -> list[Any]:
             return [encode(item, whole) for item in items] if whole else _current(encode, items)
@@ -65,18 +64,17 @@ def encode_origin(
                 return [encode(item, whole) for item in value]
         return encoder.encode(value)
 
-    return {name: encode(memory) for name, memory in origin.items()}
+    stored = {graph.origin.format: vars(graph.origin), "momenta": graph.momenta}
+    return {name: encode(fields) for name, fields in stored.items() if fields}
 
 
-def decode_origin(
-    origin: Mapping[str, Any], decoder: Decoder, variables: Mapping[str, Variable], nodes: Sequence[Node]
-) -> dict[str, Any]:
+def restore_origin(graph: GraphData, encoded: Mapping[str, Any], decoder: Decoder, nodes: Sequence[Node]) -> None:
     def decode(value: Any) -> Any:
         match value:
             case list():
                 return tuple(map(decode, value))
             case {"variable": name}:
-                return variables[name]
+                return graph.variables[name]
             case {"node": place}:
                 return nodes[place]
             case {"unedited": place}:
@@ -90,4 +88,9 @@ def decode_origin(
                 return list(map(decode, items))
         return decoder.decode(value)
 
-    return {name: decode(memory) for name, memory in origin.items()}
+    stored = {name: dict(decode(fields)) for name, fields in encoded.items()}
+    graph.momenta = stored.pop("momenta", {})
+    for name, fields in stored.items():
+        if (format := registry.named(name)) is not None and format.origin is not None:
+            graph.origin = format.origin(fields)
+        graph.metadata = fields.get("metadata", {})  # the first files held it nowhere else

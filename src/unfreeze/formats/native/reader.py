@@ -25,7 +25,7 @@ from unfreeze.core.variable import Node, Variable, is_stored, map_operands, type
 from unfreeze.formats.files import MISFITS, open_file
 from unfreeze.formats.native import layout
 from unfreeze.formats.native.archive import GRAPH, OPTIMIZER, WEIGHTS, Archive
-from unfreeze.formats.native.origins import decode_origin
+from unfreeze.formats.native.origins import restore_origin
 from unfreeze.formats.native.tensors import Tensors
 from unfreeze.formats.native.values import Decoder, dtype_name
 
@@ -99,10 +99,8 @@ def _graph(document: Any, archive: Archive) -> GraphData:
         graph.eager = EagerValues(graph)
         examples = decoder.decode_each(document["examples"])
         graph.eager.examples = {graph.variables[name]: example for name, example in examples.items()}
-    graph.origin = decode_origin(document["origin"], decoder, graph.variables, nodes)
-    graph.momenta = graph.origin.pop("momenta", {})
-    # The first files held only the metadata of an ONNX file that they came from.
-    metadata = document.get("metadata", graph.origin.get("onnx", {}).get("metadata", {}))
+    restore_origin(graph, document["origin"], decoder, nodes)
+    metadata = document.get("metadata", graph.metadata)
     graph.metadata = {key: value for key, value in metadata.items() if isinstance(key, str) and isinstance(value, str)}
     if document["training"] is not None:
         graph.training = _training(document["training"], graph.variables, archive)

@@ -81,9 +81,7 @@ class _Writer:
             },
             "examples": examples
             and self.encoder.encode_each({names[item]: array for item, array in examples.items() if item in names}),
-            "origin": encode_origin(
-                graph.origin | ({"momenta": graph.momenta} if graph.momenta else {}), self.encoder, names, places
-            ),
+            "origin": encode_origin(graph, self.encoder, names, places),
             "metadata": graph.metadata,
             "training": training and self._training(training),
             "bodies": self.encoder.bodies,

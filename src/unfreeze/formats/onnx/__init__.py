@@ -11,5 +11,6 @@ FORMAT = Format(
     write=lazy(f"{__name__}.writer:write"),
     extensions=(".onnx",),
     write_options=("opset", "external_data"),
+    origin=lazy(f"{__name__}.origin:OnnxOrigin.restored"),
     translate_deferred=lazy(f"{__name__}.reader:translate_deferred"),
 )

@@ -15,9 +15,10 @@ from unfreeze.core.graph import GraphData
 from unfreeze.core.variable import Variable, array_of, graph_of, is_stored, wrapped_seed
 from unfreeze.formats.files import loading
 from unfreeze.formats.importing.errors import blaming, explaining, require_support
+from unfreeze.formats.importing.provenance import ImportedNode, NodeState
 from unfreeze.formats.onnx import functions, hoisting, parsing, protos, tensors
 from unfreeze.formats.onnx.import_rules import lookup
-from unfreeze.formats.onnx.provenance import ImportedNode, NodeState, Origin
+from unfreeze.formats.onnx.origin import OnnxOrigin
 from unfreeze.formats.onnx.translation import SEED_INPUT, Scope
 
 _STREAM_DISTANCE = 0xA0761D6478BD642F
@@ -102,15 +103,15 @@ class _Reader:
         with blaming("the outputs"):
             graph.outputs = [scope.value(info.name) for info in source.output]
         graph.reserved_names, graph.relies_on_ranks = (), True
-        graph.origin["onnx"], graph.metadata = self._origin(), protos.metadata_of(self._model)
+        graph.origin, graph.metadata = self._origin(), protos.metadata_of(self._model)
         return graph
 
-    def _origin(self) -> Origin:
+    def _origin(self) -> OnnxOrigin:
         model = self._model
         for field in ("node", "initializer", "sparse_initializer"):
             model.graph.ClearField(field)
         model.ClearField("training_info")
-        return Origin(
+        return OnnxOrigin(
             opset=self._scope.opset(""),
             opsets=dict(self._scope.opsets),
             ir_version=model.ir_version,

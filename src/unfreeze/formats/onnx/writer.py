@@ -21,6 +21,7 @@ from unfreeze.core.graph import GraphData
 from unfreeze.core.types import TensorType
 from unfreeze.core.variable import Node, Variable, map_operands, producer, stored_value, trace_of, type_of
 from unfreeze.core.walk import nodes_between
+from unfreeze.formats.importing.provenance import ImportedNode, if_unedited, sources_of
 from unfreeze.formats.onnx import protos, tensors
 from unfreeze.formats.onnx.export.target import (
     OLDEST_OPSET,
@@ -31,7 +32,7 @@ from unfreeze.formats.onnx.export.target import (
     needed_nodes,
     stored_array,
 )
-from unfreeze.formats.onnx.provenance import ImportedNode, if_unedited, sources_of
+from unfreeze.formats.onnx.origin import OnnxOrigin
 from unfreeze.formats.onnx.verbatim import Dialect
 
 DEFAULT_OPSET = 21
@@ -82,15 +83,15 @@ class _Original:
     """What is known of the file that a graph came from; nothing, if it came from none."""
 
     def __init__(self, graph: GraphData) -> None:
-        origin = graph.origin.get("onnx", {})
-        self.shell = onnx.ModelProto.FromString(origin.get("shell", b""))
-        self.opset: int | None = origin.get("opsets", {}).get("")
+        origin = graph.origin if isinstance(graph.origin, OnnxOrigin) else OnnxOrigin()
+        self.shell = onnx.ModelProto.FromString(origin.shell)
+        self.opset = origin.opsets.get("")
         self.dialect = Dialect(self.shell)
-        self.constant_nodes: dict[Variable, str] = origin.get("constant_nodes", {})
+        self.constant_nodes = origin.constant_nodes
         self.unedited: dict[Variable, ImportedNode] = {}
         self.names: dict[Variable, str] = {}
         self.read: set[Variable] = set()
-        for imported in origin.get("nodes", ()):
+        for imported in origin.nodes:
             self.names |= {item: name for name, item in _values(imported, onnx.NodeProto.FromString(imported.proto))}
             self.read.update(sources_of(imported))
             if (current := if_unedited(imported, graph)) is not None:

@@ -1,8 +1,19 @@
 """SameDiff: the ND4J kernels by name, with their positional arguments."""
 
+from dataclasses import dataclass, field
+
+from unfreeze.core.origin import Origin
 from unfreeze.formats.format import Format, lazy, starts
 
 _FLATBUFFER = rb"[\x08-\x7f]\0\0\0(?![A-Z]{3}|\0{4}\{)"  # one with no magic
+
+
+@dataclass(frozen=True, eq=False)
+class SameDiffOrigin(Origin):
+    format = "samediff"
+
+    losses: list[str] = field(default_factory=list)
+
 
 FORMAT = Format(
     name="samediff",
@@ -13,5 +24,6 @@ FORMAT = Format(
     write=lazy(f"{__name__}.writer:write"),
     extensions=(".fb",),
     holds_whole_graphs=True,
+    origin=SameDiffOrigin.restored,
     translate_deferred=lazy(f"{__name__}.reader:translate_deferred"),
 )

@@ -28,7 +28,7 @@ from unfreeze.formats.importing.dataflow import Dataflow
 from unfreeze.formats.importing.deferred import Recipe, deferred_node
 from unfreeze.formats.importing.effects import Cell, Effects, Outcome, Value, token_for, varied_by_iteration
 from unfreeze.formats.importing.errors import NodeError, blaming, explaining
-from unfreeze.formats.samediff import arrays, calls, containers, records, training
+from unfreeze.formats.samediff import SameDiffOrigin, arrays, calls, containers, records, training
 from unfreeze.formats.samediff.links import LIST_WRITES, Links
 from unfreeze.formats.samediff.records import FlatGraph, FlatNode, FlatVariable
 from unfreeze.formats.samediff.settings import seeding
@@ -113,7 +113,7 @@ class _Reader:
         graph.outputs = [graph.find(name) for name in self._outputs]
         graph.cut_loose = {item for item in graph.unused(graph.of_kind("result")) if item.name not in links.variables}
         graph.reserved_names, graph.relies_on_ranks = (), True
-        graph.origin["samediff"] = {"losses": list(self._flat.losses)}
+        graph.origin = SameDiffOrigin(list(self._flat.losses))
         if self._flat.training_config:
             flat = self._flat
             graph.training = training.read(graph, flat.training_config, flat.losses, flat.updater_state)

@@ -13,7 +13,7 @@ from unfreeze._util.errors import ModelFileError, OpError, UnsupportedOpError
 from unfreeze.core.graph import GraphData
 from unfreeze.core.variable import Node, Variable, array_of, is_stored, map_operands, stored_value, type_of
 from unfreeze.core.walk import leaves, nodes_between
-from unfreeze.formats.samediff import arrays, records, training
+from unfreeze.formats.samediff import SameDiffOrigin, arrays, records, training
 from unfreeze.formats.samediff.export import draws, flow, mathematics, networks, structure  # noqa: F401  # they add rules
 from unfreeze.formats.samediff.export.target import Step, Target, Wire
 from unfreeze.formats.samediff.records import FlatConfiguration, FlatGraph, FlatVariable, IntPair
@@ -132,7 +132,8 @@ def _tables(graph: GraphData, sources: Sequence[Wire], steps: Sequence[Step]) ->
 
 def _add_training(flat: FlatGraph, graph: GraphData, written: Collection[Variable], path: Path) -> None:
     names = {variable.name for variable in written}
-    flat.losses = [name for name in graph.origin.get("samediff", {}).get("losses", ()) if name in names]
+    if isinstance(graph.origin, SameDiffOrigin):
+        flat.losses = [name for name in graph.origin.losses if name in names]
     if graph.training and (config := graph.training.within(written)):
         flat.losses = [loss.name for loss in config.losses]
         try:

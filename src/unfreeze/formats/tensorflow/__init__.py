@@ -1,14 +1,24 @@
 """TensorFlow GraphDefs and SavedModels, read without TensorFlow."""
 
 import re
+from dataclasses import dataclass
 from pathlib import Path
 
+from unfreeze.core.origin import Origin
 from unfreeze.formats.format import Format, lazy, starts
 
 _LENGTH = rb"[\x80-\xff]{0,4}[\x00-\x7f]"
 _COMMENTS = rb"(?:\s|#[^\n]*\n)*"
 TEXT_GRAPH = _COMMENTS + rb"(node|library|versions)\s*:?\s*[{<\[]"
 _BINARY_GRAPH = rb"[\x0a\x12]" + _LENGTH + rb"\x0a|\x22" + _LENGTH + rb"\x08"
+
+
+@dataclass(frozen=True, eq=False)
+class TensorFlowOrigin(Origin):
+    format = "tensorflow"
+
+    producer: int = 0
+    """The version of the GraphDef format."""
 
 
 def _is_saved_model(path: Path, head: bytes) -> object:
@@ -24,6 +34,7 @@ GRAPH_DEF = Format(
     sniff=starts(TEXT_GRAPH + b"|" + _BINARY_GRAPH),
     read=lazy(f"{__name__}.reader:read"),
     outline=lazy(f"{__name__}.outline:of_graph_def"),
+    origin=TensorFlowOrigin.restored,
     translate_deferred=lazy(f"{__name__}.translation:translate_deferred"),
 )
 SAVED_MODEL = Format(

@@ -19,7 +19,7 @@ from unfreeze.core.variable import Variable, type_of
 from unfreeze.formats.files import head_of, read_bytes
 from unfreeze.formats.importing.dataflow import Walk
 from unfreeze.formats.importing.errors import explaining, require_support
-from unfreeze.formats.tensorflow import TEXT_GRAPH, schemas, stateful, tensor_arrays, tensors  # noqa: F401  # these register rules
+from unfreeze.formats.tensorflow import TEXT_GRAPH, TensorFlowOrigin, schemas, stateful, tensor_arrays, tensors  # noqa: F401  # these register rules
 from unfreeze.formats.tensorflow.library import ROLES, Library, NodeSet, by_name, node_name
 from unfreeze.formats.tensorflow.source import RULES
 from unfreeze.formats.tensorflow.statistics import mark_statistics
@@ -71,7 +71,7 @@ def start(
     model.library.require_bounded(nodes.nodes.values())
     model.graph.reserved_names = {*nodes.nodes, *model.renamed.values()}
     model.graph.relies_on_ranks = True
-    model.graph.origin["tensorflow"] = {"producer": model.producer}
+    model.graph.origin = TensorFlowOrigin(model.producer)
     translation = Translation(model, nodes)
     walk = nodes.flow.start(translation)
     for name in filter(nodes.flow.is_outermost, nodes.nodes):

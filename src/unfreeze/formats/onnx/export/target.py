@@ -137,9 +137,7 @@ class Target(Trace):
             raise OpsetError(f"needs opset {opset}")
 
     def named(self, name: str, type: TensorType, array: Array | None = None) -> Variable:
-        variable = Variable(self, "result" if array is None else "constant", type, array=array)
-        variable._name = name
-        return variable
+        return Variable(self, "result" if array is None else "constant", type, array=array, name=name)
 
     def retyped(self, x: Any, type: TensorType) -> Variable:
         return self.named(self.name_of(x), type)
