@@ -50,6 +50,12 @@ def exports():
     return "\n".join([f'"""{docstring}"""', "", f"# {NOTICE}", "# ruff: noqa: F403", *imports, "", names, ""])
 
 
+def signature(function):
+    declared = inspect.signature(function)
+    parameters = [parameter.replace(annotation=parameter.empty) for parameter in declared.parameters.values()]
+    return str(declared.replace(parameters=parameters, return_annotation=declared.empty))
+
+
 STUB_HEAD = f"""\
 # {NOTICE}
 # ruff: noqa
