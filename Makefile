@@ -19,6 +19,7 @@ lint: $(VENV)/.lint
 	$(BIN)/python tools/import_circles.py
 	$(BIN)/python tools/generate.py --check
 	$(BIN)/python tools/nd4j_names.py --check
+	$(BIN)/python tools/foreign_ops.py --check
 
 package: $(VENV)/.package
 	$(BIN)/python tools/check_package.py

@@ -77,11 +77,13 @@ def test_descriptions():
         ("cross", ["Cross"], []),
         ("multiply", ["Mul"], ["Mul"]),
         ("greater_equal", ["GreaterEqual"], ["GreaterOrEqual"]),
+        ("matmul", ["BatchMatMul", "BatchMatMulV2", "MatMul"], ["Gemm", "MatMul"]),
+        ("batchnorm", ["FusedBatchNorm"], ["BatchNormalization"]),
         ("rgb_to_hsv", ["RGBToHSV"], []),
         ("maxpool2d", ["MaxPool", "MaxPoolV2"], ["MaxPool"]),
     ],
 )
-def test_foreign_names_follow_from_the_importers(name, tensorflow, onnx):
+def test_foreign_names_are_those_of_nd4j(name, tensorflow, onnx):
     assert (list(describe(name).tensorflow_names), list(describe(name).onnx_names)) == (tensorflow, onnx)
 
 

@@ -22,6 +22,11 @@ from typing import BinaryIO
 
 from unfreeze._util.errors import ModelFileError
 
+_IS_POSIX = os.name == "posix"
+"""Elsewhere saves do not take turns, and a file has no owner or mode to keep."""
+if _IS_POSIX:
+    import fcntl
+
 _CHUNK_SIZE = 2**22
 _LARGEST_COPY = 2**28
 """Bytes. A model whose weights are in a data file is smaller than this."""
@@ -42,13 +47,27 @@ class Save:
         self._noted: set[str] = set()
         self._former: os.stat_result | None = None
 
+    @contextmanager
+    def in_turn(self) -> Iterator[None]:
+        """Waits for other saves to the target, and clears up after them and after this one."""
+        # A signal handler that saves must not wait for the save that it interrupted.
+        is_outermost = (key := (threading.get_ident(), self.target)) not in _in_progress
+        try:
+            _in_progress.add(key)
+            self._begin(takes_turn=is_outermost)
+            yield
+        finally:
+            if is_outermost:
+                _in_progress.discard(key)
+            self._end()
+
     def _begin(self, takes_turn: bool) -> None:
         with suppress(FileNotFoundError):
             self._former = self.target.stat()
             if not stat.S_ISREG(self._former.st_mode):
                 kind = "a folder" if stat.S_ISDIR(self._former.st_mode) else "a pipe or a device"
                 raise OSError(errno.EINVAL, f"it is {kind}, and not a file")
-        self._journal = _locked(self._journal_path) if takes_turn else None
+        self._journal = _locked(self._journal_path) if takes_turn and _IS_POSIX else None
         if self._journal is not None:
             names = os.fsdecode(os.read(self._journal, _CHUNK_SIZE)).split("\0")
             self._noted = {name for name in names if self._partial.fullmatch(name) or self._data.fullmatch(name)}
@@ -67,7 +86,7 @@ class Save:
         with open(partial, "xb", opener=lambda name, flags: os.open(name, flags, mode)) as file:
             yield file
             file.flush()
-            if self._former is not None:
+            if self._former is not None and _IS_POSIX:
                 _copy_permissions(self.target, self._former, file.fileno())
             os.fsync(file.fileno())
         partial.replace(destination)
@@ -136,17 +155,8 @@ class Save:
 @contextmanager
 def saving(path: Path) -> Iterator[Save]:
     try:
-        save = Save(path)
-        # A signal handler that saves must not wait for the save that it interrupted.
-        is_outermost = (key := (threading.get_ident(), save.target)) not in _in_progress
-        try:
-            _in_progress.add(key)
-            save._begin(takes_turn=is_outermost)
+        with (save := Save(path)).in_turn():
             yield save
-        finally:
-            if is_outermost:
-                _in_progress.discard(key)
-            save._end()
     except OSError as error:
         advice = ", as saving needs to write to its folder" if error.errno in (errno.EACCES, errno.EROFS) else ""
         outcome = "the file that was there is unchanged" if os.path.isfile(path) else "nothing was written"
@@ -181,68 +191,57 @@ def _mentioned(names: set[str], path: Path) -> set[str]:
     return found
 
 
-if sys.platform == "win32":
-
-    def _locked(path: Path) -> int | None:
-        return None
-
-    def _release(descriptor: int) -> None: ...
-
-    def _flush_folder(folder: Path) -> None: ...
-
-    def _copy_permissions(source: Path, former: os.stat_result, descriptor: int) -> None: ...
-
-else:
-    import fcntl
-
-    def _locked(path: Path) -> int | None:
-        """The open journal, once no other save has it. None if it is another user's, or cannot be opened."""
-        while True:
-            is_leftover = os.path.lexists(path)
+def _locked(path: Path) -> int | None:
+    """The open journal, once no other save has it. None if it is another user's, or cannot be opened."""
+    while True:
+        is_leftover = os.path.lexists(path)
+        try:
+            descriptor = os.open(path, os.O_RDWR | os.O_CREAT | os.O_APPEND | os.O_NOFOLLOW, 0o600)
+        except OSError:
+            return None  # if the folder is at fault, writing to it says so
+        is_ours = False
+        try:
+            status = os.fstat(descriptor)
+            is_foreign = is_leftover and status.st_uid != os.geteuid()
+            if is_foreign or not stat.S_ISREG(status.st_mode) or status.st_nlink > 1:
+                return None
             try:
-                descriptor = os.open(path, os.O_RDWR | os.O_CREAT | os.O_APPEND | os.O_NOFOLLOW, 0o600)
-            except OSError:
-                return None  # if the folder is at fault, writing to it says so
-            is_ours = False
-            try:
-                status = os.fstat(descriptor)
-                is_foreign = is_leftover and status.st_uid != os.geteuid()
-                if is_foreign or not stat.S_ISREG(status.st_mode) or status.st_nlink > 1:
-                    return None
-                try:
-                    fcntl.flock(descriptor, fcntl.LOCK_EX)
-                except OSError:  # a file system without locks
-                    path.unlink(missing_ok=True)
-                    return None
-                with suppress(FileNotFoundError):  # the save that we waited for has removed it
-                    if is_ours := os.path.samestat(status, path.stat()):
-                        return descriptor
-            finally:
-                if not is_ours:
-                    _release(descriptor)
+                fcntl.flock(descriptor, fcntl.LOCK_EX)
+            except OSError:  # a file system without locks
+                path.unlink(missing_ok=True)
+                return None
+            with suppress(FileNotFoundError):  # the save that we waited for has removed it
+                if is_ours := os.path.samestat(status, path.stat()):
+                    return descriptor
+        finally:
+            if not is_ours:
+                _release(descriptor)
 
-    def _release(descriptor: int) -> None:
-        with suppress(OSError):
-            fcntl.flock(descriptor, fcntl.LOCK_UN)  # closing is not enough if a forked child has it too
-        with suppress(OSError):
+
+def _release(descriptor: int) -> None:
+    with suppress(OSError):
+        fcntl.flock(descriptor, fcntl.LOCK_UN)  # closing is not enough if a forked child has it too
+    with suppress(OSError):
+        os.close(descriptor)
+
+
+def _flush_folder(folder: Path) -> None:
+    """Makes a rename outlast a power cut, where the file system can."""
+    with suppress(OSError):
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
             os.close(descriptor)
 
-    def _flush_folder(folder: Path) -> None:
-        """Makes a rename outlast a power cut, where the file system can."""
-        with suppress(OSError):
-            descriptor = os.open(folder, os.O_RDONLY)
-            try:
-                os.fsync(descriptor)
-            finally:
-                os.close(descriptor)
 
-    def _copy_permissions(source: Path, former: os.stat_result, descriptor: int) -> None:
-        """As far as this user and this file system can."""
-        for owner, group in ((-1, former.st_gid), (former.st_uid, -1)):
-            with suppress(OSError):
-                os.fchown(descriptor, owner, group)
-        if sys.platform == "linux":
-            with suppress(OSError):
-                os.setxattr(descriptor, "system.posix_acl_access", os.getxattr(source, "system.posix_acl_access"))
+def _copy_permissions(source: Path, former: os.stat_result, descriptor: int) -> None:
+    """As far as this user and this file system can."""
+    for owner, group in ((-1, former.st_gid), (former.st_uid, -1)):
         with suppress(OSError):
-            os.fchmod(descriptor, former.st_mode & 0o777)
+            os.fchown(descriptor, owner, group)
+    if sys.platform == "linux":
+        with suppress(OSError):
+            os.setxattr(descriptor, "system.posix_acl_access", os.getxattr(source, "system.posix_acl_access"))
+    with suppress(OSError):
+        os.fchmod(descriptor, former.st_mode & 0o777)

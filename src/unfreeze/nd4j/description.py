@@ -50,9 +50,11 @@ def describe(name: str) -> OpDescription:
     }
     number = (entry.number + 2**31) % 2**32 - 2**31
     identity = entry.name, entry.aliases, entry.op_type, catalogue.op_hash(entry.name), number
-    from unfreeze.nd4j import counterparts  # which loads both importers
-
-    tensorflow, onnx = counterparts.find(entry, kernel)
     return OpDescription(
-        *identity, entry.inputs, entry.outputs, **arguments, tensorflow_names=tensorflow, onnx_names=onnx
+        *identity,
+        entry.inputs,
+        entry.outputs,
+        **arguments,
+        tensorflow_names=entry.tensorflow_names,
+        onnx_names=entry.onnx_names,
     )

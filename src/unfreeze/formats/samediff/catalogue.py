@@ -42,6 +42,9 @@ class Entry:
     tier: int
     """1 for an op that a SameDiff namespace or import rule reaches, and 2 for other useful ones."""
     aliases: tuple[str, ...]
+    tensorflow_names: tuple[str, ...]
+    """The names that ND4J itself gives, in an import rule or the op's class. The same goes for `onnx_names`."""
+    onnx_names: tuple[str, ...]
 
     @property
     def is_legacy(self) -> bool:
@@ -64,9 +67,9 @@ def entries() -> list[Entry]:
             int(op_type),
             int(number) if number else None,
             int(tier),
-            tuple(filter(None, aliases.split(","))),
+            *(tuple(filter(None, names.split(","))) for names in others),
         )
-        for name, inputs, outputs, op_type, number, tier, aliases in csv.reader(lines[1:], delimiter="\t")
+        for name, inputs, outputs, op_type, number, tier, *others in csv.reader(lines[1:], delimiter="\t")
     ]
 
 
