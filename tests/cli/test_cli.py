@@ -16,7 +16,7 @@ from tests.support.command_line import call, call_json, failure
 from tests.support.helpers import normal
 from unfreeze.cli import options, output, sources
 from unfreeze.cli.main import _COMMANDS
-from unfreeze.finetune.images import PIXELS
+from unfreeze.finetune.data.images import PIXELS
 
 HOSTILE = "a\x1b[2J\x9b\r\n\u202eb"
 

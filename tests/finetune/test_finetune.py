@@ -1,5 +1,6 @@
 import json
 import signal
+from types import SimpleNamespace
 
 import numpy as np
 import onnx
@@ -11,10 +12,13 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 import unfreeze as uf
 from tests.finetune.tuning_cases import Tuned, blobs, invoke, mlp, random_weights, save_model, value, write_table
 from unfreeze.finetune.batching import split
+from unfreeze.finetune.data.modality import Source
+from unfreeze.finetune.data.reading import read_examples
+from unfreeze.finetune.data.table_files import Table
+from unfreeze.finetune.data.texts import text_examples
 from unfreeze.finetune.description import Description
-from unfreeze.finetune.labels import Targets, column_labels, targets_of
-from unfreeze.finetune.reading import read_examples, text_examples
-from unfreeze.finetune.tables import Table
+from unfreeze.finetune.tasks.classification import Classification
+from unfreeze.finetune.tasks.task import Task
 
 X, CLASSES = blobs()
 X32, NAMES = X.astype(np.float32), np.array(["cat", "ant", "bee"])[CLASSES]
@@ -32,6 +36,10 @@ def model(tmp_path):
 
 def weights_of(path):
     return {item.name: onnx.numpy_helper.to_array(item) for item in onnx.load(path).graph.initializer}
+
+
+def predicted(graph, scores):
+    return [row["label"] for row in Classification.predictions(Description.of(graph), scores, None, None)]
 
 
 def interrupt_at(patch, epochs, steps):
@@ -145,7 +153,7 @@ def test_a_single_sigmoid_is_kept_for_two_classes(tmp_path):
     tuned = Tuned(mlp(tmp_path / "model.onnx", 1, "Sigmoid"), data, "--label", "kind")
     scores = tuned(x=x.astype(np.float32))
     assert np.array_equal(scores > 0.5, labels[:, None])
-    assert Description.of(uf.load(tuned.path)).predictions(scores[:2]) == ["false", "true"]
+    assert predicted(uf.load(tuned.path), scores[:2]) == ["false", "true"]
 
 
 @pytest.mark.parametrize("width", [1, 4])
@@ -185,7 +193,7 @@ def test_a_tuned_model_is_tuned_again_by_its_description(tmp_path, model, table)
     again = Tuned(first, reordered, epochs=1, lr=1e-3)
     assert again.labels == ["ant", "bee", "cat"]
     assert again.accuracy(NAMES, x=X32) > 0.95
-    assert np.array_equal(read_examples(uf.load(again.path), [reordered]).feeds([0])["x"], X32[:1])
+    assert np.array_equal(read_examples(uf.load(again.path), Source([reordered])).feeds([0])["x"], X32[:1])
 
 
 def test_categories_become_one_hot_columns(tmp_path):
@@ -236,7 +244,7 @@ def test_other_formats_hold_the_description(tmp_path, model, table, suffix):
     assert invoke(model, table, "--label", "kind", "--epochs", 8, "--lr", 0.02, out=out).exit_code == 0
     graph = uf.load(out)
     assert [item.name for item in graph.inputs] == ["x"]
-    assert np.mean(Description.of(graph).predictions(graph.run({"x": X32})["y"]) == NAMES) > 0.95
+    assert np.mean(predicted(graph, graph.run({"x": X32})["y"]) == NAMES) > 0.95
 
 
 @pytest.mark.parametrize(
@@ -255,13 +263,15 @@ def test_other_formats_hold_the_description(tmp_path, model, table, suffix):
 )
 def test_classes_and_their_indices(cells, head, names, indices):
     table = Table("table", {"y": cells.split()}, range(9))
-    targets = targets_of(column_labels(table, "y", None, print), None, head, [], print)
+    targets = Classification.of(
+        Task.read_column(table, "y", print), SimpleNamespace(count=head, say=print), Description(), False
+    )
     assert (targets.names, targets.values.tolist()) == (names.split(), indices)
 
 
 def test_the_split_is_stratified_and_leaves_each_class_an_example():
     values = np.repeat([0, 1, 2], [80, 20, 1])
-    training, held = split(Targets(values, ["a", "b", "c"]), 0.25, 0, 1)
+    training, held = split(values, 0.25, 0, 1)
     assert np.bincount(values[held], minlength=3).tolist() == [20, 5, 0]
     assert sorted([*training, *held]) == list(range(101))
 

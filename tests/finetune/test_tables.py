@@ -5,8 +5,8 @@ import pyarrow.parquet
 import pytest
 
 import unfreeze as uf
-from unfreeze.finetune.labels import column_labels
-from unfreeze.finetune.tables import read_table
+from unfreeze.finetune.data.table_files import read_table
+from unfreeze.finetune.tasks.task import Task
 
 CLEAN = "size,price,kind\n1.5,1234.5,café\n-2,1000,tea\n0.25,12,café\n"
 GERMAN = "size;price;kind\n1,5;1.234,5;café\n-2;1.000;tea\n0,25;12;café\n"
@@ -60,7 +60,7 @@ def read(path, content=None):
     table = read_table(path, ["kind"])
     kind = table.require("kind")
     numbers = [table.numbers(column) for column in table.columns if column != kind]
-    return [*numbers, column_labels(table, kind, None, print).tolist()]
+    return [*numbers, Task.read_column(table, kind, print).tolist()]
 
 
 @pytest.mark.parametrize("form", SAME)

@@ -20,7 +20,7 @@ from unfreeze.core.boxes import unbox
 from unfreeze.core.dtypes import Array
 from unfreeze.core.feeds import checked_feeds, converted_feed
 from unfreeze.core.variable import Variable, type_of
-from unfreeze.finetune.archives import read_numpy
+from unfreeze.finetune.data.archives import read_numpy
 
 ARRAY_FILES = (".npy", ".npz")
 

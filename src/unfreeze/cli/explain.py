@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import re
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -67,9 +66,8 @@ def command(
     """
     from unfreeze.cli import arrays
     from unfreeze.cli.inputs import Inputs
-    from unfreeze.finetune.description import Description
     from unfreeze.finetune.explaining import Explainer
-    from unfreeze.finetune.texts import read_tokenizer
+    from unfreeze.finetune.running import explain_example
 
     graph, inputs = load_model(model, signature), Inputs(**data)
     index = _target(graph, target)
@@ -82,12 +80,9 @@ def command(
             found = explainer.of_arrays(feeds)
     else:
         _require_one(len(examples), save)
-        file = inputs.tokenizer_file(graph, model)
-        tokenizer = (Description.of(graph) or Description()).tokenizer if file is None else read_tokenizer(file)
-        vocabulary = None if tokenizer is None else json.loads(tokenizer)
         with status("Explaining"):
             rows = progress(range(len(examples)), "Explaining") if len(examples) > 1 else [0]
-            found = [explainer.of_example(examples, row, vocabulary) for row in rows]
+            found = [explain_example(explainer, examples, row) for row in rows]
     _require_one(len(found), save)
     files = [save] * len(found) if save or as_json else _default_files(found)
     if save is not None and save.suffix.lower() == ".npz":

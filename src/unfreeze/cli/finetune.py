@@ -16,9 +16,10 @@ from unfreeze._util.errors import ModelFileError, UnfreezeError
 from unfreeze.cli.options import PIXEL_RANGES
 from unfreeze.cli.output import json_option, note, print_json, say, status
 from unfreeze.cli.sources import load_model, local_path, signature_option
+from unfreeze.finetune.tasks import TASKS
 
 if TYPE_CHECKING:
-    from unfreeze.finetune.finetuning import Finetuning
+    from unfreeze.finetune.recipe import Finetuning
     from unfreeze.train.fitting import History
 
 _COUNT, _FILE = click.IntRange(min=1), click.Path(dir_okay=False, path_type=Path)
@@ -86,9 +87,8 @@ def _write_report(job: Finetuning, history: History, path: Path, details: dict[s
 
     details |= {"Head": job.head.action, "Loss": job.loss_name, "Rate": job.lr, "Batch size": job.batch_size}
     details["Saved epoch"] = job.kept_epoch
-    names = job.description.labels or None
     path.parent.mkdir(parents=True, exist_ok=True)
-    report(history, job.metric if names else None, labels=names, details=details).save(path)
+    report(history, details=details, **job.task.report(job.metric)).save(path)
 
 
 @click.command("finetune", short_help="Fine-tune a model on a table, texts, arrays or images.")
@@ -96,7 +96,7 @@ def _write_report(job: Finetuning, history: History, path: Path, details: dict[s
 @click.option("--data", required=True, metavar="DATA", help="A table, an .npz file, or a folder of images by class.")
 @click.option("--label", metavar="COLUMN", help="The column or array to learn. Images need none.")
 @click.option("--out", required=True, type=_FILE, help="The tuned model: .onnx, .ufz or .fb.")
-@click.option("--task", type=click.Choice(["classification", "regression"]), help="By default told from the labels.")
+@click.option("--task", type=click.Choice(list(TASKS)), help="By default told from the labels.")
 @click.option("--text", metavar="COLUMN", help="The column of texts, in place of features.")
 @click.option("--tokenizer", metavar="FILE", help="The model's tokenizer.json, or hf://owner/repo/tokenizer.json.")
 @click.option("--ignore", metavar="COLUMN", multiple=True, help="A column that is no feature. May be repeated.")
@@ -133,7 +133,6 @@ def command(
     data: str,
     label: str | None,
     out: Path,
-    task: str | None,
     text: str | None,
     tokenizer: str | None,
     ignore: tuple[str, ...],
@@ -167,16 +166,16 @@ def command(
         _require_writable("--report", report, (".html", ".htm"), given)
 
     from unfreeze._util.interrupts import uninterrupted
-    from unfreeze.finetune.finetuning import Finetuning, Settings, describe_scores
-    from unfreeze.finetune.labelled import Source
+    from unfreeze.finetune.data.modality import Source
+    from unfreeze.finetune.recipe import Finetuning, Settings, describe_scores
 
-    source = Source(local_path(data), label, task, text, given[2], ignore, pixels)
+    source = Source([local_path(data)], True, label, text, given[2], ignore, pixels)
     job = Finetuning(load_model(model, signature), source, Settings(**settings), _tell)
     where = "held out" if len(job.held_out) else "on training examples"
     with status("Checking that the model can be saved"):
         out.parent.mkdir(parents=True, exist_ok=True)
         job.require_savable(out)
-    note(f"Before training, {where}: {describe_scores(before := job.measure())}")
+    note(f"Before training, {where}: {describe_scores(job.task, before := job.measure())}")
     spare = _unused_name(out.with_suffix(".checkpoint.ufz"))
     try:
         history = job.fit(checkpoint, spare)
@@ -193,7 +192,7 @@ def command(
     if report is not None:
         _write_report(job, history, report, {"Model": model, "Data": data, "Scores": where})
     if not as_json:
-        say(f"Saved {out}; {where}: {describe_scores(after)}")
+        say(f"Saved {out}; {where}: {describe_scores(job.task, after)}")
         return
     description = job.description
     print_json(

@@ -17,10 +17,11 @@ from unfreeze.cli.options import Sizes
 from unfreeze.cli.output import note
 from unfreeze.cli.sources import local_path
 from unfreeze.core.feeds import checked_feeds, needed_feeds
-from unfreeze.finetune import reading
+from unfreeze.finetune.data import reading
+from unfreeze.finetune.data.examples import Examples, inputs_of
+from unfreeze.finetune.data.modality import Source
+from unfreeze.finetune.data.texts import takes_strings, text_examples
 from unfreeze.finetune.description import Description
-from unfreeze.finetune.examples import Examples, inputs_of
-from unfreeze.finetune.texts import takes_strings
 
 
 @dataclass
@@ -49,18 +50,13 @@ class Inputs:
         if missing := [item for item in files if not arrays.exists(item) and not item.startswith("hf://")]:
             raise DataError(f"there is no file {missing[0]!r}; give values as NAME=VALUES, and a text with --text")
         if not files:
-            return reading.text_examples(graph, self.texts, self.tokenizer_file(graph, model))
+            return text_examples(graph, self.texts, self.tokenizer_file(graph, model))
         if len(self.texts) > 1:
             raise click.UsageError("with a table, --text names the one column that holds the texts")
-        return reading.read_examples(
-            graph,
-            list(map(local_path, files)),
-            text=next(iter(self.texts), None),
-            tokenizer=self.tokenizer_file(graph, model),
-            ignore=self.ignore,
-            pixels=self.pixels,
-            say=note,
-        )
+        paths, text = list(map(local_path, files)), next(iter(self.texts), None)
+        tokenizer = self.tokenizer_file(graph, model)
+        source = Source(paths, text=text, tokenizer=tokenizer, ignore=self.ignore, pixels=self.pixels)
+        return reading.read_examples(graph, source, note)
 
     def tokenizer_file(self, graph: Graph, model: str) -> Path | None:
         """For a model that holds none, by default the one that was published with it."""

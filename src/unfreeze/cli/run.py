@@ -17,7 +17,6 @@ from unfreeze.cli.sources import load_model, signature_option
 if TYPE_CHECKING:
     from unfreeze.core.dtypes import Array
     from unfreeze.engine.choice import Engine
-    from unfreeze.finetune.description import Description
 
 _LONGEST_TEXT = 60
 
@@ -56,7 +55,8 @@ def command(
     from unfreeze.cli import arrays
     from unfreeze.cli.inputs import Inputs
     from unfreeze.finetune.description import Description
-    from unfreeze.finetune.running import run_examples
+    from unfreeze.finetune.running import ranked, run_examples, score_rows
+    from unfreeze.finetune.tasks.task import task_named
 
     graph, inputs = load_model(model, signature), Inputs(**data)
     wanted = [graph[name].name for name in outputs or graph.outputs]
@@ -76,7 +76,11 @@ def command(
         results = run_examples(graph, examples, run, batch_size, lambda starts: progress(starts, "Running"))
         names = examples.names if inputs.inputs else inputs.texts
     found = arrays.tensors(results)
-    predictions = _predictions(results[wanted[0]], names, stored, top) if stored or top else None
+    predictions = None
+    if stored is not None:
+        predictions = task_named(stored.task).predictions(stored, results[wanted[0]], names, top)
+    elif top:
+        predictions = ranked(*score_rows(results[wanted[0]], names, is_batch=False), top)
     if save is not None:
         if save.suffix.lower() == ".csv":
             _save_csv(save, _prediction_rows(predictions) if predictions else _value_rows(found, names))
@@ -92,33 +96,6 @@ def command(
             say("", f"{name} =", *arrays.shown_values(array))
     elif save is None:
         print_table([list(map(_cell, row)) for row in _prediction_rows(predictions)])
-
-
-def _predictions(
-    scores: Any, names: Sequence[str] | None, stored: Description | None, top: int | None
-) -> list[dict[str, Any]]:
-    import numpy as np
-
-    if not isinstance(scores, np.ndarray) or scores.dtype == object or sum(n > 1 for n in scores.shape[1:]) > 1:
-        raise DataError("expected a row of scores for each example as the first output; name another with --output")
-    if not scores.size:
-        return []
-    scores = scores.reshape(len(names) if names else len(scores) if scores.ndim > 1 or stored else 1, -1)
-    rows = [{"example": name} for name in names or [f"index {row}" for row in range(len(scores))]]
-    if stored is not None and stored.task == "regression":
-        return [row | {"value": value} for row, value in zip(rows, stored.predictions(scores), strict=True)]
-    label, figure = ("class", "score") if stored is None else ("label", "probability")
-    with np.errstate(all="ignore"):
-        scores = scores.astype(float) if stored is None else stored.probabilities(scores)
-    for row, values in zip(rows, scores, strict=True):
-        if np.isnan(values).any():
-            raise DataError(f"the model's scores for {row['example']} are not numbers, so it has no best class")
-    classes = range(scores.shape[1]) if stored is None else stored.labels
-    ranked = [
-        [{label: classes[index], figure: values[index]} for index in np.argsort(-values, kind="stable")[: top or 1]]
-        for values in scores
-    ]
-    return [row | best[0] | ({"top": best} if top else {}) for row, best in zip(rows, ranked, strict=True)]
 
 
 def _prediction_rows(predictions: list[dict[str, Any]]) -> list[list[Any]]:

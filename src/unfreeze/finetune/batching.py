@@ -11,9 +11,8 @@ import numpy as np
 from unfreeze._util.errors import DataError, GraphError, OpError
 from unfreeze.api.graph import Graph, data_of
 from unfreeze.core.dtypes import Array
-from unfreeze.core.variable import type_of
-from unfreeze.finetune.examples import Examples, Say, inputs_of
-from unfreeze.finetune.labels import Targets
+from unfreeze.core.variable import Variable, type_of
+from unfreeze.finetune.data.examples import Examples, Say, inputs_of
 from unfreeze.passes import dynamic_batch
 
 _FEWEST_TO_SPLIT, _USUAL_SHARE = 50, 0.1
@@ -56,13 +55,13 @@ def free_batch(graph: Graph, examples: Examples, say: Say) -> int | None:
     return None
 
 
-def split(targets: Targets, share: float | None, seed: int, multiple: int) -> tuple[Array, Array]:
-    """The rows to train on and those held out. Each class gives its share, and keeps an example to learn from."""
-    total = len(targets.values)
+def split(strata: Array, share: float | None, seed: int, multiple: int) -> tuple[Array, Array]:
+    """The rows to train on and those held out. Each stratum gives its share, and keeps one to learn from."""
+    total = len(strata)
     if share is None:
         share = _USUAL_SHARE if total >= _FEWEST_TO_SPLIT else 0
     order = np.random.default_rng(seed).permutation(total)
-    classes = targets.values[order] if targets.names else np.zeros(total, int)
+    classes = strata[order]
     counts, by_class = np.bincount(classes), np.argsort(classes, kind="stable")
     rank = np.empty(total)
     rank[by_class] = np.arange(total) - np.repeat(np.cumsum(counts) - counts, counts)
@@ -77,7 +76,7 @@ class LabelledBatches:
     """The batches of some rows, each made when it is asked for. With `order`, they differ from epoch to epoch."""
 
     examples: Examples
-    labels: dict[str, Array]
+    labels: dict[Variable, Callable[[Array], Array]]
     rows: Array
     size: int
     fills: bool
@@ -99,4 +98,4 @@ class LabelledBatches:
             rows = self._shuffled[1]
         end = (place + 1) * self.size
         rows = rows.take(np.arange(place * self.size, end if self.fills else min(end, len(rows))), mode="wrap")
-        return self.examples.feeds(rows) | {name: array[rows] for name, array in self.labels.items()}
+        return self.examples.feeds(rows) | {item.name: of(rows) for item, of in self.labels.items()}

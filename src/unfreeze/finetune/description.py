@@ -50,7 +50,7 @@ class ImageFormat:
 @dataclass
 class Description:
     task: str = "classification"
-    """Or "regression"."""
+    """A key of `tasks.TASKS`."""
     label: str | None = None
     """The column that was learnt."""
     labels: list[str] = field(default_factory=list)
@@ -65,10 +65,14 @@ class Description:
     tokenizer: str | None = field(default=None, repr=False)
     """The content of a tokenizer.json."""
     image: ImageFormat | None = None
+    details: dict[str, Any] = field(default_factory=dict)
+    """Whatever else a task or modality records, as JSON under its name."""
 
     def store(self, graph: Graph) -> None:
         entries = {"version": _VERSION} | asdict(self)
         labels, tokenizer = entries.pop("labels"), entries.pop("tokenizer")
+        if not self.details:
+            del entries["details"]
         for key in (LABELS_KEY, TOKENIZER_KEY):
             graph.metadata.pop(key, None)
         graph.metadata[TASK_KEY] = json.dumps(entries, ensure_ascii=False)
@@ -94,7 +98,7 @@ class Description:
 
     def probabilities(self, scores: Array) -> Array:
         """A row for each example, and a column for each label."""
-        rows = _rows(scores)
+        rows = np.asarray(scores, np.float64).reshape(len(scores), -1)
         if self.scores != "probabilities":
             rows = np.hstack([np.zeros_like(rows), rows]) if rows.shape[1] == 1 else rows
             rows = np.exp(rows - rows.max(axis=1, keepdims=True))
@@ -105,13 +109,3 @@ class Description:
                 f"the model gives {rows.shape[1]} scores, but its metadata has {len(self.labels)} labels"
             )
         return np.asarray(rows / rows.sum(axis=1, keepdims=True))
-
-    def predictions(self, scores: Array) -> list[Any]:
-        """For each example the name of its label, or for a regression its value (a list, if there are several)."""
-        if self.task == "regression":
-            return [row[0] if len(row) == 1 else row for row in _rows(scores).tolist()]
-        return [self.labels[index] for index in self.probabilities(scores).argmax(axis=1)]
-
-
-def _rows(scores: Array) -> Array:
-    return np.asarray(scores, np.float64).reshape(len(scores), -1)

@@ -18,10 +18,6 @@ from unfreeze.attribution import landmarks
 from unfreeze.attribution import methods as attribution
 from unfreeze.core.dtypes import Array
 from unfreeze.finetune.description import Description
-from unfreeze.finetune.examples import Examples
-from unfreeze.finetune.images import Images
-from unfreeze.finetune.running import fixed_batch_size
-from unfreeze.finetune.texts import Texts, encoder_for
 from unfreeze.pictures.heat import highlight, overlay
 
 _TOLERATED_SHORTFALL = 0.05
@@ -101,7 +97,7 @@ class Explainer:
         function = attribution.saliency if method == "saliency" else attribution.grad_cam
         return function(self.graph, feeds, **choice, **self.settings)
 
-    def _explain(self, feeds: Mapping[str, Any], is_image: bool = False, baseline: Any = 0) -> list[Explanation]:
+    def explain(self, feeds: Mapping[str, Any], is_image: bool = False, baseline: Any = 0) -> list[Explanation]:
         if self.method is None and is_image:
             with suppress(GradientError):  # it has no layer with channels and places
                 found = self._explain_by("grad-cam", feeds, baseline)
@@ -131,37 +127,11 @@ class Explainer:
         """One for each row."""
         arrays = [item for item in feeds.values() if isinstance(item, np.ndarray) and item.ndim == 4]
         images = next((item for item in arrays if {item.shape[1], item.shape[3]} & {1, 3}), None)
-        found = self._explain(feeds, images is not None, self._typical(feeds) or 0)
+        found = self.explain(feeds, images is not None, self._typical(feeds) or 0)
         for row, entry in enumerate(found):
             entry.image = images[row] if images is not None and len(images) == len(found) else None
             self._name_columns(entry)
         return found
-
-    def of_example(self, examples: Examples, row: int, tokenizer: dict[str, Any] | None) -> Explanation:
-        feeds = examples.feeds([row] * (fixed_batch_size(self.graph) or 1))
-        if isinstance(examples, Texts) and tokenizer is not None:
-            entry = self._of_text(examples, row, feeds, tokenizer)
-        elif isinstance(examples, Images):
-            entry = self._explain(feeds, is_image=True)[0]
-            entry.image, pixels = Path(examples.names[row]), examples.image(row)
-            if examples.format.layout == "flat" and entry.heat.shape == (pixels.size,):
-                entry.heat = entry.heat.reshape(pixels.shape).sum(axis=-1)
-        else:
-            entry = self.of_arrays(feeds)[0]
-        entry.name = examples.names[row]
-        return entry
-
-    def _of_text(self, texts: Texts, row: int, feeds: Mapping[str, Array], tokenizer: dict[str, Any]) -> Explanation:
-        name, own = texts.roles["ids"].name, texts.tokens[row]
-        ids, special = feeds[name], [item["id"] for item in tokenizer.get("added_tokens") or () if item.get("special")]
-        kept = np.isin(ids, special) & (ids != _unknown_id(tokenizer))
-        entry = self._explain(feeds, baseline={name: np.where(kept, ids, texts.pad).astype(ids.dtype)})[0]
-        if entry.heat.shape == ids.shape[1:]:
-            span = slice(len(own)) if np.array_equal(ids[0, : len(own)], own) else slice(-len(own), None)
-            reader = encoder_for(tokenizer)
-            entry.tokens = [str(reader.id_to_token(int(index))) for index in own]
-            entry.heat, entry.values = entry.heat[span], entry.values[span]
-        return entry
 
     def _typical(self, feeds: Mapping[str, Any]) -> dict[str, Array]:
         """Feeds of the mean example. Zeros may lie far from any that the model has seen."""
@@ -185,10 +155,3 @@ def _shrunk(path: Path) -> Any:
     image = upright(path)
     image.thumbnail((_LARGEST_SIDE, _LARGEST_SIDE), reducing_gap=None)
     return image
-
-
-def _unknown_id(tokenizer: dict[str, Any]) -> int:
-    """It is listed as special, but stands for a word of the text."""
-    model = tokenizer["model"]
-    found = (item["id"] for item in tokenizer.get("added_tokens") or () if item["content"] == model.get("unk_token"))
-    return int(next(found, -1 if model.get("unk_id") is None else model["unk_id"]))

@@ -9,23 +9,24 @@ import tempfile
 import zlib
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from unfreeze import formats, metrics, optim, schedules, tuning
+from unfreeze import formats, optim, schedules, tuning
 from unfreeze._util.errors import GraphError, TrainingError
 from unfreeze._util.text import counted
 from unfreeze.api.graph import Graph
 from unfreeze.autodiff.reverse import reached_by_gradient
 from unfreeze.callbacks import Callback, Checkpoint, EarlyStopping
-from unfreeze.finetune import batching, heads, images, scaling
+from unfreeze.finetune import batching, heads, scaling
+from unfreeze.finetune.data.examples import Say, stored_count
+from unfreeze.finetune.data.modality import Source
 from unfreeze.finetune.description import TASK_KEY, Description
-from unfreeze.finetune.examples import Arrays, Say, stored_count
-from unfreeze.finetune.labelled import Source, read_labelled
-from unfreeze.finetune.labels import targets_of
+from unfreeze.finetune.tasks import TASKS
+from unfreeze.finetune.tasks.task import Task, suited_task, task_named
 from unfreeze.train.evaluation import evaluate
 from unfreeze.train.fitting import History, Run
 from unfreeze.train.trainer import Trainer
@@ -39,14 +40,13 @@ _TRIAL_STEPS, _SAMPLED_ROWS, _SAMPLED_NUMBERS = 100, 4096, 2**24
 _CHECKPOINT_SECONDS = 300
 _FINAL_SHARE = 0.1
 """Of a rate that falls."""
-_FEWEST_TO_JUDGE = 30
-"""Held-out examples of classes. Among fewer, luck decides which epoch looks best."""
 
 
 @dataclass(frozen=True)
 class Settings:
     """What is None is chosen."""
 
+    task: str | None = None
     epochs: int | None = None
     lr: float | None = None
     optimizer: str = "adamw"
@@ -60,19 +60,19 @@ class Settings:
     workers: int | None = None
 
 
-def describe_scores(scores: Mapping[str, float]) -> str:
-    shown = {"loss": "loss {:.4g}", "accuracy": "accuracy {:.1%}", "rmse": "RMSE {:.4g}", "r2": "R2 {:.3f}"}
+def describe_scores(task: Task, scores: Mapping[str, float]) -> str:
+    shown = {"loss": "loss {:.4g}", **task.shown}
     return ", ".join(form.format(scores[name]) for name, form in shown.items() if name in scores)
 
 
 class _Log(Callback):
-    def __init__(self, epochs: int, say: Say) -> None:
-        self._epochs, self._say = epochs, say
+    def __init__(self, task: Task, epochs: int, say: Say) -> None:
+        self._task, self._epochs, self._say = task, epochs, say
 
     def on_epoch(self, run: Run, scores: Mapping[str, float]) -> None:
         epoch = run.trainer.epochs
         if epoch in (1, self._epochs) or epoch % math.ceil(self._epochs / 20) == 0:
-            held = f"; held out: {describe_scores(run.history.validation[-1])}" if run.validates else ""
+            held = f"; held out: {describe_scores(self._task, run.history.validation[-1])}" if run.validates else ""
             self._say(f"Epoch {epoch}/{self._epochs}: loss {scores['loss']:.4g}{held}")
 
 
@@ -88,53 +88,54 @@ class Finetuning:
     def __init__(self, graph: Graph, source: Source, settings: Settings, say: Say) -> None:
         self.graph, self.settings, self._say = graph, settings, say
         stored = Description.of(graph) or Description()
-        if source.task is None and stored.task == "regression" and source.label in (None, stored.label):
-            source = replace(source, task=stored.task)
+        named = settings.task
+        if named is None and stored.task != next(iter(TASKS)) and source.label in (None, stored.label):
+            named = stored.task
         heads.keep_scores(graph, settings.scores, say)
         heads.name_coefficients(graph)
         with suppress(GraphError):  # which says that there is nothing quantised
             if restored := graph.dequantize():
                 say(f"Gave the quantised model {len(restored)} float weights, which it is saved with.")
-        data = read_labelled(graph, source, say)
-        self.examples, self.description = data.examples, data.description
+        self.examples, labels, self.description = (task_named(named) if named else Task).read(graph, source, say)
         self._fixed = batching.free_batch(graph, self.examples, say)
         (sample,) = graph.run(self.examples.feeds(batching.some_rows(self.examples, self._fixed or 1))).values()
         if sample.shape[:1] != (self._fixed or 1,):
             raise GraphError(f"expected a row for each example in {graph.outputs[0]!r}; name such with --scores")
-        count = heads.score_count(graph.outputs[0], sample.shape[1:], self.examples)
-        self.targets = targets_of(data.labels, source.task, count, stored.labels, say)
+        ending = heads.Ending(graph, self.examples, sample.shape[1:], settings.seed, say)
+        self.description.task = named or suited_task(labels)
+        self.task = task_named(self.description.task).of(labels, ending, stored, is_named=named is not None)
         self._split()
 
         own = list(graph.parameters.values())
         if settings.lora:
             self._add_adapters(settings.lora)
-        self.head = heads.fit_head(graph, sample.shape[1:], self.examples, self.targets, settings.seed, say)
+        self.head = self.task.fit_head(ending)
         self._choose_weights(bool(own))
-        choices = [scaling.scale_targets(graph, self.head, self.targets)]
-        if isinstance(self.examples, Arrays):
+        choices = [self.task.scalings(graph, self.head)]
+        if self.examples.are_features:
             choices.insert(0, scaling.scale_features(graph, self.head, self._sample()))
-        self.loss, self._labels, predictions, self.loss_name = heads.add_loss(graph, self.head, self.targets)
-        self.metric = (metrics.Classification if self.targets.names else metrics.Regression)(predictions, self._labels)
+        self.loss, self.loss_name, self.metric, self._labels = self.task.objective(graph, self.head)
         reached = reached_by_gradient(self.loss)
         if idle := [item for item in graph.parameters.values() if item not in reached]:
             graph.freeze(*idle)
-        if isinstance(self.examples, images.Images):
-            self._choose_pixels(self.examples, is_open=not (source.pixels or stored.image))
+        self._informed = 0.5 * self.task.guessing_loss()
+        probe = (lambda: self._measure(self._sampled_rows(32))["loss"]) if self.head.action == "kept" else None
+        self.examples.calibrate(probe, self._informed, say)
         starts = list(itertools.product(*choices))
         is_fitted = self._fits_already(starts[0])
         self._choose_rates(is_fitted)
         self._choose_scaling(starts[:1] if is_fitted else starts)
 
-        self.description.task = "classification" if self.targets.names else "regression"
-        self.description.labels = self.targets.names
-        self.description.scores = self.head.meaning if self.targets.names else "values"
+        self.task.describe(self.description, self.head)
         self.description.store(graph)
         self.trainer = self._trainer()
         self._summarize()
 
     def _split(self) -> None:
         settings, fixed = self.settings, self._fixed
-        self.training, self.held_out = batching.split(self.targets, settings.validation, settings.seed, fixed or 1)
+        self.training, self.held_out = batching.split(
+            self.task.strata(), settings.validation, settings.seed, fixed or 1
+        )
         wanted = settings.batch_size or (32 if len(self.training) >= 1000 else 16)
         self.batch_size = fixed or wanted
         self._accumulate = max(min(wanted, len(self.training)) // self.batch_size, 1) if fixed else 1
@@ -142,8 +143,7 @@ class Finetuning:
             raise TrainingError("workers each take a part of the batch, so they need a model whose batch is dynamic")
 
     def _batches(self, rows: Any, order: Any = None) -> batching.LabelledBatches:
-        labels = {self._labels.name: self.targets.values}
-        return batching.LabelledBatches(self.examples, labels, rows, self.batch_size, bool(self._fixed), order)
+        return batching.LabelledBatches(self.examples, self._labels, rows, self.batch_size, bool(self._fixed), order)
 
     def _sampled_rows(self, most: int) -> Any:
         return np.random.default_rng(self.settings.seed).permutation(self.training)[:most]
@@ -218,7 +218,7 @@ class Finetuning:
         """By a short trial of each, from which nothing is kept."""
         best = starts[0]
         if len(starts) > 1:
-            is_cheap = isinstance(self.examples, Arrays) and stored_count(self.graph) < 10 * _LARGE
+            is_cheap = self.examples.are_features and stored_count(self.graph) < 10 * _LARGE
             steps = min(_TRIAL_STEPS, self.epochs * self._epoch_steps) if is_cheap else 0
             weights = scaling.Choice("", {item: np.array(item.value) for item in self.graph.parameters.values()})
             losses = [self._trial([*start], steps, weights) for start in starts]
@@ -228,18 +228,14 @@ class Finetuning:
             if choice.summary:
                 self._say(choice.summary)
 
-    def _is_informed(self, loss: float) -> bool:
-        """Whether it is under half that of guessing."""
-        return loss < 0.5 * (math.log(self.targets.width) if self.targets.names else 1)
-
     def _fits_already(self, start: Sequence[scaling.Choice]) -> bool:
         """Then no trial may talk it out of what it knows, which a few examples would not teach it again."""
         for choice in start:
             choice.take()
-        is_cheap = isinstance(self.examples, Arrays) or stored_count(self.graph) < _SMALL
+        is_cheap = self.examples.are_features or stored_count(self.graph) < _SMALL
         if self.head.action != "kept" or not is_cheap:
             return False
-        return self._is_informed(self._measure(self._sampled_rows(256))["loss"])
+        return self._measure(self._sampled_rows(256))["loss"] < self._informed
 
     def _trial(self, start: list[scaling.Choice], steps: int, weights: scaling.Choice) -> float:
         for choice in start:
@@ -256,23 +252,6 @@ class Finetuning:
             return math.inf
         finally:
             weights.take()
-
-    def _choose_pixels(self, examples: images.Images, is_open: bool) -> None:
-        """A head that knows these classes already shows which range it was trained on."""
-        format, dtype = examples.format, self.graph[examples.format.input].dtype
-        ranges = {name: pair for name, pair in images.PIXELS.items() if len(pair[0]) in (1, format.channels)}
-        name = next((name for name, pair in ranges.items() if pair == (format.mean, format.std)), "that it records")
-        if is_open and self.head.action == "kept" and dtype.kind == "f":
-            losses = {}
-            for other, (format.mean, format.std) in ranges.items():
-                losses[other] = self._measure(self._sampled_rows(32))["loss"]
-            best = min(losses, key=lambda other: np.nan_to_num(losses[other], nan=np.inf))
-            name = best if self._is_informed(losses[best]) and 2 * losses[best] < losses[name] else name
-            format.mean, format.std = ranges[name]
-        colour = "grey" if format.channels == 1 else "colour"
-        self._say(
-            f"Images: {colour}, {format.width} x {format.height}, with pixels in the range {name} (see --pixels)."
-        )
 
     def _summarize(self) -> None:
         trained = sum(item.value.size for item in self.graph.parameters.values())
@@ -297,13 +276,13 @@ class Finetuning:
     def fit(self, checkpoint: Path | None, spare: Path) -> History:
         """Without a `checkpoint`, Ctrl-C writes one to `spare`."""
         first = self.examples.feeds(self.training[:16])
-        parts = [self.training, self.targets.values, np.array([self.batch_size, self.settings.seed]), *first.values()]
+        parts = [self.training, self.task.values, np.array([self.batch_size, self.settings.seed]), *first.values()]
         checksum = zlib.crc32(repr([part.tolist() for part in parts if part.size < _LARGE]).encode())
         self.graph.metadata[_RUN_KEY] = str(zlib.crc32(self.graph.metadata[TASK_KEY].encode(), checksum))
-        callbacks: list[Callback] = [_Log(self.epochs, self._say)]
-        watched = "accuracy" if self.targets.names else "loss"
+        callbacks: list[Callback] = [_Log(self.task, self.epochs, self._say)]
+        watched = self.task.watched
         best = EarlyStopping(f"val_{watched}", self.epochs, min_delta=-1e-9)  # a tie goes to the later epoch
-        if len(self.held_out) >= (_FEWEST_TO_JUDGE if self.targets.names else 1):
+        if len(self.held_out) >= self.task.fewest_to_judge:
             callbacks.append(best)
         if checkpoint is None:
             callbacks.append(_OnCtrlC(spare, epochs=None))
@@ -333,7 +312,8 @@ class Finetuning:
 
     def finish(self) -> None:
         """Leaves the model alone in the graph, without its loss and optimiser."""
-        heads.keep_only(self.graph, self.head.output, [item for item in self.graph.inputs if item is not self._labels])
+        own = [item for item in self.graph.inputs if item not in self._labels]
+        heads.keep_only(self.graph, self.head.output, own)
         self.graph.metadata.pop(_RUN_KEY, None)
         if self.settings.lora:
             with suppress(GraphError):  # the only adapter may have gone with the old head

@@ -1,16 +1,20 @@
-"""Runs a model over any number of examples."""
+"""Runs a model over any number of examples, and ranks its scores."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
 from unfreeze._util.errors import DataError
 from unfreeze.api.graph import Graph
 from unfreeze.core.dtypes import Array
-from unfreeze.finetune.examples import Examples, inputs_of
+from unfreeze.finetune.data.examples import Examples, inputs_of
+from unfreeze.finetune.explaining import Explainer, Explanation
+
+Prediction: TypeAlias = dict[str, Any]
+"""The "example", and the other columns of its row. Under "top" may be several sets of those."""
 
 
 def fixed_batch_size(graph: Graph) -> int | None:
@@ -48,3 +52,31 @@ def _joined(arrays: Sequence[Array]) -> Array:
     largest = np.max([array.shape for array in arrays], axis=0)[1:]
     gaps = ([(0, 0), *((0, gap) for gap in largest - array.shape[1:])] for array in arrays)
     return np.concatenate([np.pad(array, gap) for array, gap in zip(arrays, gaps, strict=True)])
+
+
+def explain_example(explainer: Explainer, examples: Examples, row: int) -> Explanation:
+    entry = examples.explain(explainer, row, examples.feeds([row] * (fixed_batch_size(explainer.graph) or 1)))
+    entry.name = examples.names[row]
+    return entry
+
+
+def score_rows(scores: Any, names: Sequence[str] | None, is_batch: bool = True) -> tuple[Array, Sequence[str]]:
+    """A row and a name for each example. Unless `is_batch`, a vector belongs to a single one."""
+    if not isinstance(scores, np.ndarray) or scores.dtype == object or sum(n > 1 for n in scores.shape[1:]) > 1:
+        raise DataError("expected a row of scores for each example as the first output; name another with --output")
+    if not scores.size:
+        return np.zeros((0, 0)), []
+    names = names or [f"index {row}" for row in range(len(scores) if scores.ndim > 1 or is_batch else 1)]
+    return scores.reshape(len(names), -1), names
+
+
+def ranked(rows: Array, names: Sequence[str], top: int | None, labels: Sequence[str] | None = None) -> list[Prediction]:
+    """The best classes of each example. With `labels`, the rows are their probabilities."""
+    label, figure = ("class", "score") if labels is None else ("label", "probability")
+    classes, found = range(rows.shape[1]) if labels is None else labels, []
+    for name, values in zip(names, rows.astype(float), strict=True):
+        if np.isnan(values).any():
+            raise DataError(f"the model's scores for {name} are not numbers, so it has no best class")
+        best = [{label: classes[k], figure: values[k]} for k in np.argsort(-values, kind="stable")[: top or 1]]
+        found.append({"example": name} | best[0] | ({"top": best} if top else {}))
+    return found

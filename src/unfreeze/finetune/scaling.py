@@ -18,8 +18,8 @@ from unfreeze.core.dtypes import Array
 from unfreeze.core.public_node import Node as PublicNode
 from unfreeze.core.variable import Node, Variable, producer
 from unfreeze.core.walk import leaves, nodes_between
-from unfreeze.finetune.heads import Head, rename_output, widened
-from unfreeze.finetune.labels import Targets
+from unfreeze.finetune.data.examples import widened
+from unfreeze.finetune.heads import Head, rename_output
 from unfreeze.passes.surgery import data_dependent
 
 _LAYERS = {"matmul", "linear", "conv", "lstm", "gru", "rnn"}
@@ -141,16 +141,16 @@ def _shift(graph: Graph, head: Head, result: Variable, offset: Variable) -> None
         head.output = rename_output(graph, result, shifted)
 
 
-def scale_targets(graph: Graph, head: Head, targets: Targets) -> list[Choice]:
-    mean, deviation = targets.values.mean(axis=0), targets.values.std(axis=0)
+def scale_targets(graph: Graph, head: Head, values: Array) -> list[Choice]:
+    mean, deviation = values.mean(axis=0), values.std(axis=0)
     deviation = np.where(deviation > 0, deviation, 1)
-    if targets.names or head.activation or _is_standard(mean, deviation):
+    if head.activation or _is_standard(mean, deviation):
         return [Choice("")]
     wide, sizes = widened(head.output), (head.output.shape or ())[1:]
     shape = [1 if size == 1 else -1 for size in sizes] if sum(size != 1 for size in sizes) == 1 else [-1]
     factor, offset = (_literal(graph, array.reshape(shape), wide.dtype) for array in (deviation, mean))
     head.output = rename_output(graph, head.output, wide * factor + offset)
-    head.logits = ops.reshape(head.output, (-1, targets.width))
+    head.logits = ops.reshape(head.output, (-1, values.shape[1]))
     standard = Choice("The target is scaled inside the model, which gives it in its own unit.")
     standard.values = {factor: factor.value, offset: offset.value}
     as_before = Choice("", {factor: np.ones_like(factor.value), offset: np.zeros_like(offset.value)})

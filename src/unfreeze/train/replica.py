@@ -17,9 +17,9 @@ from unfreeze.core.variable import Variable, type_of
 from unfreeze.core.walk import leaves, nodes_between
 from unfreeze.engine.choice import Engine, Runner
 from unfreeze.engine.threads import get_threads, set_threads
+from unfreeze.passes.shares import Shares
 from unfreeze.train.diagnosis import first_non_finite
 from unfreeze.train.progress import changing_arrays
-from unfreeze.train.shares import Shares
 from unfreeze.train.trainer import Trainer
 
 State: TypeAlias = dict[tuple[str, str], Array]

@@ -12,10 +12,17 @@ import numpy as np
 
 from unfreeze._util.errors import DataError
 from unfreeze._util.text import listed
+from unfreeze.api.graph import Graph
 from unfreeze.core import dtypes
 from unfreeze.core.dtypes import Array
 from unfreeze.core.variable import Variable
-from unfreeze.finetune.examples import Arrays, Say
+from unfreeze.finetune.data.examples import Arrays, Examples, Say, inputs_of
+from unfreeze.finetune.data.modality import Labelled, LabelReader, Source
+from unfreeze.finetune.data.table_files import Table
+from unfreeze.finetune.data.tables import choose_features, encode_for_training
+from unfreeze.finetune.description import Description
+
+OPTIONS = ()
 
 
 def read_numpy(path: str | Path) -> Array | dict[str, Array]:
@@ -77,3 +84,33 @@ def encode_arrays(source: str, arrays: Mapping[str, Array], inputs: Sequence[Var
     if len(set(lengths.values())) != 1 or 0 in lengths.values():
         raise DataError(f"{source}: expected arrays with the same number of examples, at least one, got {lengths}")
     return Arrays(fitted, [f"index {row}" for row in range(max(lengths.values()))])
+
+
+def recognises(source: Source, stored: Description) -> bool:
+    return source.path.suffix.lower() == ".npz"
+
+
+def read(graph: Graph, source: Source, stored: Description, say: Say) -> Examples:
+    ignored = (stored.label, *source.ignore)
+    arrays = {name: array for name, array in read_arrays(source.path).items() if name not in ignored}
+    return encode_arrays(repr(str(source.path)), arrays, inputs_of(graph), say)
+
+
+def read_labelled(graph: Graph, source: Source, stored: Description, reader: LabelReader, say: Say) -> Labelled:
+    arrays, where, label = read_arrays(source.path), repr(str(source.path)), source.label or stored.label
+    if label is None or label not in arrays:
+        raise DataError(f"say with --label which array of {where} holds the labels; it has {listed(arrays)}")
+    if unknown := [name for name in source.ignore if name not in arrays]:
+        raise DataError(f"{where} has no array {listed(unknown)}; it has {listed(arrays)}")
+    labels = reader.read_array(arrays.pop(label), f"{where}, {label!r}")
+    arrays = {name: array for name, array in arrays.items() if name not in source.ignore}
+    inputs = inputs_of(graph)
+    stored.label = label
+    if len(arrays) > len(inputs) and all(array.shape == labels.shape[:1] for array in arrays.values()):
+        table = Table(where, {name: array.tolist() for name, array in arrays.items()}, range(len(labels)))
+        stored.features = choose_features(table, inputs, (), say)
+        return Labelled(encode_for_training(table, stored.features, inputs, say), labels, stored)
+    examples = encode_arrays(where, arrays, inputs, say)
+    if len(examples) != len(labels):
+        raise DataError(f"{where} has {len(examples)} examples, but {len(labels)} labels")
+    return Labelled(examples, labels, stored)

@@ -13,7 +13,7 @@ from contextlib import suppress
 from typing import Literal, NamedTuple
 
 from unfreeze._util.errors import DataError
-from unfreeze.finetune.examples import Say
+from unfreeze.finetune.data.examples import Say
 
 _SEPARATORS = "\t;,|"
 _ROWS_SAMPLED = 100

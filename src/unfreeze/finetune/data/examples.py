@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import TypeAlias
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeAlias
 
 import numpy as np
 
+from unfreeze import ops
 from unfreeze.api.graph import Graph
+from unfreeze.core import dtypes
 from unfreeze.core.dtypes import Array
 from unfreeze.core.variable import Variable, array_of, stored_value
 from unfreeze.core.walk import leaves, nodes_between
+from unfreeze.finetune.explaining import Explainer, Explanation
 
 Say: TypeAlias = Callable[[str], None]
 
@@ -31,9 +34,19 @@ def stored_count(graph: Graph) -> int:
     return sum(array_of(item).size for item in graph.variables if isinstance(stored_value(item), np.ndarray))
 
 
+def widened(x: Variable) -> Any:
+    return ops.cast(x, dtypes.FLOAT32) if x.dtype.itemsize < 4 else x
+
+
 class Examples(ABC):
+    """A modality's encoded data. The defaults suit plain arrays."""
+
     names: Sequence[str]
     """Where each comes from, as in "row 7" or the path of an image."""
+    are_features = False
+    """Whether they are raw numbers in memory, which may need scaling and are cheap to try things on."""
+    are_tokens = False
+    """Whether the second axis is a length that differs from batch to batch."""
 
     def __len__(self) -> int:
         return len(self.names)
@@ -42,12 +55,29 @@ class Examples(ABC):
     def feeds(self, rows: Sequence[int] | Array) -> dict[str, Array]:
         """One batch, by the names of the model's inputs."""
 
-    def batches(self, size: int) -> Iterator[dict[str, Array]]:
-        return (self.feeds(range(first, min(first + size, len(self)))) for first in range(0, len(self), size))
+    def pooled(self, graph: Graph, x: Variable, shape: tuple[int, ...]) -> tuple[Variable, int, str]:
+        """For a new head: the mean of `x`, its width, and what it is taken over. `shape` is that for one example."""
+        kept = 1 if self._has_channels_first(graph, x, shape) else len(shape)
+        axes = tuple(axis for axis in range(1, len(shape) + 1) if axis != kept)
+        return ops.mean(x, axis=axes), shape[kept - 1], f"the axes {axes}" if axes[1:] else f"axis {axes[0]}"
+
+    def _has_channels_first(self, graph: Graph, x: Variable, shape: tuple[int, ...]) -> bool:
+        given = inputs_of(graph)[0].shape or ()
+        convolves = any(node.op.name == "conv" for node in nodes_between((), [x]))
+        return convolves and not (len(given) > 3 and given[-1] in (1, 3, 4))
+
+    def calibrate(self, loss: Callable[[], float] | None, informed: float, say: Say) -> None:  # noqa: B027
+        """Settles what the encoding left open. Only a kept head has a `loss`; under `informed`, it knows the data."""
+
+    def explain(self, explainer: Explainer, row: int, feeds: dict[str, Array]) -> Explanation:
+        """`feeds` hold that one example."""
+        return explainer.of_arrays(feeds)[0]
 
 
 class Arrays(Examples):
     """An array without axes goes with every batch."""
+
+    are_features = True
 
     def __init__(self, arrays: Mapping[str, Array], names: Sequence[str]) -> None:
         self.arrays, self.names = dict(arrays), names

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -16,9 +16,13 @@ from unfreeze._util.text import listed
 from unfreeze.api.graph import Graph
 from unfreeze.core import dtypes
 from unfreeze.core.dtypes import Array
-from unfreeze.finetune.description import ImageFormat
-from unfreeze.finetune.examples import Examples, inputs_of, stored_count
+from unfreeze.core.variable import Variable
+from unfreeze.finetune.data.examples import Examples, Say, inputs_of, stored_count
+from unfreeze.finetune.data.modality import Labelled, LabelReader, Source
+from unfreeze.finetune.description import Description, ImageFormat
+from unfreeze.finetune.explaining import Explainer, Explanation
 
+OPTIONS = ("pixels",)
 SUFFIXES = {".avif", ".bmp", ".gif", ".jfif", ".jpeg", ".jpg", ".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp"}
 PIXELS = {
     "0..1": ([0.0], [1.0]),
@@ -108,9 +112,11 @@ def _pixels(path: Path, format: ImageFormat) -> Array:
 class Images(Examples):
     """Files are read when they are asked for, and kept as long as they fit in a gigabyte."""
 
-    def __init__(self, graph: Graph, files: Sequence[Path], format: ImageFormat) -> None:
-        self.names, self.format = list(map(str, files)), format
-        self._files, self._dtype = files, graph[format.input].dtype
+    def __init__(self, graph: Graph, files: Sequence[Path], stored: ImageFormat | None, pixels: str | None) -> None:
+        self.names = list(map(str, files))
+        self.format = stored if stored and not pixels else choose_format(graph, files, pixels)
+        self._files, self._dtype = files, graph[self.format.input].dtype
+        self._range_is_open = not (pixels or stored) and self._dtype.kind == "f"
         self._cache: dict[int, Array] = {}
 
     def image(self, row: int) -> Array:
@@ -131,3 +137,62 @@ class Images(Examples):
         return {
             format.input: np.ascontiguousarray(batch if dtypes.is_float(self._dtype) else batch.round(), self._dtype)
         }
+
+    def _has_channels_first(self, graph: Graph, x: Variable, shape: tuple[int, ...]) -> bool:
+        return self.format.layout == "chw" and len(shape) > 2
+
+    def calibrate(self, loss: Callable[[], float] | None, informed: float, say: Say) -> None:
+        """A head that knows these classes already shows which range it was trained on."""
+        format = self.format
+        ranges = {name: pair for name, pair in PIXELS.items() if len(pair[0]) in (1, format.channels)}
+        name = next((name for name, pair in ranges.items() if pair == (format.mean, format.std)), "that it records")
+        if self._range_is_open and loss is not None:
+            losses = {}
+            for other, (format.mean, format.std) in ranges.items():
+                losses[other] = loss()
+            best = min(losses, key=lambda other: np.nan_to_num(losses[other], nan=np.inf))
+            name = best if losses[best] < informed and 2 * losses[best] < losses[name] else name
+            format.mean, format.std = ranges[name]
+        colour = "grey" if format.channels == 1 else "colour"
+        say(f"Images: {colour}, {format.width} x {format.height}, with pixels in the range {name} (see --pixels).")
+
+    def explain(self, explainer: Explainer, row: int, feeds: dict[str, Array]) -> Explanation:
+        entry = explainer.explain(feeds, is_image=True)[0]
+        entry.image, pixels = self._files[row], self.image(row)
+        if self.format.layout == "flat" and entry.heat.shape == (pixels.size,):
+            entry.heat = entry.heat.reshape(pixels.shape).sum(axis=-1)
+        return entry
+
+
+def recognises(source: Source, stored: Description) -> bool:
+    suffixes = () if source.is_labelled else SUFFIXES  # only a folder's name gives a label
+    return all(path.is_dir() or path.suffix.lower() in suffixes for path in source.paths)
+
+
+def read(graph: Graph, source: Source, stored: Description, say: Say) -> Examples:
+    if not (files := [file for path in source.paths for file in (image_files(path) if path.is_dir() else [path])]):
+        raise DataError(f"there are no images in {', '.join(repr(str(path)) for path in source.paths)}")
+    return Images(graph, files, stored.image, source.pixels)
+
+
+def read_labelled(graph: Graph, source: Source, stored: Description, reader: LabelReader, say: Say) -> Labelled:
+    folders = sorted(path for path in source.path.iterdir() if path.is_dir() and is_visible(path))
+    found = {path.name: image_files(path) for path in folders if path.name not in source.ignore}
+    if len(classes := {name: files for name, files in found.items() if files}) < (1 if stored.labels else 2):
+        raise DataError(f"expected a folder of images for each class in {str(source.path)!r}, found {len(classes)}")
+    if {"train"} < {name.lower() for name in classes} <= {"train", "test", "val", "valid", "validation"}:
+        raise DataError(f"the folders {listed(classes)} are not classes; give the one to train on as --data")
+    files = [file for some in classes.values() for file in some]
+    taken = set(files)
+    others = (path for folder in (source.path, *folders) for path in sorted(folder.iterdir()) if path.is_file())
+    if left := [path.name for path in others if is_visible(path) and path not in taken]:
+        say(f"Left out {listed(left)}: not images, or not in the folder of a class.")
+    if empty := sorted(found.keys() - classes.keys()):
+        say(f"Left out the folders without images: {listed(empty)}.")
+    examples = Images(graph, files, stored.image, source.pixels)
+    for row in range(len(examples)):  # a damaged file should stop the run now, and not in the middle
+        examples.image(row)
+    labels = np.repeat(list(classes), list(map(len, classes.values())))
+    if all(name.isdecimal() and name.isascii() and name == str(int(name)) for name in classes):
+        labels = labels.astype(np.int64)
+    return Labelled(examples, labels, Description(image=examples.format))

@@ -14,9 +14,9 @@ from typing import Any
 from unfreeze._util.errors import DataError
 from unfreeze._util.extras import import_extra
 from unfreeze._util.text import listed
-from unfreeze.finetune import numerals
-from unfreeze.finetune.delimited import Grid, folded, read_grid
-from unfreeze.finetune.examples import Say, quiet
+from unfreeze.finetune.data import numerals
+from unfreeze.finetune.data.delimited import Grid, folded, read_grid
+from unfreeze.finetune.data.examples import Say, quiet
 
 _INDEX = re.compile(r"|Unnamed: 0|__index_level_\d+__")
 _FOREIGN = {b"PK\x03\x04": "a workbook or zip archive", b"\xd0\xcf\x11\xe0": "a workbook", b"\x1f\x8b": "compressed"}

@@ -13,14 +13,18 @@ import numpy as np
 
 from unfreeze._util.errors import DataError
 from unfreeze._util.text import listed
+from unfreeze.api.graph import Graph
 from unfreeze.core import dtypes
 from unfreeze.core.dtypes import Array
 from unfreeze.core.variable import Variable
-from unfreeze.finetune import numerals
-from unfreeze.finetune.delimited import folded
-from unfreeze.finetune.description import Feature
-from unfreeze.finetune.examples import Arrays, Say
-from unfreeze.finetune.tables import Table
+from unfreeze.finetune.data import numerals
+from unfreeze.finetune.data.delimited import folded
+from unfreeze.finetune.data.examples import Arrays, Examples, Say, inputs_of
+from unfreeze.finetune.data.modality import Labelled, LabelReader, Source
+from unfreeze.finetune.data.table_files import Table, read_table
+from unfreeze.finetune.description import Description, Feature
+
+OPTIONS = ()
 
 
 def category(cell: Any) -> str:
@@ -158,12 +162,16 @@ def encode_features(table: Table, features: Sequence[Feature], inputs: Sequence[
     return Arrays(arrays, [f"row {line}" for line in table.lines])
 
 
-def note_means(features: Sequence[Feature], examples: Arrays) -> None:
+def encode_for_training(table: Table, features: Sequence[Feature], inputs: Sequence[Variable], say: Say) -> Arrays:
+    """Also notes the mean of each feature."""
+    describe_features(features, say)
+    examples = encode_features(table, features, inputs)
     for name, array in examples.arrays.items():
         if dtypes.is_float(array.dtype):
             means = iter(array.reshape(len(array), -1).mean(axis=0, dtype=float).tolist())
             for feature in (item for item in features if item.input == name):
                 feature.mean = list(itertools.islice(means, feature.width))
+    return examples
 
 
 def describe_features(features: Sequence[Feature], say: Say) -> None:
@@ -173,3 +181,44 @@ def describe_features(features: Sequence[Feature], say: Say) -> None:
         if feature.categories:
             code = "one-hot" if feature.one_hot else "fed as 0, 1 and so on"
             say(f"Column {feature.column!r} holds categories, {code}: {listed(feature.categories)}.")
+
+
+def recognises(source: Source, stored: Description) -> bool:
+    return True
+
+
+def read(graph: Graph, source: Source, stored: Description, say: Say) -> Examples:
+    wanted = [item.column for item in stored.features] or [item.name for item in graph.inputs]
+    table = read_table(source.path, [*wanted, *source.ignore], say)
+    features = stored.features
+    if not features:
+        features = choose_features(table, inputs_of(graph), list(map(table.require, source.ignore)), say)
+        for feature in features:
+            if feature.categories:  # codes that were made up now would mean nothing to the model
+                cell = table.cells(feature.column)[0]
+                raise table.error(0, feature.column, f"expected a number, got {cell!r}")
+        describe_features(features, say)
+    return encode_features(table, features, inputs_of(graph))
+
+
+def labelled_table(
+    source: Source, label: str | None, text: str | None, reader: LabelReader, say: Say
+) -> tuple[Table, str, Array, list[str]]:
+    """The table, its column of labels, the labels, and the columns that are left to learn from."""
+    table = read_table(source.path, [name for name in (label, text) if name], say)
+    if label is None:
+        raise DataError(f"say with --label which column holds the labels; the columns are {listed(table.columns)}")
+    label = table.require(label)
+    ignored = [label, *map(table.require, source.ignore)]
+    others = [column for column in table.columns if column not in ignored]
+    return table, label, reader.read_column(table, label, say), others
+
+
+def read_labelled(graph: Graph, source: Source, stored: Description, reader: LabelReader, say: Say) -> Labelled:
+    table, label, labels, others = labelled_table(source, source.label or stored.label, None, reader, say)
+    features, inputs = stored.features, inputs_of(graph)
+    if not features or any(table.find(feature.column) not in others for feature in features):
+        features = choose_features(table, inputs, table.columns.keys() - others, say)
+    return Labelled(
+        encode_for_training(table, features, inputs, say), labels, Description(label=label, features=features)
+    )

@@ -1,0 +1,1 @@
+"""Turns tables, texts, images and archives into examples. `reading` lists these modalities."""
