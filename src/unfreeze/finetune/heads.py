@@ -8,17 +8,23 @@ from typing import Any
 
 import numpy as np
 
-from unfreeze import ops
+from unfreeze import ops, tuning
 from unfreeze._util.errors import GraphError, OpError
 from unfreeze._util.text import listed
 from unfreeze.api.graph import Graph, data_of
 from unfreeze.core import dtypes
+from unfreeze.core.traits import Trait
 from unfreeze.core.variable import Node, Variable, is_stored, producer, type_of
 from unfreeze.core.walk import leaves, nodes_between
 from unfreeze.finetune.data.examples import Examples, Say
 from unfreeze.passes import heads, scores
+from unfreeze.passes.matching import Pattern, is_a, match, source_of
 from unfreeze.passes.surgery import data_dependent
 from unfreeze.passes.weights import WeightFinder
+
+_P = Pattern(name="p")
+_REST = Pattern(ops.subtract, [Pattern(), _P], through=Trait.FORWARDS)
+_PAIR = Pattern(ops.concatenate, [_REST, _P], call="join", through=Trait.FORWARDS)
 
 
 @dataclass
@@ -38,18 +44,13 @@ def _activation(output: Variable) -> str | None:
 
 
 def last_op(output: Variable) -> Node | None:
-    while (node := producer(output)) is not None and node.op.name == "identity":
-        output = node.inputs[0]
-    return producer(output)
+    return producer(source_of(output, Trait.FORWARDS))
 
 
 def paired_sigmoid(output: Variable) -> Variable | None:
     """The `p` of the columns `1 - p` and `p`, in which scikit-learn gives two classes."""
-    if (node := last_op(output)) is None or node.op.name != "concatenate" or len(node.inputs) != 2:
-        return None
-    rest, p = last_op(node.inputs[0]), node.inputs[1]
-    is_rest = rest is not None and rest.op.name == "subtract" and rest.inputs[1] is p
-    return p if is_rest and _activation(p) == "sigmoid" and (output.shape or ())[1:] == (2,) else None
+    found = match(_PAIR, output) if (output.shape or ())[1:] == (2,) else None
+    return found["p"] if found and len(found["join"].inputs) == 2 and _activation(found["p"]) == "sigmoid" else None
 
 
 def _floats_behind(output: Variable, data: set[Variable]) -> Variable | None:
@@ -66,8 +67,8 @@ def _last_layer(graph: Graph, data: set[Variable]) -> list[Variable]:
     found: list[Variable] = []
     for node in data_of(graph).nodes:
         read = [item for item in node.inputs if item in data]
-        follows = read == found and node.op.name in ("add", "identity", "softmax", "sigmoid", "log_softmax")
-        if len(read) == 1 and (follows or node.op.name in ("matmul", "linear")):
+        follows = read == found and is_a(node, (Trait.FORWARDS, ops.add, ops.softmax, ops.sigmoid, ops.log_softmax))
+        if len(read) == 1 and (follows or is_a(node, (ops.matmul, ops.linear))):
             found = [node.outputs[0]]
     return found
 
@@ -187,7 +188,7 @@ class Ending:
     def _replaced(self, width: int, wanted: str | None) -> Head | None:
         graph, output, activation, before = self.graph, self.output, self.activation, set(self.graph.variables)
         try:
-            logits = _as_rows(heads.replace_head(graph, width, seed=self.seed), width)
+            logits = _as_rows(tuning.replace_head(graph, width, seed=self.seed), width)
         except (GraphError, OpError):
             return None
         if wanted != activation:

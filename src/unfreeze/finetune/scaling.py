@@ -20,9 +20,12 @@ from unfreeze.core.variable import Node, Variable, producer
 from unfreeze.core.walk import leaves, nodes_between
 from unfreeze.finetune.data.examples import widened
 from unfreeze.finetune.heads import Head, rename_output
+from unfreeze.passes.matching import is_a
 from unfreeze.passes.surgery import data_dependent
 
-_LAYERS = {"matmul", "linear", "conv", "lstm", "gru", "rnn"}
+_DENSE = (ops.matmul, ops.linear)
+_LAYERS = (*_DENSE, ops.conv, ops.lstm, ops.gru, ops.rnn)
+"""Those that take their features as the first operand, along an axis that is known."""
 _PIXEL_COLUMNS = 64
 
 
@@ -48,10 +51,10 @@ def first_layers(graph: Graph) -> dict[Variable, list[Node]]:
     nodes = nodes_between((), graph.outputs)
     data, learnt, found = data_dependent(nodes), set[Variable](), dict[Variable, list[Node]]()
     for node in nodes:
-        looks_up = node.op.name in ("take", "gather") and node.inputs[0] not in data and node.outputs[0] in data
-        if node.op.name in _LAYERS and (x := node.inputs[0]) in data and x not in learnt and dtypes.is_float(x.dtype):
+        looks_up = is_a(node, (ops.take, ops.gather)) and node.inputs[0] not in data and node.outputs[0] in data
+        if is_a(node, _LAYERS) and (x := node.inputs[0]) in data and x not in learnt and dtypes.is_float(x.dtype):
             found.setdefault(x, []).append(node)
-        if (node.op.name in _LAYERS and node.outputs[0] in data) or looks_up or not learnt.isdisjoint(node.inputs):
+        if (is_a(node, _LAYERS) and node.outputs[0] in data) or looks_up or not learnt.isdisjoint(node.inputs):
             learnt.update(node.outputs)
     return found
 
@@ -59,7 +62,7 @@ def first_layers(graph: Graph) -> dict[Variable, list[Node]]:
 def scaler_constants(graph: Graph) -> set[Variable]:
     """Those by which the model shifts and scales its features itself. They only look like weights."""
     nodes = nodes_between((), list(first_layers(graph)))
-    return {item for node in nodes if node.op.name in ("subtract", "divide", "multiply") for item in node.inputs}
+    return {item for node in nodes if is_a(node, (ops.subtract, ops.divide, ops.multiply)) for item in node.inputs}
 
 
 def _is_standard(mean: Array, deviation: Array) -> bool:
@@ -80,13 +83,13 @@ def _statistics(values: Array) -> tuple[Array, Array] | None:
 
 def _matrix(graph: Graph, layer: Node) -> tuple[Variable, bool] | None:
     """The parameter that only this dense layer multiplies with, and whether it is stored transposed."""
-    if layer.op.name not in ("matmul", "linear") or len(layer.inputs[1].shape or ()) != 2:
+    if not is_a(layer, _DENSE) or len(layer.inputs[1].shape or ()) != 2:
         return None
     weight, flipped = layer.inputs[1], False
     while len(data_of(graph).readers(weight)) == 1:
         if (node := producer(weight)) is None:
             return (weight, flipped) if weight.kind == "parameter" and weight.dtype.itemsize >= 4 else None
-        if node.op.name != "transpose" or node.attributes["axes"] not in (None, (1, 0)):
+        if node.op is not ops.transpose or node.attributes["axes"] not in (None, (1, 0)):
             break
         weight, flipped = node.inputs[0], not flipped
     return None
@@ -99,7 +102,7 @@ def scale_features(graph: Graph, head: Head, sample: Iterable[dict[str, Array]])
     standard = Choice("Features are standardised inside the model, which takes them raw.")
     for x, readers in layers.items():
         # A convolution has its features on the second axis, and all other layers on the last.
-        axis, rank = 1 if readers[0].op.name == "conv" else -1, seen[0][x.name].ndim
+        axis, rank = 1 if readers[0].op is ops.conv else -1, seen[0][x.name].ndim
         parts = (np.moveaxis(results[x.name], axis, -1) for results in seen)
         values = np.concatenate([part.reshape(-1, part.shape[-1]) for part in parts]).astype(np.float64)
         if not np.isfinite(values).all() or (found := _statistics(values)) is None:

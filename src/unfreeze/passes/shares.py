@@ -13,11 +13,13 @@ from unfreeze._util.errors import TrainingError
 from unfreeze.autodiff.reverse import reached_by_gradient
 from unfreeze.core import dtypes
 from unfreeze.core.op import Composite
+from unfreeze.core.traits import Trait
 from unfreeze.core.types import TensorType
 from unfreeze.core.variable import Node, Variable, graph_of, map_operands, producer, type_of
 from unfreeze.core.walk import leaves, nodes_between
+from unfreeze.passes.matching import is_a
 
-_LINEAR = (ops.add, ops.subtract, ops.negative, ops.cast, ops.identity, ops.sum)
+_LINEAR = (ops.add, ops.subtract, ops.negative, Trait.KEEPS_VALUES, ops.sum)
 
 
 class Shares:
@@ -56,7 +58,7 @@ class Shares:
             return variable
         if self._of_scalars(node):
             factors = [self._is_factor(item) for item in node.inputs]
-            if node.op in _LINEAR:
+            if is_a(node, _LINEAR):
                 return self._again(variable, [self._share(item) for item in node.inputs])
             if (node.op is ops.multiply and any(factors)) or (node.op is ops.divide and factors[1]):
                 parts = zip(node.inputs, factors, strict=True)

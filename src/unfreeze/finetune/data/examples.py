@@ -63,7 +63,7 @@ class Examples(ABC):
 
     def _has_channels_first(self, graph: Graph, x: Variable, shape: tuple[int, ...]) -> bool:
         given = inputs_of(graph)[0].shape or ()
-        convolves = any(node.op.name == "conv" for node in nodes_between((), [x]))
+        convolves = any(node.op is ops.conv for node in nodes_between((), [x]))
         return convolves and not (len(given) > 3 and given[-1] in (1, 3, 4))
 
     def calibrate(self, loss: Callable[[], float] | None, informed: float, say: Say) -> None:  # noqa: B027

@@ -16,11 +16,12 @@ from unfreeze._util.text import listed
 from unfreeze.api.graph import Graph, data_of
 from unfreeze.core import dtypes
 from unfreeze.core.dtypes import Array
+from unfreeze.core.traits import Trait
 from unfreeze.finetune.data.examples import Say, widened
 from unfreeze.finetune.data.table_files import Table
 from unfreeze.finetune.data.tables import category
 from unfreeze.finetune.description import Description
-from unfreeze.finetune.heads import Ending, Head, last_op, paired_sigmoid
+from unfreeze.finetune.heads import Ending, Head, paired_sigmoid
 from unfreeze.finetune.running import Prediction, ranked, score_rows
 from unfreeze.finetune.tasks.labels import (
     MANY_CLASSES,
@@ -29,6 +30,7 @@ from unfreeze.finetune.tasks.labels import (
     column_words,
 )
 from unfreeze.finetune.tasks.task import Objective, Task
+from unfreeze.passes.matching import made_by
 from unfreeze.passes.scores import logits as logits_of
 
 _MEANINGS = {"softmax": "probabilities", "sigmoid": "probabilities", "log_softmax": "log_probabilities"}
@@ -108,7 +110,7 @@ class Classification(Task):
             return Head("kept", ending.output, logits_of(second), "sigmoid")
         ending.unpair()
         count, activation = ending.count, ending.activation
-        is_hidden = (node := last_op(ending.output)) is not None and node.op.name in ("relu", "tanh")
+        is_hidden = made_by(ending.output, (ops.relu, ops.tanh), through=Trait.FORWARDS)
         if (count == width and not is_hidden) or (count, width, activation) == (1, 2, "sigmoid"):
             return ending.keep(logits_of(ending.output))
         return ending.renew(width, "softmax" if activation == "sigmoid" else activation, "logits")
