@@ -8,8 +8,9 @@ import numpy as np
 from workloads import WORKLOADS
 
 import unfreeze as uf
-from unfreeze.engine.cpu import jit, target
-from unfreeze.engine.cpu.builder import Builder, Register, constant, integer
+from unfreeze.engine.cpu.codegen import target
+from unfreeze.engine.cpu.codegen.builder import Builder, Register, constant, integer
+from unfreeze.engine.cpu.runtime import jit
 
 CHAINS, ITERATIONS, ROUNDS = 12, 10_000_000, 9
 

@@ -14,7 +14,9 @@ import unfreeze as uf
 from tests.support.helpers import assert_matches, normal
 from tests.support.small_models import residual_network, tokens, transformer
 from unfreeze import ops
-from unfreeze.engine.cpu import jit, plan, target
+from unfreeze.engine.cpu import pipeline
+from unfreeze.engine.cpu.codegen import target
+from unfreeze.engine.cpu.runtime import jit
 
 
 def run(function, *arrays, static=False):
@@ -39,7 +41,7 @@ def test_a_new_length_or_batch_compiles_and_plans_nothing(tmp_path, monkeypatch)
     trainer.step(tokens(2, 9))
     assert jit.statistics.requested > requested
     requested = jit.statistics.requested
-    monkeypatch.setattr(plan, "lower", lambda *args: pytest.fail("the graph was walked again"))
+    monkeypatch.setattr(pipeline, "make_blueprint", lambda *args: pytest.fail("the graph was walked again"))
     for feeds in (tokens(2, 10), tokens(1, 1), tokens(7, 64), tokens(1, 33)):
         want = graph.run(feeds, engine="reference")["hidden"]
         assert_matches(graph.run(feeds, engine="compiled")["hidden"], want)

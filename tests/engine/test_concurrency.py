@@ -58,14 +58,14 @@ def test_threads_meet_in_every_first_step_of_a_graph():
 def test_a_child_can_use_the_graph_that_another_thread_was_compiling():
     code = """
 import signal, threading, time
-from unfreeze.engine.cpu import plan
-lower, inside = plan.lower, threading.Event()
+from unfreeze.engine.cpu import pipeline
+lower, inside = pipeline.make_blueprint, threading.Event()
 def slowly(*args):
     if not inside.is_set():
         inside.set()
         time.sleep(0.3)
     return lower(*args)
-plan.lower = slowly
+pipeline.make_blueprint = slowly
 threading.Thread(target=digest).start()
 inside.wait()
 if os.fork() == 0:

@@ -21,9 +21,9 @@ def fenced(*arguments, **settings):
 
 @posix
 def test_kernels_stay_inside_their_buffers():
-    files = ["test_compiled_engine.py", "test_training.py"]
+    files = ["tests/engine/test_compiled_engine.py", "tests/train/test_training.py"]
     chosen = "(256 and (boundaries or width)) or winograd or bytes or fine_tuned or label"
-    done = fenced("-m", "pytest", "-q", "-x", "-p", "guard_pages", *files, "-k", chosen)
+    done = fenced("-m", "pytest", "-q", "-x", "-p", "tests.support.guard_pages", *files, "-k", chosen)
     assert done.returncode == 0, done.stdout + done.stderr
 
 
@@ -32,9 +32,9 @@ def test_the_fences_catch_a_kernel_that_strays():
     code = """
 import unfreeze as uf
 from tests.support import guard_pages
-from unfreeze.engine.compiler import fusion
-offset = fusion.flat_offset
-fusion.flat_offset = lambda index, shape: offset(index, shape) + 1
+from unfreeze.engine.compiler.ir import groups
+offset = groups.flat_offset
+groups.flat_offset = lambda index, shape: offset(index, shape) + 1
 graph = uf.Graph()
 with guard_pages.fences():
     graph.run({"x": [1, 2, 3]}, -graph.placeholder("x", "float32", (None,)), "compiled")

@@ -7,7 +7,8 @@ import pytest
 
 import unfreeze as uf
 from tests.support.small_models import tokens, transformer
-from unfreeze.engine.cpu import driver, jit, pool, target
+from unfreeze.engine.cpu.codegen import target
+from unfreeze.engine.cpu.runtime import jit, plan, pool
 
 
 @pytest.mark.parametrize(
@@ -20,7 +21,7 @@ from unfreeze.engine.cpu import driver, jit, pool, target
     ids=["AVX2 on Windows", "AVX-512 on Linux", "NEON on macOS"],
 )
 def test_a_model_compiles_to_vector_code(triple, cpu, vectors, multiply_add, tmp_path, monkeypatch):
-    modules = {pool._shared_code(triple) + code: True for code in (pool._LAUNCH, pool._WORKER)} | {driver.REPEAT: True}
+    modules = {pool._shared_code(triple) + code: True for code in (pool._LAUNCH, pool._WORKER)} | {plan.REPEAT: True}
     pool.shared_pool()
     address_of = jit.address_of
     monkeypatch.setattr(target, "host", lambda: target.Target(*vectors))

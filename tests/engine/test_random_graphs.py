@@ -19,7 +19,8 @@ from tests.support.helpers import normal
 from unfreeze import ops
 from unfreeze.core.op import Primitive
 from unfreeze.core.registry import OPS
-from unfreeze.engine.compiler import rules, values
+from unfreeze.engine.compiler import rules
+from unfreeze.engine.compiler.ir import values
 from unfreeze.formats.onnx.export import target as onnx_target
 from unfreeze.formats.samediff import writer
 from unfreeze.formats.samediff.export import target as samediff_target
@@ -79,7 +80,7 @@ def scaled(function, factor):
 
 def wrong_last_bits(site, x):
     factor = values.constant(np.array(1 + 100 * np.finfo(x.dtype).eps, x.dtype))
-    return rules._map("multiply", site, rules._map("tanh", site, x), factor)
+    return rules.elementwise.mapped("multiply", site, rules.elementwise.mapped("tanh", site, x), factor)
 
 
 FAULTS = {

@@ -15,7 +15,7 @@ from tests.support.helpers import assert_matches, normal
 from tests.support.small_models import tokens, transformer
 from unfreeze import ops
 from unfreeze.engine import compiled
-from unfreeze.engine.cpu import jit, plan
+from unfreeze.engine.cpu.runtime import jit, plan
 
 
 def alive(kind):

@@ -1,7 +1,7 @@
 """Under `fences`, every buffer of generated code borders on a page that kills the process when touched.
 
 Each call runs twice: with the buffers pushed against the page before them, and against the page after them.
-As a pytest plugin (`-p guard_pages`), this fences every test.
+As a pytest plugin (`-p tests.support.guard_pages`), this fences every test.
 """
 
 import ctypes
@@ -11,13 +11,14 @@ from contextlib import contextmanager
 from unittest import mock
 
 from unfreeze.core import sizes
-from unfreeze.engine.compiler.loops import THREADS, Buffer
-from unfreeze.engine.cpu import driver, plan
+from unfreeze.engine.compiler.ir.loops import THREADS, Buffer
+from unfreeze.engine.cpu.codegen import driver, steps
+from unfreeze.engine.cpu.runtime import plan
 
 PAGE = mmap.PAGESIZE
 AVAILABLE = os.name == "posix"
 libc = ctypes.CDLL(None) if AVAILABLE else None
-plan_arena, build, enter, run_code = plan.plan_arena, plan.Plan.__init__, plan.Plan._enter, driver.run_code
+plan_arena, build, enter, run_code = steps.plan_arena, plan.Plan.__init__, plan.Plan._enter, driver.run_code
 layouts = []
 
 
@@ -70,7 +71,7 @@ def enter_fenced(self, workspace, entry):
 def fences():
     """A plan that is built in here must also run in here, and no other may."""
     with (
-        mock.patch.object(plan, "plan_arena", arena_without_tenants),
+        mock.patch.object(steps, "plan_arena", arena_without_tenants),
         mock.patch.multiple(plan.Plan, __init__=build_and_keep_layout, _enter=enter_fenced),
         mock.patch.object(driver, "run_code", lambda layout, *args: layouts.append(layout) or run_code(layout, *args)),
     ):

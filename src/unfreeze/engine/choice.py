@@ -11,7 +11,7 @@ from unfreeze.core import mapped, residency
 from unfreeze.core.dtypes import Array
 from unfreeze.core.program import Program
 from unfreeze.core.variable import held_array
-from unfreeze.engine.device import CPU, Device
+from unfreeze.engine.device import CPU, Device, gpu_number
 from unfreeze.engine.reference import Interpreter
 
 if TYPE_CHECKING:
@@ -32,12 +32,12 @@ def require_engine(engine: str) -> None:
 def checked_device(device: str | Device, engine: str = "auto") -> Device:
     """Raises unless the device is there, and the engine can use it."""
     device = CPU if device == "cpu" else device if isinstance(device, Device) else Device(device)
-    if device._gpu is not None:
+    if (number := gpu_number(device)) is not None:
         if engine == "reference":
             raise EngineError(f"the reference engine runs on the CPU only, not on {device.name!r}")
         from unfreeze.engine.cuda.gpu import gpu_at
 
-        gpu_at(device._gpu)
+        gpu_at(number)
     return device
 
 
@@ -67,13 +67,13 @@ class Runner:
 
     def compiled_for(self, device: Device) -> CompiledProgram:
         self._require_unchanged_files()
-        if device._gpu is None:
+        if (number := gpu_number(device)) is None:
             return self.compiled
         if device not in self._on_gpus:
             with building:
                 from unfreeze.engine.on_gpu import GpuProgram
 
-                self._on_gpus.setdefault(device, GpuProgram(self.program, device._gpu, device.precision))
+                self._on_gpus.setdefault(device, GpuProgram(self.program, number, device.precision))
         return self._on_gpus[device]
 
     def __call__(self, inputs: Sequence[Array], engine: Engine, device: Device = CPU) -> list[Array]:
@@ -88,7 +88,7 @@ class Runner:
             ) from None
 
     def _run(self, inputs: Sequence[Array], engine: Engine, device: Device) -> list[Array]:
-        if device._gpu is not None:
+        if device.name != "cpu":
             require_engine(engine)
             return self.compiled_for(device)(inputs)
         if residency.mirrors:  # machine code holds the addresses of the arrays, and asks nobody

@@ -33,11 +33,12 @@ from unfreeze.core.variable import (
     type_of,
 )
 from unfreeze.core.walk import leaves, nodes_between
-from unfreeze.engine.compiler.lowering import PrepareCall, StageBreakError
-from unfreeze.engine.compiler.schedule import Fallback
-from unfreeze.engine.cpu import jit
-from unfreeze.engine.cpu.plan import Cursor, Plan
-from unfreeze.engine.cpu.pool import shared_pool
+from unfreeze.engine.compiler.ir.plans import PrepareCall
+from unfreeze.engine.compiler.passes.lowering import StageBreakError
+from unfreeze.engine.cpu.pipeline import make_plan
+from unfreeze.engine.cpu.runtime import jit
+from unfreeze.engine.cpu.runtime.plan import Cursor, Plan
+from unfreeze.engine.cpu.runtime.pool import shared_pool
 from unfreeze.engine.profile import timing
 from unfreeze.engine.summary import PlanSummary
 from unfreeze.ops.control.flow_nodes import ControlFlow, scan_node
@@ -50,7 +51,7 @@ _KEPT_PLANS = 32
 class AnyPlan(Protocol):
     """What a back end makes of a stage. Each method gives None for shapes that fail its guards."""
 
-    fallbacks: dict[int, Fallback]
+    fallbacks: list[Node]
     kernel_count: int
 
     def arena_bytes(self, shapes: Sequence[tuple[int, ...]]) -> int | None: ...
@@ -158,7 +159,7 @@ class _Subprogram:
         places = [
             place for place, argument in enumerate(arguments) if argument in used and argument.kind == "placeholder"
         ]
-        planner = functools.partial(Plan, invariant=set(arguments[len(arguments) - self._invariant :]))
+        planner = functools.partial(make_plan, invariant=set(arguments[len(arguments) - self._invariant :]))
         return places, CompiledProgram(Program([arguments[place] for place in places], results), planner)
 
 
@@ -246,7 +247,7 @@ class _HostStep:
 
 
 class CompiledProgram:
-    def __init__(self, program: Program, planner: Planner = Plan) -> None:
+    def __init__(self, program: Program, planner: Planner = make_plan) -> None:
         self._program, self._fed, self._planner = program, set(program.inputs), planner
         self._breaks = {
             node for node in program.nodes if not all(type_of(item).is_plain for item in (*node.inputs, *node.outputs))
@@ -343,7 +344,7 @@ class CompiledProgram:
             return [] if is_last else stage(arrays)
 
         self._walk(inputs, visit)
-        nodes = [step.call.node for plan, _ in plans.values() for step in plan.fallbacks.values()]
+        nodes = [node for plan, _ in plans.values() for node in plan.fallbacks]
         nodes += [part.node for part in self._parts if isinstance(part, _HostStep)]
         kernels, nbytes = sum(plan.kernel_count for plan, _ in plans.values()), sum(n for _, n in plans.values())
         return PlanSummary(kernels, tuple(dict.fromkeys(map(repr, nodes))), nbytes)

@@ -32,21 +32,21 @@ class Device:
         if self.name == "cpu" and self.precision != "float32":
             raise EngineError(f"precision {self.precision!r} needs the device 'cuda'")
 
-    @property
-    def _gpu(self) -> int | None:
-        """The number of the GPU, if it is one."""
-        return None if self.name == "cpu" else int(self.name.partition(":")[2] or 0)
-
 
 CPU = Device("cpu")
 
 
+def gpu_number(device: Device) -> int | None:
+    """None for the CPU."""
+    return None if device.name == "cpu" else int(device.name.partition(":")[2] or 0)
+
+
 def lent_to(device: Device, data: Any) -> Any:
     """Feeds or one array, with all that already lies on `device` wrapped to be read in place."""
-    if device._gpu is None:
+    if (number := gpu_number(device)) is None:
         return data
     from unfreeze.engine.cuda.memory import borrowed
 
     if isinstance(data, Mapping):
-        return {key: borrowed(item, device._gpu) for key, item in data.items()}
-    return borrowed(data, device._gpu)
+        return {key: borrowed(item, number) for key, item in data.items()}
+    return borrowed(data, number)

@@ -14,8 +14,8 @@ import unfreeze as uf
 from tests.engine.cuda.emulator import libraries
 from tests.ops.samples import SAMPLES
 from tests.support.sample_graphs import build
-from unfreeze.engine.compiler.loops import STATUS
-from unfreeze.engine.compiler.lowering import StageBreakError
+from unfreeze.engine.compiler.ir.loops import STATUS
+from unfreeze.engine.compiler.passes.lowering import StageBreakError
 from unfreeze.engine.compiler.rules import RULES
 from unfreeze.engine.cuda import launches, nvrtc
 from unfreeze.engine.cuda.blueprint import Blueprint, CublasCall, DeviceStep, buffers_of
@@ -26,7 +26,7 @@ pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the test extra 
 
 def blueprint_of(prepared, inputs, precision="float32"):
     shapes = tuple(array.shape for array in inputs)
-    return Blueprint(prepared.runner.program, shapes, precision, lambda op, constants, attributes: attributes), shapes
+    return Blueprint(prepared.runner.program, shapes, precision), shapes
 
 
 def training_step(model, feeds, optimizer, precision="float32"):

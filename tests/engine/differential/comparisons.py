@@ -23,8 +23,9 @@ from tests.support import guard_pages
 from unfreeze.api.graph import graph_around
 from unfreeze.core import dtypes
 from unfreeze.core.body import Body
-from unfreeze.engine.cpu import jit, target
-from unfreeze.engine.cpu.pool import shared_pool
+from unfreeze.engine.cpu.codegen import target
+from unfreeze.engine.cpu.runtime import jit
+from unfreeze.engine.cpu.runtime.pool import shared_pool
 
 # Unoptimised code otherwise comes from a quick instruction selector, which widens some scalar loads to 16 bytes and so
 # runs into the fences. The library never uses it for kernels.

@@ -1,1 +1,3 @@
-"""From a program to loop nests and a memory plan, for any back end."""
+"""From a program to loops, for any back end: the `ir`, the `rules` that lower ops to it, and the `passes` over it."""
+
+from unfreeze.engine.compiler.ir import values as values

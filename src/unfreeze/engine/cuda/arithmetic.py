@@ -8,7 +8,7 @@ from typing import Any
 
 from unfreeze.core import dtypes
 from unfreeze.core.dtypes import DType
-from unfreeze.engine.compiler.values import has_arithmetic
+from unfreeze.engine.compiler.ir.values import has_arithmetic
 
 _WRAPPING = {"add": "+", "subtract": "-", "multiply": "*", "shift_left": "<<"}
 _OPERATORS = _WRAPPING | {

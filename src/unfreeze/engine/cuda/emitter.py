@@ -14,8 +14,8 @@ from dataclasses import dataclass
 
 from unfreeze.core import dtypes, sizes
 from unfreeze.core.sizes import Atom, Call, Size, Symbol
-from unfreeze.engine.compiler import loops, scalar_math
-from unfreeze.engine.compiler.loops import STATUS, Buffer, Counter, Expr, LoadedIndex, Statement
+from unfreeze.engine.compiler.ir import loops, scalar_math
+from unfreeze.engine.compiler.ir.loops import STATUS, Buffer, Counter, Expr, LoadedIndex, Statement
 from unfreeze.engine.cuda import arithmetic
 from unfreeze.engine.cuda.arithmetic import c_type, literal
 

@@ -8,8 +8,9 @@ import numpy as np
 
 from unfreeze.core.dtypes import Array
 from unfreeze.core.sizes import Size
-from unfreeze.engine.compiler.loops import Buffer
-from unfreeze.engine.compiler.values import Cost, Value
+from unfreeze.engine.compiler.ir.loops import Buffer
+from unfreeze.engine.compiler.ir.values import Cost, Value
+from unfreeze.engine.compiler.passes.pipeline import Compilation
 
 _ALIGNMENT, _NEGLIGIBLE_BYTES, _BEYOND_ANY_GPU = 256, 2**24, 2**46
 _LONGEST_REPEAT = 48
@@ -20,14 +21,14 @@ def aligned(nbytes: int) -> int:
     return -(-nbytes // _ALIGNMENT) * _ALIGNMENT
 
 
-def prefer_recomputing(ordered: Sequence[Value]) -> None:
+def prefer_recomputing(compilation: Compilation) -> None:
     """Lets each reader compute an element-wise value again, if that reads one tensor no larger than the value.
 
     So an activation function keeps only its argument for the backward pass, and a layer norm only its input.
     """
     sources: dict[Value, set[Value]] = {}
     work: dict[Value, set[Value]] = {}
-    for value in ordered:
+    for value in compilation.values():
         sources[value], work[value] = {value}, set()
         if value.cost is Cost.STORED:
             continue

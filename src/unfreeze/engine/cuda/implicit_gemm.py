@@ -12,12 +12,12 @@ from dataclasses import dataclass
 
 from unfreeze.core import sizes
 from unfreeze.core.sizes import Atom, Size
-from unfreeze.engine.compiler import loops
-from unfreeze.engine.compiler.fusion import Group, Stage
-from unfreeze.engine.compiler.loops import Buffer, Counter, Expr, Load, Store, Temp, flat_offset, unflatten
-from unfreeze.engine.compiler.nests import Placement, grid, pointwise_body
-from unfreeze.engine.compiler.products import Product
-from unfreeze.engine.compiler.values import Read
+from unfreeze.engine.compiler.ir import loops
+from unfreeze.engine.compiler.ir.groups import Group, Placement, Stage
+from unfreeze.engine.compiler.ir.loops import Buffer, Counter, Expr, Load, Store, Temp, flat_offset, unflatten
+from unfreeze.engine.compiler.ir.plans import Product
+from unfreeze.engine.compiler.ir.values import Read
+from unfreeze.engine.compiler.passes.nests import grid, pointwise_body
 from unfreeze.engine.cuda import launches
 from unfreeze.engine.cuda.arithmetic import c_type
 from unfreeze.engine.cuda.emitter import Emitter
@@ -59,8 +59,8 @@ def _unrolled(emitter: Emitter, name: str, count: int) -> Iterator[None]:
 
 
 def product_kernel(group: Group, result: Buffer, read: Read, placement: Placement, gated: bool) -> DeviceKernel:
-    assert group.anchor is not None
-    plan: Product = group.anchor.plan
+    plan = group.plan
+    assert isinstance(plan, Product)
     task, (*batch, down, across) = grid(
         *plan.batch, sizes.ceildiv(plan.rows, HEIGHT), sizes.ceildiv(plan.columns, WIDTH)
     )

@@ -12,9 +12,9 @@ from dataclasses import replace
 from unfreeze.core import sizes
 from unfreeze.core.dtypes import BOOL, INT64
 from unfreeze.core.sizes import Atom, Size
-from unfreeze.engine.compiler import loops
-from unfreeze.engine.compiler.fusion import Group, Stage, counters_over
-from unfreeze.engine.compiler.loops import (
+from unfreeze.engine.compiler.ir import loops
+from unfreeze.engine.compiler.ir.groups import Group, Placement, Stage, counters_over
+from unfreeze.engine.compiler.ir.loops import (
     Apply,
     Buffer,
     Const,
@@ -33,9 +33,9 @@ from unfreeze.engine.compiler.loops import (
     flat_offset,
     unflatten,
 )
-from unfreeze.engine.compiler.nests import Placement, checked_position, grid, pointwise_body
-from unfreeze.engine.compiler.rules import loaded_index
-from unfreeze.engine.compiler.values import Read, Value
+from unfreeze.engine.compiler.ir.plans import IndexCheck, ScatterAdd
+from unfreeze.engine.compiler.ir.values import Read, Value, loaded_index
+from unfreeze.engine.compiler.passes.nests import checked_position, grid, pointwise_body
 from unfreeze.engine.cuda import launches
 from unfreeze.engine.cuda.emitter import AtomicAdd, Emitter, neutral
 from unfreeze.engine.cuda.launches import DeviceKernel, typical
@@ -195,6 +195,7 @@ def gate_kernel(gate: Buffer) -> DeviceKernel:
 def index_check_kernel(value: Value, target: Buffer, read: Read) -> DeviceKernel:
     """The status word gets the place of the first bad index, and `target` keeps that index as it was given."""
     task, index = grid(*value.shape)
+    assert isinstance(value.plan, IndexCheck)
     wide, position, good = checked_position(value.plan, read(value.inputs[0], index))
     store = Store(target, task.size(), Apply(INT64, "where", (good, position, wide)))
     return _thread_for_each(task, [store, Require(good, Position(INT64, task.size()))])
@@ -203,6 +204,7 @@ def index_check_kernel(value: Value, target: Buffer, read: Read) -> DeviceKernel
 def scatter_add_kernel(value: Value, target: Buffer, read: Read) -> DeviceKernel:
     """Adds to `target`, which already holds the start value."""
     _, checked, updates = value.inputs
+    assert isinstance(value.plan, ScatterAdd)
     axis, end = value.plan.axis, value.plan.axis + len(checked.shape)
     task, index = grid(*value.shape[:axis], *checked.shape, *value.shape[axis + 1 :])
     offset = flat_offset((*index[:axis], loaded_index(read, checked, index[axis:end]), *index[end:]), value.shape)

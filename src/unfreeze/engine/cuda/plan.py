@@ -16,9 +16,8 @@ from unfreeze.core.dtypes import Array
 from unfreeze.core.program import Program
 from unfreeze.core.sizes import Atom, Size
 from unfreeze.core.variable import flatten, held_array, map_operands
-from unfreeze.engine.compiler.loops import STATUS, Buffer
-from unfreeze.engine.compiler.lowering import PrepareCall
-from unfreeze.engine.compiler.schedule import Fallback
+from unfreeze.engine.compiler.ir.loops import STATUS, Buffer
+from unfreeze.engine.compiler.ir.plans import Fallback, PrepareCall
 from unfreeze.engine.cuda.blueprint import Blueprint, CublasCall, DeviceStep
 from unfreeze.engine.cuda.emitter import FAILURE
 from unfreeze.engine.cuda.footprint import aligned
@@ -123,13 +122,15 @@ class Plan:
         self, gpu: Gpu, precision: Precision, program: Program, shapes: Sequence[tuple[int, ...]], prepare: PrepareCall
     ) -> None:
         self._gpu, self._precision, self._store = gpu, precision, store_of(gpu)
-        self._blueprint = blueprint = Blueprint(program, shapes, precision, prepare)
+        self._blueprint = blueprint = Blueprint(program, shapes, precision)
         self._changing = {
             id(held_array(item)) for item in (*program.stored, *program.updates) if item.kind != "constant"
         }
         self._sizes: dict[Shapes, _Sizes] = {}
         self._functions: dict[int, dict[str, Any]] = {}
-        self.fallbacks = {number: step for number, step in enumerate(blueprint.steps) if isinstance(step, Fallback)}
+        calls = [step.call for step in blueprint.steps if isinstance(step, Fallback)]
+        self._attributes = {call: prepare(call.op, call.constants, call.attributes) for call in calls}
+        self.fallbacks = [call.node for call in calls]
         self.kernel_count = len(blueprint.steps) - len(self.fallbacks)
         with gpu.turn():
             self._arena = self._store.arena()
@@ -261,7 +262,7 @@ class Plan:
                 for buffer in flatten(step.operands)
             }
             with self._gpu.pause():
-                results = call.op.evaluate(map_operands(arrays.__getitem__, step.operands), call.attributes)
+                results = call.op.evaluate(map_operands(arrays.__getitem__, step.operands), self._attributes[call])
             for buffer, result in zip(call.results, results, strict=True):
                 array = np.broadcast_to(np.asarray(result, buffer.dtype), size.shape(buffer))
                 self._gpu.send(script.addresses[buffer], array)

@@ -11,11 +11,14 @@ import numpy as np
 
 from unfreeze.core import dtypes, sizes
 from unfreeze.core.sizes import Size
-from unfreeze.engine.compiler import products, values
-from unfreeze.engine.compiler.loops import Apply, Buffer, Const, Counter, Expr, Index, Load, flat_offset, guarded
-from unfreeze.engine.compiler.products import Product, _read_through, _swapped, _views
-from unfreeze.engine.compiler.rules import Site
-from unfreeze.engine.compiler.values import Cost, Read, Shape, Value
+from unfreeze.engine.compiler.ir import values
+from unfreeze.engine.compiler.ir.encodings import Encoding
+from unfreeze.engine.compiler.ir.loops import Apply, Buffer, Const, Counter, Expr, Index, Load, flat_offset, guarded
+from unfreeze.engine.compiler.ir.plans import Product
+from unfreeze.engine.compiler.ir.values import Cost, Plan, Read, Shape, Value
+from unfreeze.engine.compiler.rules import products
+from unfreeze.engine.compiler.rules.products import read_through, swapped, views
+from unfreeze.engine.compiler.rules.registry import Site
 from unfreeze.engine.cuda.implicit_gemm import HEIGHT, WIDTH
 from unfreeze.engine.cuda.launches import typical
 from unfreeze.engine.device import Precision
@@ -34,8 +37,10 @@ class Matrices(NamedTuple):
 
 
 @dataclass
-class Gemm:
-    """A plan: the product of the two inputs, by cuBLAS."""
+class Gemm(Plan):
+    """The product of the two inputs, by cuBLAS."""
+
+    kind = "product"
 
     count: Size
     rows: Size
@@ -44,18 +49,22 @@ class Gemm:
     left: Matrices
     right: Matrices
 
+    @property
+    def operations(self) -> Size:
+        return 2 * self.count * self.rows * self.depth * self.columns
+
 
 def _has_windows(x: Value) -> bool:
-    return any(item.view and item.view[0] == "windows" for item in _views(x))
+    return any(item.view and item.view[0] == "windows" for item in views(x))
 
 
 def _as_matrices(x: Value, batch: Shape) -> Matrices | None:
     """Where the elements of `x`, broadcast to `batch`, lie in the value that it shows, if they lie evenly."""
-    chain = _views(values.broadcast(x, (*batch, *x.shape[-2:])))
+    chain = views(values.broadcast(x, (*batch, *x.shape[-2:])))
     counters = [Counter(f"m{axis}", extent) for axis, extent in enumerate(chain[0].shape)]
     probe = Buffer(x.dtype, chain[-1].shape)
     index = tuple(0 if counter.extent == 1 else counter.size() for counter in counters)
-    load = _read_through(chain, lambda value, at: Load(value.dtype, probe, flat_offset(at, value.shape)), index)
+    load = read_through(chain, lambda value, at: Load(value.dtype, probe, flat_offset(at, value.shape)), index)
     if not isinstance(load, Load):
         return None
     strides: list[Size] = []
@@ -98,7 +107,7 @@ def _stored(x: Value, narrow: bool) -> Value:
 def _gathered(x: Value, batch: Shape, narrow: bool) -> tuple[Value, Matrices]:
     """A copy of `x`. A matrix and its transpose share one, in the order that reads neighbouring elements."""
     transposed = x.view is not None and x.view[0] == "transpose" and x.view[1][-2] > x.view[1][-1]
-    x = _swapped(x) if transposed else x
+    x = swapped(x) if transposed else x
     x = values.broadcast(x, (*batch, *x.shape[-2:]))
     if _has_windows(x):  # several times its source, so it is made just before each use instead of being kept
         copy = _narrowed(x) if narrow else values.copy(x)
@@ -111,7 +120,7 @@ def _gathered(x: Value, batch: Shape, narrow: bool) -> tuple[Value, Matrices]:
 def _operand(x: Value, batch: Shape, narrow: bool) -> tuple[Value, Matrices]:
     if (matrices := _as_matrices(x, batch)) is None:
         return _gathered(x, batch, narrow)
-    return _stored(_views(values.broadcast(x, (*batch, *x.shape[-2:])))[-1], narrow), matrices
+    return _stored(views(values.broadcast(x, (*batch, *x.shape[-2:])))[-1], narrow), matrices
 
 
 def _by_cublas(x: Value, y: Value, batch: Shape, narrow: bool) -> Value:
@@ -133,7 +142,7 @@ def _implicit(x: Value, y: Value, batch: Shape) -> Value:
     def chain(item: Value) -> Sequence[Value]:
         if not _has_windows(item) and _as_matrices(item, batch) is None:
             item = item.derived.setdefault("gathered", values.copy(item))
-        return _views(values.broadcast(item, (*batch, *item.shape[-2:])))
+        return views(values.broadcast(item, (*batch, *item.shape[-2:])))
 
     left, right, (rows, depth), columns = chain(x), chain(y), x.shape[-2:], y.shape[-1]
     parts = _parts(batch, rows, depth, columns)
@@ -142,7 +151,7 @@ def _implicit(x: Value, y: Value, batch: Shape) -> Value:
     def element(read: Read, at: Index, k: Size, place: Size, of_left: bool) -> Expr:
         k = k if parts == 1 else k + at[0] * share
         index = (*at[1:], place, k) if of_left else (*at[1:], k, place)
-        return guarded(((k, depth),), _read_through(left if of_left else right, read, index), Const(x.dtype, 0))
+        return guarded(((k, depth),), read_through(left if of_left else right, read, index), Const(x.dtype, 0))
 
     plan = Product(
         batch=(parts, *batch),
@@ -155,6 +164,7 @@ def _implicit(x: Value, y: Value, batch: Shape) -> Value:
         left=lambda read, at, row, k: [element(read, at, k, row, True)],
         right=lambda read, at, k, column: element(read, at, k, column, False),
         right_is_packed=False,
+        encodings=(Encoding.plain(x.dtype), Encoding.plain(y.dtype)),
     )
     product = Value(x.dtype, (parts, *batch, rows, columns), (left[-1], right[-1]), plan=plan)
     return values.reshape(values.reduce("add", product, [0]), (*batch, rows, columns))
@@ -172,6 +182,7 @@ def matmul(site: Site, x: Value, y: Value, batch: Shape, precision: Precision) -
     if exact and any(_has_windows(item) and _as_matrices(item, batch) is None for item in (x, y)):
         return _implicit(x, y, batch)
     product = _by_cublas(x, y, batch, narrow=precision == "bfloat16" and not exact)
+    assert isinstance(product.plan, Gemm)
     if not batch and product.plan.left.transposed:  # a weight's gradient, which may be wanted either way round
-        product.transposed = lambda: matmul(site, _swapped(y), _swapped(x), (), precision)
+        product.transposed = lambda: matmul(site, swapped(y), swapped(x), (), precision)
     return product

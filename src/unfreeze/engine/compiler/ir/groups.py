@@ -1,4 +1,4 @@
-"""Gathers stored values into groups that one kernel computes.
+"""Groups of stored values, each of which one kernel computes.
 
 A row group works through its members one row at a time, so a softmax or a layer norm reads memory once however it was
 spelled. A product's group applies its other members to each strip of the result while that is still in cache.
@@ -6,12 +6,12 @@ spelled. A product's group applies its other members to each strip of the result
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 
 from unfreeze.core import sizes
-from unfreeze.engine.compiler.loops import (
+from unfreeze.engine.compiler.ir.loops import (
     Buffer,
     Counter,
     Expr,
@@ -23,8 +23,8 @@ from unfreeze.engine.compiler.loops import (
     flat_offset,
     walk,
 )
-from unfreeze.engine.compiler.products import Product
-from unfreeze.engine.compiler.values import Read, Shape, Value
+from unfreeze.engine.compiler.ir.plans import Product
+from unfreeze.engine.compiler.ir.values import Plan, Read, Shape, Value
 
 _LARGEST_GROUP = 24
 _SERIAL_ELEMENTS = 2**15
@@ -117,6 +117,14 @@ class Group:
             None, set(stage.reads), {stage.buffer}, stage.shape if stage.reduces_rows else stage.shape[:-1], [stage]
         )
 
+    @property
+    def plan(self) -> Plan | None:
+        return None if self.anchor is None else self.anchor.plan
+
+    @property
+    def kind(self) -> str:
+        return "loops" if self.plan is None else self.plan.kind
+
     def add(self, stage: Stage) -> None:
         self.stages.append(stage)
         self.reads |= stage.reads
@@ -163,38 +171,14 @@ class Group:
         return self.anchor is None and same_loop and all(stage.reads_in_place(self.writes) for stage in stages[1:])
 
 
-class Fuser:
-    """Takes stages in running order, and puts each into the latest group that it depends on, if it can."""
+@dataclass
+class Placement:
+    """Where a group's results go."""
 
-    def __init__(self) -> None:
-        self.groups: list[Group] = []
-        self._producer: dict[Buffer, int] = {}
-        self._first_open = 0
+    needed: Collection[Buffer]
+    """Buffers that are read outside the group that writes them."""
+    moved: Mapping[Buffer, Buffer]
+    """Results that overwrite a parameter in place."""
 
-    def append(self, group: Group) -> None:
-        self._producer.update(dict.fromkeys(group.writes, len(self.groups)))
-        self.groups.append(group)
-
-    def close(self) -> int:
-        """Nothing more may join the groups so far. Returns how many they are."""
-        self._first_open = len(self.groups)
-        return self._first_open
-
-    def add(self, stage: Stage) -> None:
-        latest = max((self._producer.get(buffer, -1) for buffer in stage.reads), default=-1)
-        last = len(self.groups) - 1
-        if latest >= self._first_open and self.groups[latest].accepts(stage):
-            position = latest
-        elif last >= self._first_open and self._is_sibling(self.groups[last], stage):
-            position = last
-        else:
-            self.append(Group.starting_with(stage))
-            return
-        self.groups[position].add(stage)
-        self._producer[stage.buffer] = position
-
-    @staticmethod
-    def _is_sibling(group: Group, stage: Stage) -> bool:
-        """Whether one loop could serve both, and save reading an input twice."""
-        shared = any(sizes.product(buffer.shape) != 1 for buffer in group.reads & stage.reads)
-        return shared and not stage.reduces and group.is_one_loop(stage) and group.accepts(stage)
+    def home(self, buffer: Buffer) -> Buffer:
+        return self.moved.get(buffer, buffer)

@@ -10,10 +10,12 @@ from typing import Any, Literal, TypeAlias
 from unfreeze.core import dtypes, sizes
 from unfreeze.core.dtypes import Array, DType
 from unfreeze.core.sizes import Atom, Size, Symbol
+from unfreeze.engine.compiler.ir.encodings import Encoding
 
 Index: TypeAlias = tuple[Size, ...]
 Bounds: TypeAlias = tuple[tuple[Size, Size], ...]
 """Pairs `(index, extent)`, each of which demands `0 <= index < extent`."""
+Reducer: TypeAlias = Literal["add", "maximum", "minimum"]
 
 THREADS, THREAD = Symbol("threads"), Symbol("thread")
 _buffer_numbers = itertools.count()
@@ -128,7 +130,7 @@ class Guard(Expr):
 
 @dataclass(eq=False)
 class Reduce(Expr):
-    function: Literal["add", "maximum", "minimum"]
+    function: Reducer
     counters: tuple[Counter, ...]
     term: Expr
 
@@ -185,6 +187,8 @@ class Tile:
 
     rows: list[Expr]
     panel: Load
+    encodings: tuple[Encoding, Encoding]
+    """Of the rows, and of the panel."""
     width: int
     tap: Counter
     taps: tuple[Size, Size]

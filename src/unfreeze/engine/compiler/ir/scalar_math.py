@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from unfreeze.core.dtypes import BOOL, FLOAT32, INT32, DType
-from unfreeze.engine.compiler.loops import Apply, Const, Expr
+from unfreeze.engine.compiler.ir.loops import Apply, Const, Expr
 
 
 class Term:

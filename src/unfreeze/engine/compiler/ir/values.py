@@ -7,7 +7,7 @@ import itertools
 from collections.abc import Callable, Hashable, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from typing import Any, Literal, TypeAlias
+from typing import Any, ClassVar, Literal, TypeAlias
 
 import numpy as np
 
@@ -15,7 +15,8 @@ from unfreeze.core import assumptions, dtypes, sizes
 from unfreeze.core.dtypes import Array, DType
 from unfreeze.core.sizes import Size
 from unfreeze.core.variable import Node
-from unfreeze.engine.compiler.loops import (
+from unfreeze.engine.compiler.ir.encodings import Encoding
+from unfreeze.engine.compiler.ir.loops import (
     Apply,
     Bounds,
     Buffer,
@@ -23,11 +24,15 @@ from unfreeze.engine.compiler.loops import (
     Counter,
     Expr,
     Index,
+    Load,
+    LoadedIndex,
     Reduce,
+    Reducer,
     flat_offset,
     guarded,
     unflatten,
 )
+from unfreeze.engine.compiler.ir.references import derive
 
 Shape: TypeAlias = tuple[Size, ...]
 Read: TypeAlias = Callable[["Value", Index], Expr]
@@ -45,7 +50,6 @@ _CHEAP_FUNCTIONS = {
     "equal",
     "logical_not",
 }
-_TALL, _BLOCK_ROWS = 1024, 64
 _serials = itertools.count()
 current_node: ContextVar[Node | None] = ContextVar("current_node", default=None)
 """The user's node that is being lowered, which profiles name."""
@@ -64,6 +68,22 @@ class Cost(enum.Enum):
     """Always."""
 
 
+class Plan:
+    """How to compute a value as a whole, in a step of its own. Each back end has a kernel for each plan that it meets."""
+
+    kind: ClassVar[str]
+    """What profiles call the step."""
+    needs_addresses: ClassVar[bool] = False
+    """Whether the inputs must be in memory, and cannot be inlined."""
+    can_fail: ClassVar[bool] = False
+    """If so, it runs before any parameter is updated."""
+
+    @property
+    def operations(self) -> Size:
+        """The multiplications and additions of a product."""
+        return 0
+
+
 @dataclass(eq=False)
 class Value:
     dtype: DType
@@ -78,7 +98,9 @@ class Value:
     starts_group: bool = False
     buffer: Buffer | None = None
     constant: Array | None = None
-    plan: Any = None
+    plan: Plan | None = None
+    encoding: Encoding | None = None
+    """Set if the value only decodes its one input."""
     view: tuple[str, Any] | None = None
     """What a view of one input does, for the rewrites that look through it."""
     transposed: Callable[[], Value] | None = None
@@ -93,6 +115,12 @@ class Value:
 
     def source(self, view: str) -> Value | None:
         return self.inputs[0] if self.view and self.view[0] == view else None
+
+
+def loaded_index(read: Read, checked: Value, index: Index) -> Size:
+    load = read(checked, index)
+    assert isinstance(load, Load)
+    return LoadedIndex(load.buffer, load.offset).size()
 
 
 def has_arithmetic(dtype: DType) -> bool:
@@ -145,7 +173,7 @@ def reshape(x: Value, shape: Sequence[Size]) -> Value:
     if x.shape == shape:
         return x
     if x.constant is not None and all(isinstance(extent, int) for extent in shape):
-        return constant(x.constant.reshape(shape))  # type: ignore[arg-type]
+        return constant(derive(np.reshape, x.constant, shape))
     runs = _matching_runs(x.shape, shape)
 
     def locate(index: Index) -> tuple[Index, Bounds]:
@@ -188,7 +216,7 @@ def transpose(x: Value, order: Sequence[int]) -> Value:
     if moved == sorted(moved):
         return reshape(x, shape)
     if x.constant is not None:
-        return constant(x.constant.transpose(order))
+        return constant(derive(np.transpose, x.constant, order))
     if x.transposed is not None and order[-1] == len(order) - 2:
         x.derived["transposed"] = x.derived.get("transposed") or x.transposed()
         x.derived["transposed"].transposed = lambda: x
@@ -214,6 +242,13 @@ def copy(x: Value) -> Value:
     return Value(x.dtype, x.shape, (x,), lambda read, index: read(x, index))
 
 
+def decoded(x: Value, encoding: Encoding) -> Value:
+    def element(read: Read, index: Index) -> Expr:
+        return encoding.decode(read(x, index))
+
+    return Value(encoding.compute, x.shape, (x,), element, Cost.CHEAP, encoding=encoding)
+
+
 def adjacent(x: Value) -> Value:
     """`x` with its last axis side by side in memory, for a consumer that reads each element many times."""
     under = x
@@ -229,68 +264,33 @@ def _is_strided(x: Value) -> bool:
     return is_moved and x.shape[-1:] == under.shape[-1:] != (1,)
 
 
-def _is_varying(x: Value) -> bool:
+def is_varying(x: Value) -> bool:
     while x.view:
         x = x.inputs[0]
     return x.size != 1
 
 
 def elementwise(function: str, operands: Sequence[Value], dtype: DType, shape: Shape) -> Value:
-    full = [
-        x for x in operands if x.shape == shape and x.constant is None and not x.source("broadcast") and _is_varying(x)
-    ]
-    views = {x.view for x in full}
-    only = views.pop() if len(views) == 1 else None
-    inner = full[0].source("reshape") if len(full) == 1 else None
-    if inner and inner.source("transpose") and all(x.size == 1 for x in operands if x is not full[0]):
-        others = [inner if x is full[0] else reshape(x, ()) for x in operands]  # to reach the layout under the reshape
-        return reshape(elementwise(function, others, dtype, inner.shape), shape)
-    if only is not None and only[0] == "transpose":
-        # Working in the operands' own layout keeps a convolutional network channels-last from end to end.
-        inverse = np.argsort(only[1]).tolist()
-        restored = [transpose(reshape(x, (1,) * (len(shape) - len(x.shape)) + x.shape), inverse) for x in operands]
-        return transpose(elementwise(function, restored, dtype, tuple(shape[axis] for axis in inverse)), only[1])
-
     inputs = tuple(
         broadcast(adjacent(x) if x.size != sizes.product(shape) and _is_strided(x) else x, shape) for x in operands
     )
-    cheap = function in _CHEAP_FUNCTIONS and len({x for x in operands if _is_varying(x)}) <= 1
+    cheap = function in _CHEAP_FUNCTIONS and len({x for x in operands if is_varying(x)}) <= 1
     cost = Cost.FREE if sizes.product(shape) == 1 else Cost.CHEAP if cheap else Cost.COSTLY
     return Value(
         dtype, shape, inputs, lambda read, index: Apply(dtype, function, tuple(read(x, index) for x in inputs)), cost
     )
 
 
-def _sums_of_blocks(x: Value) -> Value:
-    """The float64 sums of runs of rows. A run stays in cache while one column after another is summed."""
-    rows = x.shape[0]
-    blocks = sizes.ceildiv(rows, _BLOCK_ROWS)
-    row = Counter("r0", sizes.ceildiv(rows, sizes.maximum(blocks, 1)))
-
-    def element(read: Read, index: Index) -> Expr:
-        position = index[0] * row.extent + row.size()
-        term = guarded(((position, rows),), read(x, (position, *index[1:])), Const(x.dtype, 0))
-        return Reduce(dtypes.FLOAT64, "add", (row,), Apply(dtypes.FLOAT64, "cast", (term,)))
-
-    return Value(dtypes.FLOAT64, (blocks, *x.shape[1:]), (x,), element, access="moved")
+def kept_axes(x: Value, reduced: Sequence[int]) -> list[int]:
+    return [axis for axis, extent in enumerate(x.shape) if extent != 1 and axis not in reduced]
 
 
-def reduce(function: Literal["add", "maximum", "minimum"], x: Value, axes: Sequence[int]) -> Value:
+def reduce(function: Reducer, x: Value, axes: Sequence[int]) -> Value:
     """The reduced axes stay, with size 1."""
     axes = sorted(axis for axis in axes if x.shape[axis] != 1)
     if not axes:
         return x
-    if (source := x.source("transpose")) and x.view:
-        order = x.view[1]
-        return transpose(reduce(function, source, [order[axis] for axis in axes]), order)
-    kept = [axis for axis, extent in enumerate(x.shape) if extent != 1 and axis not in axes]
-    if not kept and (source := x.source("reshape")) and source.source("transpose"):
-        return reshape(reduce(function, source, range(len(source.shape))), (1,) * len(x.shape))
-    if not kept and len(axes) > 1 and (function != "add" or x.dtype.kind != "f"):
-        return reduce(function, reduce(function, x, axes[-1:]), axes[:-1])  # so that threads can share the rows
-    is_column_sum = (function, x.dtype, axes) == ("add", dtypes.FLOAT32, [0]) and kept
-    if is_column_sum and assumptions.example(x.shape[0]) >= _TALL:
-        return elementwise("cast", [reduce("add", _sums_of_blocks(x), [0])], x.dtype, (1, *x.shape[1:]))
+    kept = kept_axes(x, axes)
     counters = {axis: Counter(f"r{number}", x.shape[axis]) for number, axis in enumerate(axes)}
 
     def element(read: Read, index: Index) -> Expr:

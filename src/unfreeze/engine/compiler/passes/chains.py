@@ -12,11 +12,11 @@ from dataclasses import dataclass, field
 
 from unfreeze.core import sizes
 from unfreeze.core.sizes import Size, Symbol
-from unfreeze.engine.compiler import loops
-from unfreeze.engine.compiler.fusion import Group, counters_over
-from unfreeze.engine.compiler.loops import Buffer, Counter, Expr, Guard, Kernel, Load, Loop, flat_offset
-from unfreeze.engine.compiler.products import Panels, Product
-from unfreeze.engine.compiler.values import Read, Shape
+from unfreeze.engine.compiler.ir import loops
+from unfreeze.engine.compiler.ir.groups import Group, counters_over
+from unfreeze.engine.compiler.ir.loops import Buffer, Counter, Expr, Guard, Kernel, Load, Loop, flat_offset
+from unfreeze.engine.compiler.ir.plans import Panels, Product
+from unfreeze.engine.compiler.ir.values import Read, Shape
 
 _SLABS_PER_THREAD = 3
 
@@ -79,7 +79,7 @@ class Chainer:
 
     def _slabs_of(self, group: Group) -> Size | None:
         """The matrices of a group that may start a chain, if they keep the threads busy at the smallest sizes too."""
-        if group.anchor is None or not isinstance(group.anchor.plan, Product | Panels):
+        if not isinstance(group.plan, Product | Panels):
             return None
         slabs = sizes.product(self._kernels[group].outer)
         fewest = sizes.substitute(slabs, {atom: 1 for atom in sizes.atoms(slabs) if isinstance(atom, Symbol)})
@@ -108,6 +108,7 @@ class Chainer:
             (source,) = anchor.inputs
             yield source.shape, self._read(source, counters_over(source.shape)[1])
             return
+        assert isinstance(plan, Product), "no other kernel has leading axes to chain by"
         at, k = counters_over(plan.batch)[1], Counter("k", plan.taps * plan.depth).size()
         place = Symbol("place").size()
         for expr in (*plan.left(self._read, at, place, k), plan.right(self._read, at, k, place)):

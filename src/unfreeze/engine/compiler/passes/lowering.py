@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Hashable, Mapping, Sequence
-from dataclasses import dataclass
-from typing import TypeAlias
+import operator
+from collections.abc import Hashable, Mapping, Sequence
 
 import numpy as np
 
@@ -30,22 +29,19 @@ from unfreeze.core.variable import (
     stored_value,
     type_of,
 )
-from unfreeze.engine.compiler import (
-    math_rules,  # noqa: F401  # registers its rules
-    values,
-)
-from unfreeze.engine.compiler import winograd as winograd  # registers its rule
-from unfreeze.engine.compiler.loops import Buffer
-from unfreeze.engine.compiler.products import Tiling
-from unfreeze.engine.compiler.rules import RULES, Rule, Site, size_table
-from unfreeze.engine.compiler.values import Value
+from unfreeze.engine.compiler.ir import references, values
+from unfreeze.engine.compiler.ir.encodings import DECODERS, Encoding
+from unfreeze.engine.compiler.ir.loops import Buffer
+from unfreeze.engine.compiler.ir.plans import KernelCall
+from unfreeze.engine.compiler.ir.references import derive
+from unfreeze.engine.compiler.ir.values import Value
+from unfreeze.engine.compiler.passes.pipeline import Compilation
+from unfreeze.engine.compiler.rules.movement import size_table
+from unfreeze.engine.compiler.rules.registry import Rule, Site, Tiling
 from unfreeze.ops.control.flow_nodes import ControlFlow, cond_node
 
 _FOLDED_GROWTH = 4096
 """Folding may make a constant larger than its operands only up to this many elements."""
-
-PrepareCall: TypeAlias = Callable[[Op, Sequence[Array | None], Attributes], Attributes]
-"""Lets the engine replace the attributes of an op that runs by its kernel, given the operands that are constant."""
 
 
 class StageBreakError(Exception):
@@ -56,33 +52,11 @@ class StageBreakError(Exception):
         self.node = node
 
 
-@dataclass
-class KernelCall:
-    """A plan: the results of `op`, computed by its NumPy kernel. Each is a value whose only input is the call."""
-
-    op: Op
-    operands: Operands
-    attributes: Attributes
-    node: Node
-    results: list[Buffer]
-
-
-@dataclass
-class Lowered:
-    inputs: list[Buffer]
-    symbols: dict[Atom, tuple[int, int]]
-    """For each size that is an argument of the plan, the input and the axis that have it."""
-    assumptions: Assumptions
-    outputs: list[Value]
-    gate: Value | None
-    updates: dict[Buffer, Value]
-
-
 class _Lowering(Trace):
-    def __init__(self, tiling: Tiling, prepare_call: PrepareCall, rules: Mapping[str, Rule]) -> None:
+    def __init__(self, tiling: Tiling, rules: Mapping[str, Rule]) -> None:
         super().__init__()
         self.node: Node
-        self._tiling, self._prepare_call, self._rules = tiling, prepare_call, rules
+        self._tiling, self._rules = tiling, rules
         self._values: dict[Variable, Value] = {}
         self._seen: dict[Hashable, tuple[Variable, ...]] = {}
 
@@ -101,6 +75,16 @@ class _Lowering(Trace):
         if isinstance(array, Box) or array.size > 64 or array.dtype == dtypes.STRING:
             return super().literal(array)
         return self._seen.setdefault((array.dtype, array.shape, array.tobytes()), (super().literal(array),))[0]
+
+    def replay(self, node: Node, operands: Operands) -> tuple[Variable, ...]:
+        self.node, token = node, values.current_node.set(node)
+        try:
+            with node.op.explaining_errors(operands, node):
+                return self.apply(node.op, operands, node.attributes)
+        except DataDependentSizeError:
+            raise StageBreakError(node) from None
+        finally:
+            values.current_node.reset(token)
 
     def apply(self, op: Op, operands: Operands, attributes: Attributes) -> tuple[Variable, ...]:
         if op.name in ("identity", "stop_gradient"):
@@ -138,22 +122,18 @@ class _Lowering(Trace):
             raise DataDependentSizeError
         if all(result.contents is not None for result in results) and not isinstance(op, ControlFlow):
             return tuple(map(self._from_contents, results))
+        if op.name == "cast" and (pair := (operands[0].dtype, results[0].dtype)) in DECODERS:
+            return (self.bind(results[0], values.decoded(self.value(operands[0]), Encoding(*pair, DECODERS[pair]))),)
         if not isinstance(op, ControlFlow) and self._can_fold(op, operands, results):
-            arrays = map_operands(
-                lambda x: (
-                    array_of(x) if is_stored(x) else np.broadcast_to(x.dtype.type(0), type_of(x).static_shape or ())
-                ),
-                operands,
-            )
-            return tuple(map(self.literal, op.evaluate(arrays, attributes)))
+            folded = derive(references.evaluated, op, map_operands(_array_or_zeros, operands), attributes)
+            return tuple(self.literal(derive(operator.getitem, folded, number)) for number in range(len(folded)))
         if lowered := self._by_rule(op, operands, attributes, results):
             return lowered
         inputs = map_operands(self.value, operands)
-        attributes = self._prepare_call(op, [stored_value(operand) for operand in flatten(operands)], attributes)
+        constants = list(map(stored_value, flatten(operands)))
         buffers = [Buffer(result.dtype, result.shape) for result in results]
-        call = Value(
-            dtypes.BOOL, (0,), tuple(flatten(inputs)), plan=KernelCall(op, inputs, attributes, self.node, buffers)
-        )
+        plan = KernelCall(op, inputs, attributes, constants, self.node, buffers)
+        call = Value(dtypes.BOOL, (0,), tuple(flatten(inputs)), plan=plan)
         return tuple(
             self.bind(result, Value(buffer.dtype, buffer.shape, (call,), buffer=buffer))
             for result, buffer in zip(results, buffers, strict=True)
@@ -179,6 +159,11 @@ class _Lowering(Trace):
         return all(result.static_shape is not None and math.prod(result.static_shape) <= budget for result in results)
 
 
+def _array_or_zeros(x: Variable) -> Array:
+    """Zeros stand in for an operand of which only the type counts."""
+    return array_of(x) if is_stored(x) else derive(np.broadcast_to, x.dtype.type(0), type_of(x).static_shape or ())
+
+
 def _input_buffers(
     program: Program, shapes: Sequence[tuple[int, ...]]
 ) -> tuple[list[Buffer], dict[Atom, tuple[int, int]]]:
@@ -201,18 +186,13 @@ def _input_buffers(
     return buffers, symbols
 
 
-def lower(
-    program: Program,
-    shapes: Sequence[tuple[int, ...]],
-    tiling: Tiling,
-    prepare_call: PrepareCall,
-    rules: Mapping[str, Rule] = RULES,
-) -> Lowered:
+def lower(work: Compilation) -> None:
     """Raises StageBreakError at the first node whose sizes the shapes of the inputs do not determine."""
-    inputs, symbols = _input_buffers(program, shapes)
-    assumptions = Assumptions({atom: shapes[number][axis] for atom, (number, axis) in symbols.items()})
-    trace = _Lowering(tiling, prepare_call, rules)
-    homes = dict(zip(program.inputs, inputs, strict=True))
+    program = work.program
+    work.inputs, work.symbols = _input_buffers(program, work.shapes)
+    work.assumptions = Assumptions({atom: work.shapes[at][axis] for atom, (at, axis) in work.symbols.items()})
+    trace = _Lowering(work.tiling, work.rules)
+    homes = dict(zip(program.inputs, work.inputs, strict=True))
     twins: dict[Variable, Variable] = {}
     for variable in (*program.stored, *program.updates):
         assert is_stored(variable)
@@ -223,23 +203,15 @@ def lower(
     for variable, buffer in homes.items():
         twins[variable] = trace.bind(TensorType(buffer.dtype, buffer.shape), values.leaf(buffer))
 
-    with assumptions.active():
-        for node in program.nodes:
-            trace.node, operands = node, map_operands(twins.__getitem__, node.operands)
-            token = values.current_node.set(node)
-            try:
-                with node.op.explaining_errors(operands, node):
-                    results = trace.apply(node.op, operands, node.attributes)
-            except DataDependentSizeError:
-                raise StageBreakError(node) from None
-            finally:
-                values.current_node.reset(token)
-            for variable, result in zip(node.outputs, results, strict=True):
-                twins.setdefault(variable, result)
-
-    def lowered(variable: Variable) -> Value:
-        return trace.value(twins[variable])
-
-    gate = None if program.gate is None else lowered(program.gate)
-    updates = {homes[target]: lowered(new) for target, new in program.updates.items()}
-    return Lowered(inputs, symbols, assumptions, list(map(lowered, program.outputs)), gate, updates)
+    token = references.current.set(work.references)
+    try:
+        with work.assumptions.active():
+            for node in program.nodes:
+                results = trace.replay(node, map_operands(twins.__getitem__, node.operands))
+                for variable, result in zip(node.outputs, results, strict=True):
+                    twins.setdefault(variable, result)
+        work.gate = None if program.gate is None else trace.value(twins[program.gate])
+        work.updates = {homes[target]: trace.value(twins[new]) for target, new in program.updates.items()}
+        work.outputs = [trace.value(twins[variable]) for variable in program.outputs]
+    finally:
+        references.current.reset(token)

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from unfreeze.core.sizes import Size
-from unfreeze.engine.compiler.loops import Buffer
+from unfreeze.engine.compiler.ir.loops import Buffer
 
 _WORST_FIT = 4
 """A small buffer that lives long must not tie up a slot more than this many times its size."""

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 
 from unfreeze.core import dtypes, sizes
 from unfreeze.core.sizes import Atom, Size
-from unfreeze.engine.compiler import loops
-from unfreeze.engine.compiler.fusion import Group, Stage, counters_over
-from unfreeze.engine.compiler.loops import (
+from unfreeze.engine.compiler.ir import loops
+from unfreeze.engine.compiler.ir.groups import Group, Placement, Stage, counters_over
+from unfreeze.engine.compiler.ir.loops import (
     Apply,
     Buffer,
     Const,
@@ -26,30 +26,17 @@ from unfreeze.engine.compiler.loops import (
     Store,
     Temp,
     flat_offset,
+    guarded,
     unflatten,
 )
-from unfreeze.engine.compiler.products import padded_element
-from unfreeze.engine.compiler.rules import IndexCheck, loaded_index
-from unfreeze.engine.compiler.values import Read, Value
+from unfreeze.engine.compiler.ir.plans import IndexCheck
+from unfreeze.engine.compiler.ir.values import Read, Value, loaded_index
 
 _CHUNK = 2048
 _PACKED_ROWS = 16
 _INTERLEAVED_VECTORS = 4
 _MOST_INTERLEAVED_CHAINS = 6
 """Four copies of a longer loop take LLVM seconds."""
-
-
-@dataclass
-class Placement:
-    """Where a group's results go."""
-
-    needed: Collection[Buffer]
-    """Buffers that are read outside the group that writes them."""
-    moved: Mapping[Buffer, Buffer]
-    """Results that overwrite a parameter in place."""
-
-    def home(self, buffer: Buffer) -> Buffer:
-        return self.moved.get(buffer, buffer)
 
 
 def grid(*extents: Size) -> tuple[Counter, loops.Index]:
@@ -192,6 +179,16 @@ def reads_along(expr: Expr, counter: Counter) -> bool:
     return any(isinstance(part, Load) and sizes.coefficient_of(part.offset, counter) == 1 for part in loops.walk(expr))
 
 
+def padded_element(element: Callable[[Size], Expr], panel: Size, lane: Counter, columns: Size) -> Expr:
+    """A lane of a panel: `element(column)`, or zero past the last column. Only the last panel pays for the test."""
+    column = panel * lane.extent + lane.size()
+    whole = element(column)
+    if columns % lane.extent == 0:
+        return whole
+    partial = guarded(((column, columns),), whole, Const(whole.dtype, 0))
+    return guarded(((panel, columns // lane.extent),), whole, partial)
+
+
 def panels_kernel(value: Value, target: Buffer, read: Read, lanes: int) -> Kernel:
     *batch, count, depth, width = value.shape
     k, lane = Counter("k", depth), Counter("j", width)
@@ -222,20 +219,19 @@ def checked_position(plan: IndexCheck, given: Expr) -> tuple[Expr, Expr, Expr]:
     return wide, position, Apply(dtypes.BOOL, "logical_and", limits)
 
 
-def index_check_kernel(value: Value, target: Buffer, read: Read) -> Kernel:
+def index_check_kernel(value: Value, plan: IndexCheck, target: Buffer, read: Read) -> Kernel:
     """One task, so that the index that is reported is the first bad one."""
     counters, index = counters_over(value.shape)
-    wide, position, good = checked_position(value.plan, read(value.inputs[0], index))
+    wide, position, good = checked_position(plan, read(value.inputs[0], index))
     body: list[Statement] = [Require(good, wide), Store(target, flat_offset(index, value.shape), position)]
     for counter in reversed(counters):
         body = [Loop(counter, body)]
     return Kernel(Counter("task", 1), body, 1)
 
 
-def scatter_kernel(value: Value, target: Buffer, read: Read, lanes: int, adds: bool = True) -> Kernel:
+def scatter_kernel(value: Value, axis: int, target: Buffer, read: Read, lanes: int, adds: bool = True) -> Kernel:
     """Adds the updates where the indices point, or puts the start value there. Indices go in order: they may repeat."""
     start, checked, updates = value.inputs
-    axis: int = value.plan.axis
     task, before = grid(*value.shape[:axis])
     nested = [Counter(f"s{number}", extent) for number, extent in enumerate((*checked.shape, *value.shape[axis + 1 :]))]
     which, after = (

@@ -7,9 +7,9 @@ import itertools
 
 from unfreeze.core import sizes
 from unfreeze.core.sizes import Atom, Size
-from unfreeze.engine.compiler import loops
-from unfreeze.engine.compiler.fusion import Group
-from unfreeze.engine.compiler.loops import (
+from unfreeze.engine.compiler.ir import loops
+from unfreeze.engine.compiler.ir.groups import Group, Placement
+from unfreeze.engine.compiler.ir.loops import (
     Apply,
     Buffer,
     Counter,
@@ -23,7 +23,7 @@ from unfreeze.engine.compiler.loops import (
     Store,
     Temp,
 )
-from unfreeze.engine.compiler.nests import Placement, cost, grid, is_flat
+from unfreeze.engine.compiler.passes.nests import cost, grid, is_flat
 
 _LONGEST_ROW = 6
 _LARGEST_BODY = 1500

@@ -4,28 +4,40 @@ from __future__ import annotations
 
 import itertools
 from collections import defaultdict
-from collections.abc import Collection, Iterable
+from collections.abc import Collection
 
-from unfreeze.engine.compiler.lowering import KernelCall
-from unfreeze.engine.compiler.products import Product
-from unfreeze.engine.compiler.values import Cost, Value
+from unfreeze.engine.compiler.ir import values
+from unfreeze.engine.compiler.ir.loops import Buffer
+from unfreeze.engine.compiler.ir.values import Cost, Value
+from unfreeze.engine.compiler.passes.pipeline import Compilation
 
 _DEEPEST_INLINING = 40
 """Bounds both the recursion that builds an expression and the time that compiling it takes."""
 
 
-def reachable(roots: Iterable[Value]) -> list[Value]:
-    """`roots` and all that they depend on, producers first."""
-    seen = set(roots)
-    pending = list(seen)
-    while pending:
-        fresh = [value for value in pending.pop().inputs if value not in seen]
-        seen.update(fresh)
-        pending.extend(fresh)
-    return sorted(seen, key=lambda value: value.serial)
+def separate_results(work: Compilation) -> None:
+    """Copies each output or new value that could not otherwise have a buffer to itself."""
+    taken: set[Value] = set()
+
+    def own(value: Value) -> Value:
+        value = values.copy(value) if value.buffer is not None or value in taken else value
+        taken.add(value)
+        return value
+
+    work.outputs = list(map(own, work.outputs))
+    work.updates = {target: own(new if new.element else values.copy(new)) for target, new in work.updates.items()}
 
 
-def choose_stored(ordered: list[Value], roots: Collection[Value]) -> set[Value]:
+def choose_storage(work: Compilation) -> None:
+    ordered = work.values()
+    stored = _stored(ordered, [*work.results, *work.updates.values()])
+    work.homes = {value: value.buffer or Buffer(value.dtype, value.shape) for value in ordered if value in stored}
+    work.owners = {buffer: value for value, buffer in work.homes.items()}
+    for value in work.outputs:
+        work.homes[value].home = "output"
+
+
+def _stored(ordered: list[Value], roots: Collection[Value]) -> set[Value]:
     stored = set(roots)
     # A site is one place in one expression where a value would be computed. Two are enough to know of.
     sites: defaultdict[Value, set[int]] = defaultdict(set)
@@ -40,7 +52,7 @@ def choose_stored(ordered: list[Value], roots: Collection[Value]) -> set[Value]:
             or (value.cost is Cost.COSTLY and len(sites[value]) > 1)
         ):
             stored.add(value)
-        if isinstance(value.plan, Product | KernelCall):
+        if value.plan is not None and value.plan.needs_addresses:
             stored.update(value.inputs)
         inlined = value not in stored
         own = set(itertools.islice(sites[value], 2)) if inlined else {next(fresh)}

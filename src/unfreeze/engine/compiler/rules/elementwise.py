@@ -1,24 +1,71 @@
-"""Lowering rules for rounding, bits and the rarer element-wise functions."""
+"""Rules for element-wise ops."""
 
 from __future__ import annotations
 
-from unfreeze.core import dtypes
-from unfreeze.engine.compiler.rules import Site, _map, _register_elementwise, rule
-from unfreeze.engine.compiler.values import Value
+import functools
 
-for _name in (
-    *("sin", "cos", "tan", "asin", "acos", "atan", "atan2", "hypot", "sinh", "cosh", "asinh", "acosh", "atanh"),
-    *("log1p", "expm1", "erfc", "bitwise_and", "bitwise_or", "bitwise_xor", "bitwise_count"),
-    *("left_shift", "right_shift"),
-):
-    _register_elementwise(_name)
+from unfreeze.core import dtypes
+from unfreeze.engine.compiler.ir import values
+from unfreeze.engine.compiler.ir.values import Value
+from unfreeze.engine.compiler.rules import rewrites
+from unfreeze.engine.compiler.rules.registry import Site, rule
+
+_SCALAR_FUNCTIONS = (
+    *("add", "subtract", "multiply", "divide", "floor_divide", "truncate_divide", "mod", "fmod", "maximum", "minimum"),
+    *("negative", "abs", "sign", "floor", "sqrt", "exp", "expm1", "log", "log1p", "erf", "erfc", "hypot"),
+    *("sin", "cos", "tan", "asin", "acos", "atan", "atan2", "sinh", "cosh", "tanh", "asinh", "acosh", "atanh"),
+    *("equal", "greater", "greater_equal", "logical_or", "logical_not"),
+    *("bitwise_and", "bitwise_or", "bitwise_xor", "bitwise_count", "left_shift", "right_shift"),
+)
+
+
+def mapped(function: str, site: Site, *operands: Value) -> Value:
+    return rewrites.elementwise(function, operands, site.result.dtype, site.result.shape)
+
+
+for _name in _SCALAR_FUNCTIONS:
+    rule(_name)(functools.partial(mapped, _name))
+
+
+@rule("cast")
+def _cast(site: Site, x: Value, dtype: dtypes.DType) -> Value:
+    return x if x.dtype == dtype else mapped("cast", site, x)
+
+
+@rule("logical_and")
+def _logical_and(site: Site, x: Value, y: Value) -> Value:
+    for known, other in ((x, y), (y, x)):
+        if (flag := values.uniform_value(known)) is not None:
+            return values.broadcast(other if flag else known, site.result.shape)
+    return mapped("logical_and", site, x, y)
+
+
+@rule("where")
+def _where(site: Site, condition: Value, x: Value, y: Value) -> Value:
+    flag = values.uniform_value(condition)
+    return (
+        mapped("where", site, condition, x, y)
+        if flag is None
+        else values.broadcast(x if flag else y, site.result.shape)
+    )
+
+
+@rule("power")
+def _power(site: Site, x: Value, y: Value) -> Value | None:
+    exponent = values.uniform_value(y)
+    if exponent in (1, 2, 3):
+        result = values.broadcast(x, site.result.shape)
+        for _ in range(int(exponent) - 1):
+            result = mapped("multiply", site, result, x)
+        return result
+    return mapped("power", site, x, y) if dtypes.is_float(x.dtype) else None
 
 
 @rule("round")
 def _round(site: Site, x: Value) -> Value:
-    return _map("round", site, x) if dtypes.is_float(x.dtype) else x
+    return mapped("round", site, x) if dtypes.is_float(x.dtype) else x
 
 
 @rule("bitcast")
 def _bitcast(site: Site, x: Value, dtype: dtypes.DType) -> Value | None:
-    return _map("bitcast", site, x) if dtype.itemsize == x.dtype.itemsize else None
+    return mapped("bitcast", site, x) if dtype.itemsize == x.dtype.itemsize else None

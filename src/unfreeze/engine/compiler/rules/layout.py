@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from unfreeze.engine.compiler import values
-from unfreeze.engine.compiler.loops import Expr, Index
-from unfreeze.engine.compiler.values import Read, Value
+from unfreeze.engine.compiler.ir import values
+from unfreeze.engine.compiler.ir.loops import Expr, Index
+from unfreeze.engine.compiler.ir.values import Read, Value
 
 
 def _stored_as(x: Value, order: tuple[int, ...]) -> Value:

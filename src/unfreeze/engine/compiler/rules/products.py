@@ -3,53 +3,48 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import Protocol
 
 import numpy as np
 
 from unfreeze.core import dtypes, sizes
-from unfreeze.core.dtypes import Array, DType
+from unfreeze.core.dtypes import Array
 from unfreeze.core.mapped import aligned_bytes
 from unfreeze.core.sizes import Size
-from unfreeze.engine.compiler import values
-from unfreeze.engine.compiler.loops import Buffer, Const, Counter, Expr, Guard, Index, Load, flat_offset, guarded
-from unfreeze.engine.compiler.values import Read, Shape, Value
+from unfreeze.engine.compiler.ir import values
+from unfreeze.engine.compiler.ir.encodings import Encoding
+from unfreeze.engine.compiler.ir.loops import Buffer, Const, Counter, Expr, Guard, Index, Load, flat_offset
+from unfreeze.engine.compiler.ir.plans import Panels, Product
+from unfreeze.engine.compiler.ir.references import derive
+from unfreeze.engine.compiler.ir.values import Read, Shape, Value
+from unfreeze.engine.compiler.rules import rewrites
+from unfreeze.engine.compiler.rules.registry import Site, Tiling, rule
 
 _FEW_ROWS = 512
 
 
-class Tiling(Protocol):
-    def tile(self, dtype: DType, rows: Size, columns: Size) -> tuple[int, int]:
-        """The rows and columns of the result that one register tile should hold."""
+@rule("matmul")
+def _matmul(site: Site, x: Value, y: Value) -> Value:
+    return lower_matmul(site, x, y, lambda left, right, batch: matmul(left, right, batch, site.tiling))
 
 
-@dataclass
-class Panels:
-    """A plan: `(..., depth, columns)` is stored as `(..., panel, depth, width)`, padded with zeros."""
+def lower_matmul(site: Site, x: Value, y: Value, multiply: Callable[[Value, Value, values.Shape], Value]) -> Value:
+    """`multiply` gets operands of rank 2 or more, and the shape that their leading axes broadcast to."""
+    batch = site.result.shape[: max(len(x.shape), len(y.shape), 2) - 2]
+    x = values.reshape(x, (1, *x.shape)) if len(x.shape) == 1 else x
+    y = values.reshape(y, (*y.shape, 1)) if len(y.shape) == 1 else y
+    return values.reshape(multiply(x, y, batch), site.result.shape)
 
-    width: int
 
-
-@dataclass
-class Product:
-    """A plan: `(*batch, rows, taps * depth)` times `(*batch, taps * depth, columns)`.
-
-    A row of the left operand is contiguous within one tap only, which lets a convolution read its input in place.
-    """
-
-    batch: Shape
-    rows: Size
-    taps: Size
-    depth: Size
-    columns: Size
-    height: int
-    width: int
-    left: Callable[[Read, Index, Size, Size], list[Expr]]
-    """`(read, batch index, tile, k)` -> element `k` of each row of that tile."""
-    right: Callable[[Read, Index, Size, Size], Expr]
-    """`(read, batch index, k, place)` -> where row `k` of panel `place` starts, or if unpacked, that element."""
-    right_is_packed: bool
+def _as_stored(x: Value) -> tuple[Value, Encoding]:
+    """An operand as it lies in memory. That is another value if `x` shows one that is only decoded."""
+    if x.encoding is not None:
+        return x.inputs[0], x.encoding
+    if x.view and x.view[0] in ("reshape", "transpose"):
+        stored, encoding = _as_stored(x.inputs[0])
+        if stored is not x.inputs[0]:
+            is_reshape = x.view[0] == "reshape"
+            return values.reshape(stored, x.shape) if is_reshape else values.transpose(stored, x.view[1]), encoding
+    return x, Encoding.plain(x.dtype)
 
 
 def panels(x: Value, width: int) -> Value:
@@ -59,13 +54,13 @@ def panels(x: Value, width: int) -> Value:
         packed = (
             Value(x.dtype, shape, (x,), access="moved", plan=Panels(width))
             if x.constant is None
-            else _packed(x.constant, width)
+            else values.leaf(Buffer(x.dtype, shape, "array", derive(_packed, x.constant, width)))
         )
         x.derived["panels", width] = packed
     return x.derived["panels", width]
 
 
-def _packed(array: Array, width: int) -> Value:
+def _packed(array: Array, width: int) -> Array:
     *batch, depth, columns = array.shape
     whole, rest = divmod(columns, width)
     shape = (*batch, whole + bool(rest), depth, width)
@@ -73,10 +68,10 @@ def _packed(array: Array, width: int) -> Value:
     packed[..., :whole, :, :] = array[..., : whole * width].reshape(*batch, depth, whole, width).swapaxes(-2, -3)
     if rest:
         packed[..., whole, :, :rest], packed[..., whole, :, rest:] = array[..., whole * width :], 0
-    return values.leaf(Buffer(array.dtype, shape, "array", packed))
+    return packed
 
 
-def _views(x: Value) -> list[Value]:
+def views(x: Value) -> list[Value]:
     """`x`, the views under it, and the value that they all show."""
     chain = [x]
     while chain[-1].view and len(chain) < 32:
@@ -84,7 +79,7 @@ def _views(x: Value) -> list[Value]:
     return chain
 
 
-def _read_through(chain: Sequence[Value], read: Read, index: Index) -> Expr:
+def read_through(chain: Sequence[Value], read: Read, index: Index) -> Expr:
     def step(value: Value, position: Index) -> Expr:
         return read(value, position) if value is chain[-1] or value.element is None else value.element(step, position)
 
@@ -94,7 +89,7 @@ def _read_through(chain: Sequence[Value], read: Read, index: Index) -> Expr:
 def _steps_evenly(chain: Sequence[Value], index: Index, counter: Counter, any_step: bool) -> bool:
     """Whether `counter` walks through adjacent elements, inside one run that is either all there or all zero."""
     probe = Buffer(chain[-1].dtype, chain[-1].shape)
-    expr = _read_through(
+    expr = read_through(
         chain, lambda value, position: Load(value.dtype, probe, flat_offset(position, value.shape)), index
     )
     if isinstance(expr, Guard):
@@ -132,40 +127,40 @@ def matmul(x: Value, y: Value, batch: Shape, tiling: Tiling) -> Value:
     if not dtypes.is_float(x.dtype):
         space = (*batch, rows, inner, columns)
         pairs = [values.reshape(x, (*x.shape, 1)), values.reshape(y, (*y.shape[:-2], 1, *y.shape[-2:]))]
-        total = values.reduce("add", values.elementwise("multiply", pairs, x.dtype, space), [len(space) - 2])
+        total = rewrites.reduce("add", rewrites.elementwise("multiply", pairs, x.dtype, space), [len(space) - 2])
         return values.reshape(total, (*batch, rows, columns))
 
     height, width = tiling.tile(x.dtype, rows, columns)
+    (stored_x, left_encoding), (stored_y, right_encoding) = _as_stored(x), _as_stored(y)
     # Panels that only one task will use are packed by that task, and never leave its cache.
-    right_is_packed = y.constant is not None or (
+    right_is_packed = stored_y.constant is not None or (
         len(y.shape) == 2 and not (isinstance(rows, int) and rows <= _FEW_ROWS)
     )
-    right = _batched(panels(y, width), batch, 3) if right_is_packed else _batched(y, batch, 2)
-    left = _batched(x, batch, 2)
+    right = _batched(panels(stored_y, width), batch, 3) if right_is_packed else _batched(stored_y, batch, 2)
+    left = _batched(stored_x, batch, 2)
     depth = _run_length(left, (*batch, rows, inner), any_step=len(x.shape) > 2)
     in_place = depth is not None
     if depth is None:
-        left, depth = _batched(panels(_swapped(x), height), batch, 3), inner
+        left, depth = _batched(panels(swapped(stored_x), height), batch, 3), inner
 
     def read_left(read: Read, at: Index, tile: Size, k: Size) -> list[Expr]:
         if not in_place:
-            return [_read_through(left, read, (*at, tile, k, row)) for row in range(height)]
+            return [read_through(left, read, (*at, tile, k, row)) for row in range(height)]
         # A tile that overhangs the matrix computes its last row again.
         last = rows - 1 if rows % height != 0 else None
         wanted = [tile * height + row for row in range(height)]
-        return [
-            _read_through(left, read, (*at, row if last is None else sizes.minimum(row, last), k)) for row in wanted
-        ]
+        return [read_through(left, read, (*at, row if last is None else sizes.minimum(row, last), k)) for row in wanted]
 
     def read_right(read: Read, at: Index, k: Size, place: Size) -> Expr:
-        return _read_through(right, read, (*at, place, k, 0) if right_is_packed else (*at, k, place))
+        return read_through(right, read, (*at, place, k, 0) if right_is_packed else (*at, k, place))
 
     taps = 1 if depth == inner else inner // depth
-    plan = Product(batch, rows, taps, depth, columns, height, width, read_left, read_right, right_is_packed)
+    encodings = left_encoding, right_encoding
+    plan = Product(batch, rows, taps, depth, columns, height, width, read_left, read_right, right_is_packed, encodings)
     product = Value(x.dtype, (*batch, rows, columns), (left[-1], right[-1]), plan=plan)
     # The gradient of a right operand reads both of its own across, so its transpose costs no more.
     if (not in_place and len(y.shape) == 2) or (batch and _is_read_across(x)):
-        product.transposed = lambda: matmul(_swapped(y), _swapped(x), batch, tiling)
+        product.transposed = lambda: matmul(swapped(y), swapped(x), batch, tiling)
     return product
 
 
@@ -173,20 +168,10 @@ def _is_read_across(x: Value) -> bool:
     return x.view is not None and x.view[0] == "transpose" and x.view[1][-2] == len(x.shape) - 1
 
 
-def _swapped(x: Value) -> Value:
+def swapped(x: Value) -> Value:
     rank = len(x.shape)
     return values.transpose(x, (*range(rank - 2), rank - 1, rank - 2))
 
 
 def _batched(x: Value, batch: Shape, own_axes: int) -> list[Value]:
-    return _views(values.broadcast(x, (*batch, *x.shape[-own_axes:])))
-
-
-def padded_element(element: Callable[[Size], Expr], panel: Size, lane: Counter, columns: Size) -> Expr:
-    """A lane of a panel: `element(column)`, or zero past the last column. Only the last panel pays for the test."""
-    column = panel * lane.extent + lane.size()
-    whole = element(column)
-    if columns % lane.extent == 0:
-        return whole
-    partial = guarded(((column, columns),), whole, Const(whole.dtype, 0))
-    return guarded(((panel, columns // lane.extent),), whole, partial)
+    return views(values.broadcast(x, (*batch, *x.shape[-own_axes:])))

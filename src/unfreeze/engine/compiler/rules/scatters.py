@@ -2,29 +2,18 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-
 import numpy as np
 
 from unfreeze.core import dtypes
-from unfreeze.engine.compiler import values
-from unfreeze.engine.compiler.loops import Const, Expr, Index, guarded
-from unfreeze.engine.compiler.rules import Site, checked_indices, loaded_index, rule
-from unfreeze.engine.compiler.values import Cost, Read, Value
+from unfreeze.engine.compiler.ir import values
+from unfreeze.engine.compiler.ir.loops import Const, Expr, Index, guarded
+from unfreeze.engine.compiler.ir.plans import RowScatter, ScatterAdd
+from unfreeze.engine.compiler.ir.values import Cost, Read, Value, loaded_index
+from unfreeze.engine.compiler.rules.movement import checked_indices
+from unfreeze.engine.compiler.rules.registry import Site, rule
 
 _LARGE_TABLE = 2**18
 _SHORTEST_ROW = 16
-
-
-@dataclass
-class ScatterAdd:
-    """A plan: the inputs are the start value, checked indices and the updates."""
-
-    axis: int
-
-
-class RowScatter(ScatterAdd):
-    """Only the rows that the indices name need to get their start value, as no other is read."""
 
 
 def _scattered(start: Value, checked: Value, updates: Value, plan: ScatterAdd) -> Value:

@@ -12,10 +12,12 @@ import numpy as np
 
 from unfreeze.core import dtypes, sizes
 from unfreeze.core.sizes import Size
-from unfreeze.engine.compiler import products, values
-from unfreeze.engine.compiler.loops import Apply, Const, Expr, Index, guarded
-from unfreeze.engine.compiler.rules import Site, rule
-from unfreeze.engine.compiler.values import Cost, Read, Value
+from unfreeze.engine.compiler.ir import values
+from unfreeze.engine.compiler.ir.loops import Apply, Const, Expr, Index, guarded
+from unfreeze.engine.compiler.ir.references import derive
+from unfreeze.engine.compiler.ir.values import Cost, Read, Value
+from unfreeze.engine.compiler.rules import products, rewrites
+from unfreeze.engine.compiler.rules.registry import Site, Tiling, rule
 from unfreeze.ops.nn.windows import Sweep, sweeps
 
 _FEWEST_CHANNELS = 32
@@ -46,15 +48,15 @@ def _conv(site: Site, x: Value, weight: Value, bias: Value | None, groups: int, 
     mixed = products.matmul(rows, _transformed_weight(weight, site.tiling), (16,), site.tiling)
     result = _transformed_output(values.reshape(mixed, (*tiles.shape[:5], filters)), axes)
     if bias is not None:
-        result = values.elementwise("add", (result, bias), _F32, result.shape)
+        result = rewrites.elementwise("add", (result, bias), _F32, result.shape)
     return values.transpose(result, (0, 3, 1, 2))
 
 
-def _transformed_weight(weight: Value, tiling: products.Tiling) -> Value:
+def _transformed_weight(weight: Value, tiling: Tiling) -> Value:
     filters, channels = weight.shape[:2]
     by_tap = values.reshape(values.transpose(weight, (2, 3, 1, 0)), (9, channels * filters))
     if by_tap.constant is not None:
-        transformed = values.constant(np.einsum("ab,bc->ac", _WEIGHT_TRANSFORM, by_tap.constant))
+        transformed = values.constant(derive(np.einsum, "ab,bc->ac", _WEIGHT_TRANSFORM, by_tap.constant))
     else:
         transformed = products.matmul(values.constant(_WEIGHT_TRANSFORM), by_tap, (), tiling)
     return values.reshape(transformed, (16, channels, filters))

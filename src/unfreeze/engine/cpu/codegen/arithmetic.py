@@ -10,7 +10,7 @@ from unfreeze._util.errors import EngineError
 from unfreeze.core import sizes
 from unfreeze.core.dtypes import DType
 from unfreeze.core.sizes import Atom, Call, Size
-from unfreeze.engine.cpu.builder import Builder, Register, constant, mangled, scalar_type
+from unfreeze.engine.cpu.codegen.builder import Builder, Register, constant, mangled, scalar_type
 
 # For floats, signed integers, and unsigned integers or bools.
 _BINARY = {

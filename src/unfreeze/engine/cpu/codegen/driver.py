@@ -12,19 +12,28 @@ from collections.abc import Hashable, Sequence
 from unfreeze.core import sizes
 from unfreeze.core.assumptions import Assumptions
 from unfreeze.core.sizes import Atom, Call, Size
-from unfreeze.engine.compiler.loops import STATUS, Buffer
-from unfreeze.engine.compiler.memory import Arena
-from unfreeze.engine.compiler.schedule import Commit, Launch, Step
-from unfreeze.engine.cpu import arithmetic
-from unfreeze.engine.cpu.builder import Builder, Register, constant, integer
-from unfreeze.engine.cpu.emitter import KernelCode
-
-FAILED, DETAIL, POOL, LAUNCH, CALLBACK, ARGUMENTS, PATIENCE, ITERATION, ARENA, ARENA_BYTES = range(10)
-"""The first words of a frame. `FAILED` and `DETAIL` are the status."""
-MISFITS, FITS, TOO_LARGE = range(3)
-"""What `measure` returns."""
-FINISHED = -1
-"""What `run` returns unless a step failed, in which case it returns that step's number."""
+from unfreeze.engine.compiler.ir.loops import STATUS, Buffer
+from unfreeze.engine.compiler.passes.memory import Arena
+from unfreeze.engine.cpu.blueprint import (
+    ARENA,
+    ARENA_BYTES,
+    ARGUMENTS,
+    CALLBACK,
+    DETAIL,
+    FAILED,
+    FINISHED,
+    FITS,
+    ITERATION,
+    LAUNCH,
+    MISFITS,
+    PATIENCE,
+    POOL,
+    TOO_LARGE,
+)
+from unfreeze.engine.cpu.codegen import arithmetic
+from unfreeze.engine.cpu.codegen.builder import Builder, Register, constant, integer
+from unfreeze.engine.cpu.codegen.emitter import KernelCode
+from unfreeze.engine.cpu.codegen.steps import Commit, Launch, Step
 
 _SMALLEST_SHARE = 65_536
 """Less work than this is not worth handing to another thread."""
@@ -150,42 +159,6 @@ def run_code(layout: FrameLayout, arena: Arena, steps: Sequence[tuple[Step, Kern
             code.leave_if(failed, f"i64 {number}")
     return function.text(FINISHED) + _AFTER_STEP
 
-
-REPEAT = f"""
-define i64 @entry(ptr %run, ptr %frame, ptr %cursors, i64 %cursor_count, i64 %count) {{
-start:
-  br label %iteration
-iteration:
-  %number = phi i64 [0, %start], [%number.next, %ran]
-  br label %move
-move:
-  %i = phi i64 [0, %iteration], [%i.next, %move]
-  %cursor.at = getelementptr [4 x i64], ptr %cursors, i64 %i
-  %cursor = load [4 x i64], ptr %cursor.at
-  %word = extractvalue [4 x i64] %cursor, 0
-  %first = extractvalue [4 x i64] %cursor, 1
-  %stride = extractvalue [4 x i64] %cursor, 2
-  %mask = extractvalue [4 x i64] %cursor, 3
-  %steps = and i64 %number, %mask
-  %distance = mul i64 %steps, %stride
-  %address = add i64 %first, %distance
-  %word.at = getelementptr i64, ptr %frame, i64 %word
-  store i64 %address, ptr %word.at
-  %i.next = add i64 %i, 1
-  %i.more = icmp slt i64 %i.next, %cursor_count
-  br i1 %i.more, label %move, label %ran
-ran:
-  %step = call i64 %run(ptr %frame)
-  %finished = icmp eq i64 %step, {FINISHED}
-  %number.next = add i64 %number, 1
-  %more = icmp slt i64 %number.next, %count
-  %again = and i1 %finished, %more
-  br i1 %again, label %iteration, label %done
-done:
-  ret i64 %step
-}}
-"""
-"""Runs a plan at least once. A cursor `(word, first, stride, mask)` moves one of its buffers with each iteration."""
 
 # Python gets a turn when the patience in the frame runs out: to run a fallback, to time a step or to notice Ctrl-C.
 _AFTER_STEP = f"""

@@ -6,18 +6,16 @@ Buffers and sizes are numbered in the order in which they appear, so equal kerne
 from __future__ import annotations
 
 import functools
-import itertools
-import math
 from collections import ChainMap
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
-from typing import Any
 
 from unfreeze.core import dtypes, sizes
+from unfreeze.core.dtypes import DType
 from unfreeze.core.sizes import Atom, Call, Size
-from unfreeze.engine.compiler import scalar_math
-from unfreeze.engine.compiler.loops import (
+from unfreeze.engine.compiler.ir import scalar_math
+from unfreeze.engine.compiler.ir.loops import (
     STATUS,
     THREAD,
     Apply,
@@ -41,11 +39,9 @@ from unfreeze.engine.compiler.loops import (
     Temp,
     Tile,
 )
-from unfreeze.engine.cpu import arithmetic, tiles
-from unfreeze.engine.cpu.builder import Builder, Register, constant, integer, mangled, memory_type, scalar_type
-
-_SHORT_REDUCTION = 64
-_UNROLLED_REDUCTION = 9
+from unfreeze.engine.cpu.codegen import arithmetic, tiles
+from unfreeze.engine.cpu.codegen.builder import Builder, Register, constant, integer, mangled, memory_type, scalar_type
+from unfreeze.engine.cpu.codegen.vectors import Vector, is_multiple
 
 
 @dataclass
@@ -57,19 +53,6 @@ class KernelCode:
     sizes: list[Atom]
 
 
-@dataclass(frozen=True)
-class _Vector:
-    """The iterations of `counter` that the code being written covers at once."""
-
-    counter: Counter | None = None
-    lanes: int = 1
-    alignment: int = 1
-    """The first lane's counter is a multiple of this, unless it is 0."""
-    mask: Register | None = None
-    may_be_idle: bool = False
-    """Whether the mask can be off in all lanes, so that even an address which all lanes share is unsafe."""
-
-
 class Emitter:
     def __init__(self, lanes: int) -> None:
         self.local: dict[Buffer, Register] = {}
@@ -78,19 +61,32 @@ class Emitter:
         self.buffers: dict[Buffer, Register] = {}
         self.sizes: dict[Atom, Register] = {}
         self._known: ChainMap[Hashable, Register] = ChainMap({THREAD: Register("i64", 1, "%thread")})
-        self._vector = _Vector()
+        self.vector = Vector()
         self._starts = [self.code.gap()]
         """Where each open scope begins, innermost first."""
 
     @contextmanager
-    def scope(self, vector: _Vector | None = None, counter: tuple[Atom, Register] | None = None) -> Iterator[None]:
+    def scope(self, vector: Vector | None = None, counter: tuple[Atom, Register] | None = None) -> Iterator[None]:
         """What is computed inside is forgotten at the end, as later code may run without it."""
-        outer = self._known, self._vector
-        self._known, self._vector = self._known.new_child(dict([counter] if counter else [])), vector or self._vector
+        outer = self._known, self.vector
+        self._known, self.vector = self._known.new_child(dict([counter] if counter else [])), vector or self.vector
         self._starts.insert(0, self.code.gap())
         yield
-        self._known, self._vector = outer
+        self._known, self.vector = outer
         del self._starts[0]
+
+    def bind(self, pairs: Iterable[tuple[Hashable, Register]]) -> None:
+        """Gives counters or temporaries their values, until the scope ends."""
+        self._known.update(pairs)
+
+    def applied(self, function: Callable[..., Expr], dtype: DType, *args: Register) -> Register:
+        """What `function` makes of values that are already in registers."""
+        temps = [Temp(dtype) for _ in args]
+        if (result := function(*temps)) is temps[0]:
+            return args[0]
+        with self.scope(Vector(lanes=args[0].lanes)):
+            self.bind(zip(temps, args, strict=True))
+            return self.expr(result)
 
     def _remember(self, key: Hashable, compute: Callable[[], Register]) -> Register:
         if (found := self._known.get(key)) is None:
@@ -138,44 +134,16 @@ class Emitter:
         self._known, self._starts = known, starts
         return value
 
-    def _varies(self, atom: Atom) -> bool:
-        vector = self._vector
-        if atom == vector.counter or (isinstance(atom, LoadedIndex) and vector.may_be_idle):
-            return True
-        if not vector.may_be_idle and vector.counter not in sizes.atoms(atom.size()):
-            return False
-        if isinstance(atom, Call) and atom.function == "floordiv" and vector.counter is not None:
-            rest, divisor = atom.args[0] - vector.counter.size(), atom.args[1]
-            coefficients = [c for size in (rest, divisor) for _, c in sizes.terms(size)]
-            aligned = vector.alignment and all(c % vector.alignment == 0 for c in coefficients)
-            if aligned and self._stride(rest) == 0 and self._stride(divisor) == 0 and divisor != 0:
-                return False  # no multiple of the divisor falls inside the vector
-        return any(self._stride(arg) != 0 for arg in atom.args)
-
-    def _stride(self, size: Size) -> Size | None:
-        """How much `size` grows from lane to lane, or None if not evenly."""
-        vector = self._vector
-        if vector.lanes == 1 or not (vector.may_be_idle or vector.counter in sizes.atoms(size)):
-            return 0
-        stride: Size = 0
-        for monomial, coefficient in sizes.terms(size):
-            varying = [atom for atom in monomial if self._varies(atom)]
-            if varying == [self._vector.counter]:
-                stride += coefficient * sizes.product(atom.size() for atom in monomial if atom not in varying)
-            elif varying:
-                return None
-        return stride
-
     def _lane_numbers(self) -> Register:
-        lanes = self._vector.lanes
+        lanes = self.vector.lanes
         return Register("i64", lanes, f"<{', '.join(f'i64 {lane}' for lane in range(lanes))}>")
 
     def _indices(self, size: Size) -> Register:
         """The value of `size` in every lane."""
-        code, lanes = self.code, self._vector.lanes
+        code, lanes = self.code, self.vector.lanes
 
         def atom_value(atom: Atom) -> Register:
-            if not self._varies(atom):
+            if not self.vector.varies(atom):
                 return code.splat(self._atom(atom), lanes)
             if isinstance(atom, Call):
                 return arithmetic.size_call(code, atom, [self._indices(arg) for arg in atom.args])
@@ -183,14 +151,14 @@ class Emitter:
                 return self._load(atom.buffer, atom.args[0])
             return code.binary("add", code.splat(self._atom(atom), lanes), self._lane_numbers())
 
-        if self._stride(size) == 0:
+        if self.vector.stride(size) == 0:
             return code.splat(self.index(size), lanes)
         return self._remember((size, "lanes"), lambda: arithmetic.polynomial(code, size, lanes, atom_value))
 
     def _load(self, buffer: Buffer, offset: Size) -> Register:
-        code, (lanes, mask), scalar = self.code, (self._vector.lanes, self._vector.mask), memory_type(buffer.dtype)
-        stride, zeros = self._stride(offset), constant(scalar, 0, lanes)
-        if stride == 0 and not self._vector.may_be_idle:
+        code, (lanes, mask), scalar = self.code, (self.vector.lanes, self.vector.mask), memory_type(buffer.dtype)
+        stride, zeros = self.vector.stride(offset), constant(scalar, 0, lanes)
+        if stride == 0 and not self.vector.may_be_idle:
             return code.splat(code.load(scalar, 1, self.address(buffer, self.index(offset))), lanes)
         if stride == 1:
             address = self.address(buffer, self.index(offset))
@@ -210,10 +178,10 @@ class Emitter:
         return code.gather_lanes([code.load(scalar, 1, address) for address in addresses])
 
     def _store(self, statement: Store) -> None:
-        value, mask = self.expr(statement.value), self._vector.mask
+        value, mask = self.expr(statement.value), self.vector.mask
         value = self.code.convert("zext", value, "i8") if value.scalar == "i1" else value
         address = self.address(statement.buffer, self.index(statement.offset))
-        if value.lanes > 1 and (stride := self._stride(statement.offset)) != 1:
+        if value.lanes > 1 and (stride := self.vector.stride(statement.offset)) != 1:
             assert stride is not None, "the lanes of a store must be evenly spaced"
             for lane in range(value.lanes):
                 place = self.code.address(value.scalar, address, self.index(stride * lane))
@@ -227,7 +195,7 @@ class Emitter:
             )
 
     def expr(self, expr: Expr) -> Register:
-        lanes = self._vector.lanes
+        lanes = self.vector.lanes
         if isinstance(expr, Temp):
             return self.code.splat(self._known[expr], lanes)
         return self._remember((expr, lanes), lambda: self._compute(expr))
@@ -235,7 +203,7 @@ class Emitter:
     def _compute(self, expr: Expr) -> Register:
         match expr:
             case Const():
-                return constant(scalar_type(expr.dtype), expr.value, self._vector.lanes)
+                return constant(scalar_type(expr.dtype), expr.value, self.vector.lanes)
             case Position():
                 return self._indices(expr.index)
             case Load():
@@ -250,7 +218,7 @@ class Emitter:
             case Guard():
                 return self._guard(expr)
         assert isinstance(expr, Reduce)
-        return self._reduce(expr)
+        return reductions.emit_reduction(self, expr)
 
     def _apply(self, call: Apply, args: Sequence[Register]) -> Register:
         if (simpler := scalar_math.expand(call)) is None:
@@ -263,18 +231,11 @@ class Emitter:
             tests[0] = self.code.binary("and", tests[0], test)
         return tests[0]
 
-    def _holds_for_all_or_none(self, position: Size, extent: Size) -> bool:
-        """Whether the lanes agree on a bound: it does not vary, or its ends fall between vectors."""
-        vector, stride = self._vector, self._stride(position)
-        if stride != 1 or vector.counter is None or not vector.alignment:
-            return stride == 0
-        return all(self._is_multiple(size, vector.alignment) for size in (position - vector.counter.size(), extent))
-
     def _guard(self, guard: Guard) -> Register:
         code = self.code
-        if all(self._holds_for_all_or_none(*bound) for bound in guard.bounds):
+        if all(self.vector.holds_for_all_or_none(*bound) for bound in guard.bounds):
             zero, holds = (
-                constant(scalar_type(guard.dtype), 0, self._vector.lanes),
+                constant(scalar_type(guard.dtype), 0, self.vector.lanes),
                 self.within(guard.bounds, self.index),
             )
             result = code.variable(zero)
@@ -287,59 +248,11 @@ class Emitter:
             return code.load(zero.scalar, zero.lanes, result)
         outside = self.expr(guard.outside)
         inside = self.within(guard.bounds, self._indices)
-        mask = inside if self._vector.mask is None else code.binary("and", inside, self._vector.mask)
-        with self.scope(replace(self._vector, mask=mask, may_be_idle=True)):
+        mask = inside if self.vector.mask is None else code.binary("and", inside, self.vector.mask)
+        with self.scope(replace(self.vector, mask=mask, may_be_idle=True)):
             return code.select(inside, self.expr(guard.inside), outside)
 
-    def _reduce(self, reduction: Reduce) -> Register:
-        code, function, last = self.code, reduction.function, reduction.counters[-1]
-        terms = sizes.product(counter.extent for counter in reduction.counters)
-        is_short = isinstance(terms, int) and 0 < terms <= _SHORT_REDUCTION
-        widens = function == "add" and dtypes.is_float(reduction.dtype) and not is_short
-        dtype = dtypes.FLOAT64 if widens else reduction.dtype
-        scalar = scalar_type(dtype)
-        neutral = 0 if function == "add" else (dtypes.lowest if function == "maximum" else dtypes.highest)(dtype)
-        along_row = self._vector.lanes == 1 and not (isinstance(last.extent, int) and last.extent < self.native_lanes)
-        lanes = 2 * self.native_lanes if along_row else self._vector.lanes  # two vectors overlap their additions
-        total = code.variable(constant(scalar, neutral, lanes))
-
-        def combine(x: Register, y: Register) -> Register:
-            temps = Temp(dtype), Temp(dtype)
-            with self.scope(_Vector(lanes=x.lanes)):
-                self._known.update(zip(temps, (x, y), strict=True))
-                return self.expr(Apply(dtype, function, temps))
-
-        def accumulate() -> None:
-            term = arithmetic.cast(code, self.expr(reduction.term), reduction.dtype, dtype)
-            if along_row and self._vector.mask is not None:
-                term = code.select(self._vector.mask, term, constant(scalar, neutral, lanes))
-            code.store(combine(code.load(scalar, lanes, total), term), total)
-
-        def nest(counters: Sequence[Counter]) -> None:
-            extents: list[Any] = [counter.extent for counter in counters]  # numbers, if it is short
-            if is_short and not along_row and math.prod(extents) <= _UNROLLED_REDUCTION:
-                for point in itertools.product(*map(range, extents)):
-                    with self.scope():  # the window's index arithmetic folds away
-                        self._known.update(zip(counters, map(integer, point), strict=True))
-                        accumulate()
-            elif len(counters) > 1:
-                self._loop(counters[0], 0, extents[0], 1, lambda: nest(counters[1:]))
-            else:
-                self._loop(last, 0, last.extent, lanes if along_row else 1, accumulate, narrow_tail=False)
-
-        nest(reduction.counters)
-        result = code.load(scalar, lanes, total)
-        while along_row and result.lanes > 1:
-            result = combine(*(self._lanes_of(result, start, result.lanes // 2) for start in (0, result.lanes // 2)))
-        return arithmetic.cast(code, result, dtype, reduction.dtype)
-
-    def _lanes_of(self, x: Register, start: int, count: int) -> Register:
-        if count == 1:
-            return self.code.lane(x, start)
-        picks = ", ".join(f"i32 {lane}" for lane in range(start, start + count))
-        return self.code.value(x.scalar, count, f"shufflevector {x}, {x.type} poison, <{count} x i32> <{picks}>")
-
-    def _loop(
+    def loop(
         self, counter: Counter, start: Size, stop: Size, lanes: int, body: Callable[[], None], narrow_tail: bool = True
     ) -> None:
         code, length = self.code, stop - start
@@ -351,23 +264,23 @@ class Emitter:
         if isinstance(length, int):
             rest: int | None = length % lanes
         else:
-            rest = 0 if all(self._is_multiple(size, lanes) for size in (start, stop)) else None
+            rest = 0 if all(is_multiple(size, lanes) for size in (start, stop)) else None
         whole = end if rest == 0 else code.binary("and", end, integer(-lanes))
         if not isinstance(length, int) or length >= lanes:
             with (
                 code.loop(first, whole, lanes) as position,
-                self.scope(_Vector(counter, lanes, lanes), (counter, position)),
+                self.scope(Vector(counter, lanes, lanes), (counter, position)),
             ):
                 body()
         if rest and narrow_tail:
-            with self.scope(_Vector(counter, rest, lanes), (counter, whole)):
+            with self.scope(Vector(counter, rest, lanes), (counter, whole)):
                 body()
         elif rest != 0:
             remaining = code.binary("sub", end, whole)
             with code.when(code.binary("icmp sgt", remaining, integer(0))):
                 numbers = Register("i32", lanes, f"<{', '.join(f'i32 {lane}' for lane in range(lanes))}>")
                 mask = code.binary("icmp slt", numbers, code.splat(code.convert("trunc", remaining, "i32"), lanes))
-                with self.scope(_Vector(counter, lanes, lanes, mask), (counter, whole)):
+                with self.scope(Vector(counter, lanes, lanes, mask), (counter, whole)):
                     body()
 
     def _wide_loop(self, loop: Loop, stop: Size, body: Callable[[], None]) -> Size:
@@ -377,21 +290,10 @@ class Emitter:
         if end != loop.start:
             with (
                 self.code.loop(self.index(loop.start), self.index(end), lanes) as position,
-                self.scope(_Vector(loop.counter, lanes, 0), (loop.counter, position)),
+                self.scope(Vector(loop.counter, lanes, 0), (loop.counter, position)),
             ):
                 body()
         return end
-
-    @classmethod
-    def _is_multiple(cls, size: Size, factor: int) -> bool:
-        def extremum_of_multiples(atom: Atom) -> bool:
-            return (
-                isinstance(atom, Call)
-                and atom.function != "floordiv"
-                and all(cls._is_multiple(a, factor) for a in atom.args)
-            )
-
-        return all(c % factor == 0 or any(map(extremum_of_multiples, monomial)) for monomial, c in sizes.terms(size))
 
     def statements(self, body: Sequence[Statement]) -> None:
         for statement in body:
@@ -406,7 +308,7 @@ class Emitter:
                     start = statement.start
                     if statement.at_once > 1:
                         start = self._wide_loop(statement, stop, inner)
-                    self._loop(statement.counter, start, stop, statement.lanes, inner)
+                    self.loop(statement.counter, start, stop, statement.lanes, inner)
                 case Require():
                     failed = self.code.binary("xor", self.expr(statement.condition), constant("i1", 1))
                     with self.code.when(failed), self.scope():

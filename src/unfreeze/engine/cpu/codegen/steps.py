@@ -1,57 +1,39 @@
-"""Orders the work of a lowered program as a list of steps."""
+"""The CPU's own passes: from groups to a list of steps, each with its code and its memory."""
 
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import Protocol, TypeAlias
+from collections.abc import Collection, Hashable, Iterator
+from dataclasses import dataclass, field
+from typing import TypeAlias
 
-from unfreeze.core import sizes
 from unfreeze.core.sizes import Size
-from unfreeze.core.variable import Node, Operands, map_operands
-from unfreeze.engine.compiler import nests, values
-from unfreeze.engine.compiler import structure_rules as structure_rules  # registers its rules
-from unfreeze.engine.compiler.chains import Chain, Chainer
-from unfreeze.engine.compiler.fusion import Fuser, Group, Stage, counters_over, reader
-from unfreeze.engine.compiler.loops import Buffer, Kernel, Load, buffers_read, flat_offset
-from unfreeze.engine.compiler.lowering import KernelCall, Lowered
-from unfreeze.engine.compiler.nests import Placement
-from unfreeze.engine.compiler.products import Panels, Product, Tiling
-from unfreeze.engine.compiler.rules import IndexCheck
-from unfreeze.engine.compiler.scatters import RowScatter, ScatterAdd
-from unfreeze.engine.compiler.short_rows import short_rows_kernel
-from unfreeze.engine.compiler.storage import choose_stored, reachable
-from unfreeze.engine.compiler.values import Read, Value
-
-_KINDS = {Product: "product", Panels: "pack", IndexCheck: "index check", ScatterAdd: "scatter"}
-
-
-class Backend(Tiling, Protocol):
-    @property
-    def lanes(self) -> int: ...
-
-    def product_kernel(self, group: Group, target: Buffer, read: Read, placement: Placement) -> Kernel: ...
+from unfreeze.core.variable import Node, Variable, map_operands
+from unfreeze.engine.compiler.ir import printing
+from unfreeze.engine.compiler.ir.groups import Group, Placement, Stage, counters_over, reader
+from unfreeze.engine.compiler.ir.loops import THREADS, Buffer, Kernel
+from unfreeze.engine.compiler.ir.plans import Fallback, IndexCheck, KernelCall, Panels, Product, RowScatter, ScatterAdd
+from unfreeze.engine.compiler.ir.signature import signature
+from unfreeze.engine.compiler.passes import nests
+from unfreeze.engine.compiler.passes.chains import Chainer
+from unfreeze.engine.compiler.passes.memory import Arena, plan_arena
+from unfreeze.engine.compiler.passes.pipeline import Compilation
+from unfreeze.engine.compiler.passes.short_rows import short_rows_kernel
+from unfreeze.engine.cpu.codegen.emitter import KernelCode, emit_kernel
+from unfreeze.engine.cpu.codegen.matmul import product_kernel
 
 
 @dataclass
 class Launch:
     kernel: Kernel
+    kind: str
+    nodes: tuple[Node, ...]
+    """The user's nodes whose work is in this kernel."""
+    operations: Size
     check: IndexCheck | None = None
     """What it means if the kernel fails."""
-    kind: str = ""
-    nodes: tuple[Node, ...] = ()
-    """The user's nodes whose work is in this kernel."""
-    operations: Size = 0
-    """The multiplications and additions of a product."""
     is_invariant: bool = False
     """Whether only the first iteration of a loop has to run it."""
-
-
-@dataclass
-class Fallback:
-    call: KernelCall
-    operands: Operands
 
 
 @dataclass
@@ -64,162 +46,118 @@ class Commit:
 Step: TypeAlias = Launch | Fallback | Commit
 
 
-@dataclass
-class Schedule:
-    steps: list[Step]
-    outputs: list[Buffer]
+@dataclass(eq=False, repr=False)
+class CpuCompilation(Compilation):
+    lanes: int
+    threads: int
+    invariant: Collection[Variable]
+    """If the program is the body of a loop, the inputs that are the same in each iteration."""
+
+    steps_of: dict[Group, list[Step]] = field(init=False)
+    steps: list[Step] = field(init=False, default_factory=list)
+    codes: list[KernelCode] = field(init=False, default_factory=list)
+    """For each step, its buffers and sizes. Only a launch has text too."""
+    lasting: list[Buffer] = field(init=False, default_factory=list)
+    """Temporary buffers that must outlive an iteration."""
+    arena: Arena | None = field(init=False, default=None)
+
+    def lines(self) -> Iterator[str]:
+        if not self.steps:
+            yield from super().lines()
+        for number, step in enumerate(self.steps):
+            if isinstance(step, Launch):
+                yield f"{step.kind}{' (once)' if step.is_invariant else ''} for {list(step.nodes)}"
+                yield from [self.codes[number].text] if self.codes else printing.kernel_lines(step.kernel)
+            else:
+                yield f"numpy for {step.call.node}" if isinstance(step, Fallback) else f"commit if b{step.gate.number}"
+        for buffer, slot in self.arena.slot_of.items() if self.arena else ():
+            yield f"slot {slot} holds {printing.declared(buffer)}"
 
 
-@dataclass
-class Arrangement:
-    """The groups in running order, before any back end has made kernels of them."""
-
-    groups: list[Group]
-    commit: int
-    """How many groups come before the gate."""
-    gate: Buffer | None
-    homes: Mapping[Value, Buffer]
-    placement: Placement
-    outputs: list[Buffer]
-
-    def __post_init__(self) -> None:
-        self._owners = {buffer: value for value, buffer in self.homes.items()}
-
-    def nodes(self, group: Group) -> tuple[Node, ...]:
-        """The user's nodes whose work is in `group`."""
-        members = [self._owners[buffer] for buffer in group.writes if buffer in self._owners]
-        seen = set(members)
-        while members:
-            members = [x for value in members for x in value.inputs if x not in self.homes and x not in seen]
-            seen.update(members)
-        return tuple(sorted({value.origin for value in seen if value.origin}, key=lambda node: node.serial))
+def write_kernels(work: CpuCompilation) -> None:
+    work.steps_of = {group: _steps(group, work) for group in work.groups}
+    work.steps = [step for steps in work.steps_of.values() for step in steps]
 
 
-def arrange(lowered: Lowered) -> Arrangement:
-    taken: set[Value] = set()
-
-    def own(value: Value) -> Value:
-        """A value that can be given a buffer which nothing else claims."""
-        value = values.copy(value) if value.buffer is not None or value in taken else value
-        taken.add(value)
-        return value
-
-    outputs = list(map(own, lowered.outputs))
-    updates = {target: own(value if value.element else values.copy(value)) for target, value in lowered.updates.items()}
-    results = [*outputs, *([] if lowered.gate is None else [lowered.gate])]
-    ordered = reachable([*results, *updates.values()])
-    stored = choose_stored(ordered, [*results, *updates.values()])
-    homes = {value: value.buffer or Buffer(value.dtype, value.shape) for value in ordered if value in stored}
-    for value in outputs:
-        homes[value].home = "output"
-
-    early = set(reachable([*results, *(value for value in ordered if isinstance(value.plan, IndexCheck | KernelCall))]))
-    fuser = Fuser()
-    for value in homes:
-        if value in early:
-            _add(fuser, value, homes)
-    commit = fuser.close()
-    for value in homes:
-        if value not in early:
-            _add(fuser, value, homes)
-
-    new_values = {homes[value]: target for target, value in updates.items()}
-    moved = _in_place(fuser.groups, commit, new_values)
-    for buffer, target in new_values.items():
-        if buffer not in moved:
-            counters, index = counters_over(target.shape)
-            fuser.append(
-                Group.starting_with(
-                    Stage(target, counters, Load(buffer.dtype, buffer, flat_offset(index, buffer.shape)))
-                )
-            )
-
-    needed = {buffer for group in fuser.groups for buffer in group.reads - group.writes}
-    placement = Placement(needed.union(map(homes.__getitem__, results), new_values, updates), moved)
-    gate = None if lowered.gate is None else homes[lowered.gate]
-    return Arrangement(fuser.groups, commit, gate, homes, placement, [homes[value] for value in outputs])
+def _steps(group: Group, work: CpuCompilation) -> list[Step]:
+    plan = group.plan
+    if isinstance(plan, KernelCall):
+        return [Fallback(plan, map_operands(work.homes.__getitem__, plan.operands))]
+    operations, check = plan.operations if plan else 0, plan if isinstance(plan, IndexCheck) else None
+    return [Launch(kernel, group.kind, work.nodes(group), operations, check) for kernel in _kernels(group, work)]
 
 
-def schedule(lowered: Lowered, backend: Backend, threads: int) -> Schedule:
-    """Kernels are chained where that leaves enough tasks for this many `threads`."""
-    work = arrange(lowered)
-    steps_of = {group: _steps(group, work.homes, work.placement, backend) for group in work.groups}
-    for group, own in steps_of.items():
-        for launch in (step for step in own if isinstance(step, Launch)):
-            _describe(launch, group, work.nodes(group))
-
-    kernels = {group: own[0].kernel for group, own in steps_of.items() if len(own) == 1 and isinstance(own[0], Launch)}
-    chainer = Chainer(kernels, reader(work.homes), lowered.assumptions.example, threads)
-    readers = Counter(buffer for group in work.groups for buffer in group.reads)
-    readers.update([*work.outputs, *filter(None, [work.gate])])
-    steps: list[Step] = []
-    for part in chainer.chains(work.groups[: work.commit]):
-        steps += steps_of[part] if isinstance(part, Group) else [_chained(part, part.kernel(readers), steps_of)]
-    if work.gate is not None:
-        steps.append(Commit(work.gate))
-    steps += [step for group in work.groups[work.commit :] for step in steps_of[group]]
-    return Schedule(steps, work.outputs)
-
-
-def _chained(chain: Chain, kernel: Kernel, steps_of: Mapping[Group, list[Step]]) -> Launch:
-    links = [step for group in chain.links for step in steps_of[group] if isinstance(step, Launch)]
-    nodes = sorted({node for link in links for node in link.nodes}, key=lambda node: node.serial)
-    operations = sum(link.operations for link in links)
-    return Launch(kernel, None, "product" if operations != 0 else "loops", tuple(nodes), operations)
-
-
-def _describe(launch: Launch, group: Group, nodes: tuple[Node, ...]) -> None:
-    plan = group.anchor and group.anchor.plan
-    launch.kind = next((kind for type, kind in _KINDS.items() if isinstance(plan, type)), "loops")
-    if isinstance(plan, Product):
-        launch.operations = 2 * plan.taps * plan.depth * sizes.product((*plan.batch, plan.rows, plan.columns))
-    launch.nodes = nodes
-
-
-def _add(fuser: Fuser, value: Value, homes: Mapping[Value, Buffer]) -> None:
-    if value.plan is not None:
-        sources = [reader(homes)(source, counters_over(source.shape)[1]) for source in value.inputs]
-        writes = set(value.plan.results) if isinstance(value.plan, KernelCall) else {homes[value]}
-        fuser.append(Group(value, buffers_read(*sources), writes))
-    elif value.starts_group:
-        fuser.append(Group.starting_with(Stage.of(value, homes)))
-    elif value.buffer is None:
-        fuser.add(Stage.of(value, homes))
-
-
-def _in_place(groups: list[Group], commit: int, new_values: Mapping[Buffer, Buffer]) -> dict[Buffer, Buffer]:
-    """The new values that can be written straight over their parameters, as nothing reads those afterwards."""
-    last_read = {buffer: number for number, group in enumerate(groups) for buffer in group.reads}
-    moved = {}
-    for number, group in enumerate(groups[commit:], commit):
-        for buffer in group.writes & new_values.keys():
-            target = new_values[buffer]
-            alone = target not in group.reads or (
-                group.is_one_loop() and all(s.reads_in_place({target}) for s in group.stages)
-            )
-            if alone and max(last_read.get(target, 0), last_read.get(buffer, 0)) <= number:
-                moved[buffer] = target
-    return moved
-
-
-def _steps(group: Group, homes: Mapping[Value, Buffer], placement: Placement, backend: Backend) -> list[Step]:
-    value, read = group.anchor, reader(homes)
+def _kernels(group: Group, work: CpuCompilation) -> list[Kernel]:
+    value, placement, lanes = group.anchor, work.placement, work.lanes
     if value is None:
-        kernel = short_rows_kernel(group, placement, backend.lanes)
-        return [Launch(kernel or nests.group_kernel(group, placement, backend.lanes))]
-    target = homes[value]
-    match value.plan:
+        return [short_rows_kernel(group, placement, lanes) or nests.group_kernel(group, placement, lanes)]
+    target, read = work.homes[value], reader(work.homes)
+    match plan := value.plan:
         case Product():
-            return [Launch(backend.product_kernel(group, target, read, placement))]
+            return [product_kernel(plan, group.stages, target, read, placement, lanes)]
         case Panels():
-            return [Launch(nests.panels_kernel(value, target, read, backend.lanes))]
+            return [nests.panels_kernel(value, target, read, lanes)]
         case IndexCheck():
-            return [Launch(nests.index_check_kernel(value, target, read), value.plan)]
+            return [nests.index_check_kernel(value, plan, target, read)]
         case RowScatter():
-            return [Launch(nests.scatter_kernel(value, target, read, backend.lanes, adds)) for adds in (False, True)]
+            return [nests.scatter_kernel(value, plan.axis, target, read, lanes, adds) for adds in (False, True)]
         case ScatterAdd():
             counters, index = counters_over(value.shape)
             start = Group.starting_with(Stage(target, counters, read(value.inputs[0], index)))
-            fill = nests.group_kernel(start, Placement({target}, {}), backend.lanes)
-            return [Launch(fill), Launch(nests.scatter_kernel(value, target, read, backend.lanes))]
-    return [Fallback(value.plan, map_operands(homes.__getitem__, value.plan.operands))]
+            fill = nests.group_kernel(start, Placement({target}, {}), lanes)
+            return [fill, nests.scatter_kernel(value, plan.axis, target, read, lanes)]
+    raise NotImplementedError(f"the CPU has no kernel for {plan}")
+
+
+def chain_kernels(work: CpuCompilation) -> None:
+    """Puts the steps in their last order, with the gate. Those before it are chained if the threads stay busy."""
+    steps_of = work.steps_of
+    alone = {group: steps[0] for group, steps in steps_of.items() if len(steps) == 1 and isinstance(steps[0], Launch)}
+    kernels = {group: launch.kernel for group, launch in alone.items()}
+    chainer = Chainer(kernels, reader(work.homes), work.assumptions.example, work.threads)
+    readers = Counter(buffer for group in work.groups for buffer in group.reads)
+    readers.update(work.homes[value] for value in work.results)
+    work.steps = []
+    for part in chainer.chains(work.groups[: work.commit]):
+        if isinstance(part, Group):
+            work.steps += steps_of[part]
+            continue
+        links = [alone[group] for group in part.links]
+        nodes = sorted({node for link in links for node in link.nodes}, key=lambda node: node.serial)
+        operations = sum(link.operations for link in links)
+        kind = "product" if operations != 0 else "loops"
+        work.steps.append(Launch(part.kernel(readers), kind, tuple(nodes), operations))
+    if work.gate is not None:
+        work.steps.append(Commit(work.homes[work.gate]))
+    work.steps += [step for group in work.groups[work.commit :] for step in steps_of[group]]
+
+
+def emit_code(work: CpuCompilation) -> None:
+    """Kernels that differ only in their buffers are written once."""
+    written: dict[Hashable, tuple[KernelCode, list[Buffer]]] = {}
+    for step in work.steps:
+        if not isinstance(step, Launch):
+            work.codes.append(KernelCode("", step.buffers if isinstance(step, Fallback) else [step.gate], []))
+            continue
+        key, buffers = signature(step.kernel)
+        if (found := written.get(key)) is None:
+            found = written[key] = emit_kernel(step.kernel, work.lanes), buffers
+        code, own = found[0], dict(zip(found[1], buffers, strict=True))
+        work.codes.append(KernelCode(code.text, [own.get(buffer, buffer) for buffer in code.buffers], code.sizes))
+
+
+def hoist_packing(work: CpuCompilation) -> None:
+    """What a loop never changes is packed in its first iteration only."""
+    steady = {buffer for item, buffer in zip(work.program.inputs, work.inputs, strict=True) if item in work.invariant}
+    for step, code in zip(work.steps, work.codes, strict=True):
+        if steady and isinstance(step, Launch) and step.kind == Panels.kind:
+            changing = [buffer for buffer in code.buffers if buffer not in steady and buffer.home != "array"]
+            if [buffer.home for buffer in changing] == ["arena"]:
+                step.is_invariant = True
+                work.lasting += changing
+
+
+def plan_memory(work: CpuCompilation) -> None:
+    work.assumptions.examples = {**work.assumptions.examples, THREADS: 2}
+    touched = [work.lasting, *(code.buffers for code in work.codes), work.lasting]
+    work.arena = plan_arena(touched, work.assumptions.example)

@@ -9,11 +9,6 @@ import llvmlite.binding as llvm
 
 from unfreeze.core.dtypes import DType
 from unfreeze.core.sizes import Size
-from unfreeze.engine.compiler.fusion import Group
-from unfreeze.engine.compiler.loops import Buffer, Kernel
-from unfreeze.engine.compiler.nests import Placement
-from unfreeze.engine.compiler.values import Read
-from unfreeze.engine.cpu import matmul
 
 # Rows by vectors, best first. The sums, one row of the panel and one broadcast must fit in the registers together.
 _TILES = {16: ((6, 2), (4, 3), (8, 1)), 32: ((8, 3), (6, 4), (8, 2), (8, 1))}
@@ -39,9 +34,6 @@ class Target:
 
         height, vectors = min(_TILES[self.registers], key=time)
         return max(1, min(height, rows)) if isinstance(rows, int) else height, vectors * lanes
-
-    def product_kernel(self, group: Group, target: Buffer, read: Read, placement: Placement) -> Kernel:
-        return matmul.product_kernel(group, target, read, placement, self.lanes)
 
 
 @functools.cache

@@ -8,12 +8,13 @@ from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from unfreeze.core import sizes
-from unfreeze.engine.compiler.loops import Guard, Load, Tile
-from unfreeze.engine.cpu.builder import Builder, Register, constant, integer, scalar_type
-from unfreeze.engine.cpu.matmul import DEPTH_BLOCK
+from unfreeze.engine.compiler.ir.encodings import Encoding
+from unfreeze.engine.compiler.ir.loops import Guard, Load, Tile
+from unfreeze.engine.cpu.codegen.blocking import DEPTH_BLOCK
+from unfreeze.engine.cpu.codegen.builder import Builder, Register, constant, integer, memory_type, scalar_type
 
 if TYPE_CHECKING:
-    from unfreeze.engine.cpu.emitter import Emitter
+    from unfreeze.engine.cpu.codegen.emitter import Emitter
 
 _UNROLL = 4
 _SUMS_IN_FLIGHT = 8
@@ -48,7 +49,7 @@ def emit_tile(emitter: Emitter, tile: Tile) -> None:
     if tile.wanted_rows is None:
         _emit(emitter, tile)
         return
-    code, lanes = emitter.code, emitter.native_lanes * 4 // tile.panel.dtype.itemsize
+    code, lanes = emitter.code, emitter.native_lanes * 4 // tile.target.dtype.itemsize
     heights = sorted({1, min(-(-_SUMS_IN_FLIGHT * lanes // tile.width), len(tile.rows)), len(tile.rows)})
     wanted = code.intrinsic("smin", emitter.index(tile.wanted_rows), integer(len(tile.rows)))
     for lower, height in itertools.pairwise([0, *heights]):
@@ -60,7 +61,7 @@ def emit_tile(emitter: Emitter, tile: Tile) -> None:
 def _prefetcher(emitter: Emitter, tile: Tile, panel: Register) -> Callable[[], None]:
     if tile.prefetch_start is None:
         return lambda: None
-    code, scalar = emitter.code, scalar_type(tile.panel.dtype)
+    code, scalar = emitter.code, memory_type(tile.panel.dtype)
     cursor = code.variable(code.address(scalar, panel, emitter.index(tile.prefetch_start)))
     pace = emitter.index(tile.prefetch_step)
 
@@ -73,8 +74,9 @@ def _prefetcher(emitter: Emitter, tile: Tile, panel: Register) -> Callable[[], N
 
 
 def _emit(emitter: Emitter, tile: Tile) -> None:
-    code, scalar = emitter.code, scalar_type(tile.panel.dtype)
-    lanes = emitter.native_lanes * 4 // tile.panel.dtype.itemsize
+    code, scalar = emitter.code, scalar_type(tile.target.dtype)
+    lanes = emitter.native_lanes * 4 // tile.target.dtype.itemsize
+    left, right = tile.encodings
     columns = range(0, tile.width, lanes)
     # A single row waits on memory, which serves several streams faster than one. So each step of the unrolled loop
     # works on its own quarter of the depth, with its own sums.
@@ -83,11 +85,15 @@ def _emit(emitter: Emitter, tile: Tile) -> None:
         [[code.variable(constant(scalar, 0, lanes)) for _ in columns] for _ in tile.rows] for _ in range(ways)
     )
 
-    def at(start: Register, step: Register, position: Register, ahead: int = 0, extra: int = 0) -> Register:
-        moving = code.address(scalar, start, code.binary("mul nsw", position, step))
-        return code.address(
-            scalar, moving, code.binary("add", code.binary("mul", step, integer(ahead)), integer(extra))
-        )
+    def load(
+        encoding: Encoding, count: int, start: Register, step: Register, position: Register, ahead: int, extra: int = 0
+    ) -> Register:
+        """`count` elements of an operand, decoded, from `extra` places into row `position + ahead` of its depth."""
+        stored = memory_type(encoding.stored)
+        moving = code.address(stored, start, code.binary("mul nsw", position, step))
+        fixed = code.binary("add", code.binary("mul", step, integer(ahead)), integer(extra))
+        elements = code.load(stored, count, code.address(stored, moving, fixed))
+        return emitter.applied(encoding.decode, encoding.stored, elements)
 
     first_tap, end_tap = map(emitter.index, tile.taps)
     with code.loop(first_tap, end_tap) as tap, emitter.scope(counter=(tile.tap, tap)):
@@ -95,9 +101,9 @@ def _emit(emitter: Emitter, tile: Tile) -> None:
         panel, panel_step = _start(emitter, tile, tile.panel)
 
         def multiply(position: Register, ahead: int, way: int = 0) -> None:
-            vectors = [code.load(scalar, lanes, at(panel, panel_step, position, ahead, column)) for column in columns]
+            vectors = [load(right, lanes, panel, panel_step, position, ahead, column) for column in columns]
             for (start, step), cells in zip(rows, [sums, *spare][way], strict=True):
-                factor = code.splat(code.load(scalar, 1, at(start, step, position, ahead)), lanes)
+                factor = code.splat(load(left, 1, start, step, position, ahead), lanes)
                 for vector, cell in zip(vectors, cells, strict=True):
                     code.store(code.intrinsic("fmuladd", factor, vector, code.load(scalar, lanes, cell)), cell)
 

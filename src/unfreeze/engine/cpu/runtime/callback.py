@@ -13,11 +13,10 @@ from typing import Any
 import numpy as np
 
 from unfreeze.core import sizes
-from unfreeze.core.dtypes import Array
-from unfreeze.core.variable import flatten, map_operands
-from unfreeze.engine.compiler.loops import Buffer
-from unfreeze.engine.compiler.schedule import Fallback
-from unfreeze.engine.cpu import driver
+from unfreeze.core.dtypes import Array, DType
+from unfreeze.core.variable import map_operands
+from unfreeze.engine.cpu import blueprint as words
+from unfreeze.engine.cpu.blueprint import HostStep
 from unfreeze.engine.profile import timing
 
 _WORK_BETWEEN_POLLS = 2**30
@@ -37,7 +36,7 @@ class Turns:
         return _WORK_BETWEEN_POLLS if self.spans is None else 0
 
 
-def connect(frame: Any, steps: Mapping[int, Fallback], symbol_words: Mapping[sizes.Atom, int], turns: Turns) -> object:
+def connect(frame: Any, steps: Mapping[int, HostStep], symbol_words: Mapping[sizes.Atom, int], turns: Turns) -> object:
     """Gives the frame its callback, and returns what must stay alive for that.
 
     The driver marks each call as failed beforehand, and only success clears the mark.
@@ -46,7 +45,7 @@ def connect(frame: Any, steps: Mapping[int, Fallback], symbol_words: Mapping[siz
     @functools.lru_cache(maxsize=2 * len(steps))
     def shapes_of(number: int, symbols: tuple[int, ...]) -> list[Any]:
         known = dict(zip(symbol_words, symbols, strict=True))
-        return [[sizes.substitute(extent, known) for extent in buffer.shape] for buffer in _buffers(steps[number])]
+        return [[sizes.substitute(extent, known) for extent in shape] for _, shape in steps[number].tensors]
 
     # A generator, because a signal that is pending when a function starts would strike outside its `try`.
     def serve() -> Iterator[None]:
@@ -54,12 +53,12 @@ def connect(frame: Any, steps: Mapping[int, Fallback], symbol_words: Mapping[siz
             try:
                 yield
                 if turns.spans is not None:
-                    turns.spans.append((frame[driver.DETAIL], turns.resumed, time.perf_counter()))
-                if (step := steps.get(frame[driver.DETAIL])) is not None:
-                    addresses = ctypes.cast(frame[driver.ARGUMENTS], ctypes.POINTER(ctypes.c_int64))
+                    turns.spans.append((frame[words.DETAIL], turns.resumed, time.perf_counter()))
+                if (step := steps.get(frame[words.DETAIL])) is not None:
+                    addresses = ctypes.cast(frame[words.ARGUMENTS], ctypes.POINTER(ctypes.c_int64))
                     symbols = tuple([frame[word] for word in symbol_words.values()])
-                    _run_fallback(step, addresses, shapes_of(frame[driver.DETAIL], symbols))
-                frame[driver.PATIENCE], frame[driver.FAILED], turns.resumed = turns.patience(), 0, time.perf_counter()
+                    _run_fallback(step, addresses, shapes_of(frame[words.DETAIL], symbols))
+                frame[words.PATIENCE], frame[words.FAILED], turns.resumed = turns.patience(), 0, time.perf_counter()
             except GeneratorExit:
                 return
             except BaseException as error:  # it cannot pass through generated code
@@ -67,22 +66,17 @@ def connect(frame: Any, steps: Mapping[int, Fallback], symbol_words: Mapping[siz
 
     next(calls := serve())
     function = ctypes.CFUNCTYPE(None)(calls.__next__)
-    frame[driver.CALLBACK] = ctypes.cast(function, ctypes.c_void_p).value
+    frame[words.CALLBACK] = ctypes.cast(function, ctypes.c_void_p).value
     return function
 
 
-def _buffers(step: Fallback) -> list[Buffer]:
-    return [*flatten(step.operands), *step.call.results]
+def _run_fallback(step: HostStep, addresses: Any, shapes: list[Any]) -> None:
+    def array(dtype: DType, address: int, shape: list[int]) -> Array:
+        memory = (ctypes.c_char * (math.prod(shape) * dtype.itemsize)).from_address(address)
+        return np.frombuffer(memoryview(memory), dtype).reshape(shape)
 
-
-def _run_fallback(step: Fallback, addresses: Any, shapes: list[Any]) -> None:
-    def array(buffer: Buffer, address: int, shape: list[int]) -> Array:
-        memory = (ctypes.c_char * (math.prod(shape) * buffer.dtype.itemsize)).from_address(address)
-        return np.frombuffer(memoryview(memory), buffer.dtype).reshape(shape)
-
-    call = step.call
-    arrays = {buffer: array(buffer, addresses[at], shapes[at]) for at, buffer in enumerate(_buffers(step))}
-    with call.node.op.explaining_errors(call.node.operands, call.node), timing(call.node):
-        results = call.op.evaluate(map_operands(arrays.__getitem__, step.operands), call.attributes)
-    for buffer, result in zip(call.results, results, strict=True):
-        arrays[buffer][...] = result
+    arrays = [array(dtype, addresses[at], shapes[at]) for at, (dtype, _) in enumerate(step.tensors)]
+    with step.node.op.explaining_errors(step.node.operands, step.node), timing(step.node):
+        results = step.op.evaluate(map_operands(arrays.__getitem__, step.operands), step.attributes)
+    for place, result in zip(step.results, results, strict=True):
+        arrays[place][...] = result

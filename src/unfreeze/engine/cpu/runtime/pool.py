@@ -17,7 +17,7 @@ import threading
 import llvmlite.binding as llvm
 
 from unfreeze._util.building import building
-from unfreeze.engine.cpu import jit
+from unfreeze.engine.cpu.runtime import jit
 from unfreeze.engine.threads import get_threads
 
 # The pool's memory, in 8-byte words. Words that different threads write are 128 bytes apart.

@@ -1,0 +1,1 @@
+"""What the compiler works on: values, then groups of them, then loops."""

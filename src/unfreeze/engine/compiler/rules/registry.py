@@ -1,0 +1,44 @@
+"""A rule turns an op's lowered operands into its lowered result.
+
+Without a rule, or where it gives None, a primitive runs by its NumPy kernel and a composite becomes its body.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Protocol, TypeAlias
+
+from unfreeze.core.dtypes import DType
+from unfreeze.core.sizes import Size
+from unfreeze.core.types import TensorType
+from unfreeze.core.variable import Node
+from unfreeze.engine.compiler.ir.values import Value
+
+
+class Tiling(Protocol):
+    def tile(self, dtype: DType, rows: Size, columns: Size) -> tuple[int, int]:
+        """The rows and columns of the result that one register tile should hold."""
+
+
+@dataclass
+class Site:
+    """What a rule knows beside its operands."""
+
+    result: TensorType
+    types: tuple[Any, ...]
+    node: Node
+    """The user's node that is being lowered, for error messages."""
+    tiling: Tiling
+
+
+Rule: TypeAlias = Callable[..., Value | None]
+RULES: dict[str, Rule] = {}
+
+
+def rule(*names: str) -> Callable[[Rule], Rule]:
+    def register(function: Rule) -> Rule:
+        RULES.update(dict.fromkeys(names, function))
+        return function
+
+    return register

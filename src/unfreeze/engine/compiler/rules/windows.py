@@ -1,0 +1,88 @@
+"""Rules for sliding windows, which convolutions and pools are made of."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from unfreeze.engine.compiler.ir import values
+from unfreeze.engine.compiler.ir.loops import (
+    Bounds,
+    Const,
+    Counter,
+    Expr,
+    Index,
+    Reduce,
+    guarded,
+)
+from unfreeze.engine.compiler.ir.values import Read, Value
+from unfreeze.engine.compiler.rules.movement import undo_stride
+from unfreeze.engine.compiler.rules.registry import Site, rule
+from unfreeze.ops.nn.windows import Sweep, fill_value, sweeps
+
+_FEW_CHANNELS = 4
+
+
+def _padded(x: Value, axes: Sequence[Sweep], fill: float) -> Value:
+    """With the padding in memory, a whole row of a window is one run, however few the channels."""
+
+    def locate(index: Index) -> tuple[Index, Bounds]:
+        spatial = [position - axis.before for position, axis in zip(index[1:-1], axes, strict=True)]
+        return (index[0], *spatial, index[-1]), tuple(zip(spatial, x.shape[1:-1], strict=True))
+
+    extents = [extent + axis.before + axis.after for extent, axis in zip(x.shape[1:-1], axes, strict=True)]
+    name = ("margins", (tuple(axes), fill))
+    framed = values.view(x, (x.shape[0], *extents, x.shape[-1]), name, locate, fill=fill_value(fill, x.dtype))
+    return framed.derived.setdefault("copy", values.copy(framed))
+
+
+@rule("windows")
+def _windows(site: Site, x: Value, fill: float, **geometry: Any) -> Value:
+    axes = tuple(sweeps(x.shape, **geometry))
+
+    def locate(index: Index) -> tuple[Index, Bounds]:
+        places, taps = index[1 : 1 + len(axes)], index[1 + len(axes) : -1]
+        spatial = [
+            place * axis.stride + tap * axis.dilation - axis.before
+            for axis, place, tap in zip(axes, places, taps, strict=True)
+        ]
+        padded = [axis.before != 0 or axis.after != 0 or geometry["ceil_mode"] for axis in axes]
+        bounds = tuple(
+            bound for bound, needed in zip(zip(spatial, x.shape[1:-1], strict=True), padded, strict=True) if needed
+        )
+        return (index[0], *spatial, index[-1]), bounds
+
+    if all((axis.taps, axis.stride, axis.before, axis.after) == (1, 1, 0, 0) for axis in axes):
+        return values.reshape(x, site.result.shape)
+    x = values.adjacent(x)
+    if (
+        isinstance(x.shape[-1], int)
+        and x.shape[-1] <= _FEW_CHANNELS
+        and not geometry["ceil_mode"]
+        and any(axis.before != 0 or axis.after != 0 for axis in axes)
+    ):
+        x = _padded(x, axes, fill)
+        axes = tuple(axis._replace(before=0, after=0) for axis in axes)
+    return values.view(
+        x, site.result.shape, ("windows", (axes, fill)), locate, repeats=True, fill=fill_value(fill, x.dtype)
+    )
+
+
+@rule("overlap_add")
+def _overlap_add(site: Site, x: Value, like: Value, **geometry: Any) -> Value:
+    axes = sweeps(like.shape, **geometry)
+    if all((axis.taps, axis.stride, axis.before, axis.after) == (1, 1, 0, 0) for axis in axes):
+        return values.reshape(x, like.shape)
+    taps = tuple(Counter(f"r{number}", axis.taps) for number, axis in enumerate(axes))
+
+    def element(read: Read, index: Index) -> Expr:
+        found = [
+            undo_stride(position + axis.before - tap.size() * axis.dilation, axis.stride, axis.places)
+            for axis, position, tap in zip(axes, index[1:-1], taps, strict=True)
+        ]
+        term = read(x, (index[0], *(place for place, _ in found), *(tap.size() for tap in taps), index[-1]))
+        return Reduce(
+            x.dtype, "add", taps, guarded(tuple(b for _, bounds in found for b in bounds), term, Const(x.dtype, 0))
+        )
+
+    return Value(x.dtype, like.shape, (x,), element, access="moved")

@@ -1,0 +1,1 @@
+"""From groups of values to LLVM text."""

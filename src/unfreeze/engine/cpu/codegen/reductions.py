@@ -1,0 +1,71 @@
+"""The code of a reduction: along a row with vectors of its own, or in each lane of the loop around it."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+from unfreeze.core import dtypes, sizes
+from unfreeze.engine.compiler.ir.loops import (
+    Apply,
+    Counter,
+    Reduce,
+)
+from unfreeze.engine.cpu.codegen import arithmetic
+from unfreeze.engine.cpu.codegen.builder import Builder, Register, constant, integer, scalar_type
+
+if TYPE_CHECKING:
+    from unfreeze.engine.cpu.codegen.emitter import Emitter
+
+
+_SHORT_REDUCTION = 64
+_UNROLLED_REDUCTION = 9
+
+
+def emit_reduction(emitter: Emitter, reduction: Reduce) -> Register:
+    code, function, last = emitter.code, reduction.function, reduction.counters[-1]
+    terms = sizes.product(counter.extent for counter in reduction.counters)
+    is_short = isinstance(terms, int) and 0 < terms <= _SHORT_REDUCTION
+    widens = function == "add" and dtypes.is_float(reduction.dtype) and not is_short
+    dtype = dtypes.FLOAT64 if widens else reduction.dtype
+    scalar = scalar_type(dtype)
+    neutral = 0 if function == "add" else (dtypes.lowest if function == "maximum" else dtypes.highest)(dtype)
+    along_row = emitter.vector.lanes == 1 and not (isinstance(last.extent, int) and last.extent < emitter.native_lanes)
+    lanes = 2 * emitter.native_lanes if along_row else emitter.vector.lanes  # two vectors overlap their additions
+    total = code.variable(constant(scalar, neutral, lanes))
+
+    def combine(x: Register, y: Register) -> Register:
+        return emitter.applied(lambda *terms: Apply(dtype, function, terms), dtype, x, y)
+
+    def accumulate() -> None:
+        term = arithmetic.cast(code, emitter.expr(reduction.term), reduction.dtype, dtype)
+        if along_row and emitter.vector.mask is not None:
+            term = code.select(emitter.vector.mask, term, constant(scalar, neutral, lanes))
+        code.store(combine(code.load(scalar, lanes, total), term), total)
+
+    def nest(counters: Sequence[Counter]) -> None:
+        extents: list[Any] = [counter.extent for counter in counters]  # numbers, if it is short
+        if is_short and not along_row and math.prod(extents) <= _UNROLLED_REDUCTION:
+            for point in itertools.product(*map(range, extents)):
+                with emitter.scope():  # the window's index arithmetic folds away
+                    emitter.bind(zip(counters, map(integer, point), strict=True))
+                    accumulate()
+        elif len(counters) > 1:
+            emitter.loop(counters[0], 0, extents[0], 1, lambda: nest(counters[1:]))
+        else:
+            emitter.loop(last, 0, last.extent, lanes if along_row else 1, accumulate, narrow_tail=False)
+
+    nest(reduction.counters)
+    result = code.load(scalar, lanes, total)
+    while along_row and result.lanes > 1:
+        result = combine(*(_lanes_of(code, result, start, result.lanes // 2) for start in (0, result.lanes // 2)))
+    return arithmetic.cast(code, result, dtype, reduction.dtype)
+
+
+def _lanes_of(code: Builder, x: Register, start: int, count: int) -> Register:
+    if count == 1:
+        return code.lane(x, start)
+    picks = ", ".join(f"i32 {lane}" for lane in range(start, start + count))
+    return code.value(x.scalar, count, f"shufflevector {x}, {x.type} poison, <{count} x i32> <{picks}>")

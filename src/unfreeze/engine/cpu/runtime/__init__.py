@@ -1,0 +1,1 @@
+"""Loads blueprints and runs them. Nothing here lowers or writes kernels."""
