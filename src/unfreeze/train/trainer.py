@@ -26,7 +26,7 @@ from unfreeze.core.residency import on_host
 from unfreeze.core.training import TrainingConfig
 from unfreeze.core.variable import Variable, graph_of, stored_value, trace_of
 from unfreeze.engine.choice import Engine, checked_device, require_engine
-from unfreeze.engine.device import Device, lent_to
+from unfreeze.engine.device import Device, gpu_number, lent_to
 from unfreeze.engine.summary import PlanSummary
 from unfreeze.metrics import Metric
 from unfreeze.ops.nn.tuning import statistics_in
@@ -259,7 +259,7 @@ class Trainer:
         require_count("epochs", epochs)
         if workers is not None:
             require_count("workers", workers)
-            if self._device._gpu is not None:
+            if gpu_number(self._device) is not None:
                 raise TrainingError("workers run on CPUs; leave out either workers or device")
         if not isinstance(seed, int | np.integer) or seed < 0:
             raise TrainingError(f"expected seed to be an integer that is not negative, got {seed!r}")

@@ -1,7 +1,8 @@
 """What a program becomes on a CPU, as plain data: LLVM text, and what belongs in each word of the frame that it takes.
 
-A blueprint has no address, and only names the program's nodes and weights. So it can be pickled, and loaded for an equal
-program in another process. It depends on the program with its constants, the ranks of the inputs, the target and the threads.
+A blueprint has no address, and only names the program's nodes and weights. So it can be pickled, and loaded for an
+equal program in another process. It depends on the program and its constants, the ranks of the inputs, the target and
+the number of threads.
 """
 
 from __future__ import annotations

@@ -69,7 +69,7 @@ class Cost(enum.Enum):
 
 
 class Plan:
-    """How to compute a value as a whole, in a step of its own. Each back end has a kernel for each plan that it meets."""
+    """How to compute a value as a whole, in a step of its own. Back ends have a kernel for each kind."""
 
     kind: ClassVar[str]
     """What profiles call the step."""

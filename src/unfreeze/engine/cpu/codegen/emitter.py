@@ -39,7 +39,7 @@ from unfreeze.engine.compiler.ir.loops import (
     Temp,
     Tile,
 )
-from unfreeze.engine.cpu.codegen import arithmetic, tiles
+from unfreeze.engine.cpu.codegen import arithmetic, reductions, tiles
 from unfreeze.engine.cpu.codegen.builder import Builder, Register, constant, integer, mangled, memory_type, scalar_type
 from unfreeze.engine.cpu.codegen.vectors import Vector, is_multiple
 

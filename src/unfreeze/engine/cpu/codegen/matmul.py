@@ -1,6 +1,6 @@
 """The loops of a matrix product.
 
-A *tile* is a few rows of the left operand, and a *panel* a few columns of the right. Their product fits in the registers
+A *tile* is a few rows of the left operand, and a *panel* a few columns of the right. Their product fits in registers
 (`tiles.py`). A *strip* is one tile's sums with all the panels of a task. The kernel is:
 
     for each task, which owns a block of tiles and a block of panels (`blocking.py`):
