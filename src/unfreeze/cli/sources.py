@@ -48,6 +48,8 @@ def local_path(source: str) -> Path:
     """Downloads `hf://owner/repo/file` or `hf://owner/repo@revision/file`, and its weights, into the Hub's cache."""
     if not source.startswith(_HUB):
         return Path(source)
+    from unfreeze.formats import writers
+
     parts = source.removeprefix(_HUB).split("/", 2)
     if len(parts) < 3 or not all(parts):
         raise ModelFileError(f"expected hf://owner/repo/file, got {source!r}")
@@ -58,10 +60,9 @@ def local_path(source: str) -> Path:
         path = Path(hub.hf_hub_download(filename=str(file), **where))
         if file.name in ("saved_model.pb", "saved_model.pbtxt"):
             hub.snapshot_download(allow_patterns=glob.escape(str(file.parent / "variables")) + "/*", **where)
-    if file.suffix.lower() == ".onnx":
-        from unfreeze.formats.onnx.data_files import locations
-
-        for location in locations(path):
+    format = writers().get(file.suffix.lower())
+    if format is not None and format.data_files is not None:
+        for location in format.data_files(path):
             with _explaining_failure(hub, f"{location!r}, which holds the weights of {source!r}"):
                 hub.hf_hub_download(filename=str(file.parent / location), **where)
     return path

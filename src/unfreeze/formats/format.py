@@ -47,6 +47,8 @@ class Format:
     outline: Callable[..., Outline]
     """`(path, **options)`, with the options of `read`."""
     read_options: tuple[str, ...] = ()
+    data_files: Callable[[Path], list[str]] | None = None
+    """The other files that a model names, relative to its folder. A download fetches them too."""
 
     write: Callable[..., None] | None = None
     """`(graph, outputs, path, **options)`. What the reader kept of the graph's file is in `graph.origin`."""

@@ -47,6 +47,8 @@ def _build(flat: FlatGraph, values: Mapping[str, Array]) -> GraphData:
     try:
         return _Reader(flat, links, values, keep_sizes=True).read()
     except NodeError as error:
+        if isinstance(error, NotImplementedError):
+            raise
         try:  # ND4J never checks the sizes that placeholders declare
             graph = _Reader(flat, links, values, keep_sizes=False).read()
         except NodeError:
