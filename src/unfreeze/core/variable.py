@@ -152,17 +152,10 @@ class Variable:
     __array_ufunc__ = None  # makes `array + variable` call __radd__
 
     def __init__(
-        self,
-        trace: Trace,
-        kind: Kind,
-        type: TensorType,
-        *,
-        node: Node | None = None,
-        array: Array | None = None,
-        name: str = "",
+        self, trace: Trace, kind: Kind, type: TensorType, *, node: Node | None = None, array: Array | None = None
     ) -> None:
         self._trace, self._kind, self._type, self._node, self._held = trace, kind, type, node, array
-        self._name = name
+        self._name = ""
 
     @property
     def _array(self) -> Array | None:
@@ -282,6 +275,12 @@ def rank(variable: Variable) -> int:
 
 
 # `Variable` is public, so what only the library may know of one is read through these.
+
+
+def labelled(variable: Variable, name: str) -> Variable:
+    """Names a new variable of a trace that keeps no table of names."""
+    variable._name = name
+    return variable
 
 
 def type_of(variable: Variable) -> TensorType:

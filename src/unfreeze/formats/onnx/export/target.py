@@ -27,6 +27,7 @@ from unfreeze.core.variable import (
     Variable,
     array_of,
     flatten,
+    labelled,
     map_operands,
     stored_value,
     type_of,
@@ -137,7 +138,7 @@ class Target(Trace):
             raise OpsetError(f"needs opset {opset}")
 
     def named(self, name: str, type: TensorType, array: Array | None = None) -> Variable:
-        return Variable(self, "result" if array is None else "constant", type, array=array, name=name)
+        return labelled(Variable(self, "result" if array is None else "constant", type, array=array), name)
 
     def retyped(self, x: Any, type: TensorType) -> Variable:
         return self.named(self.name_of(x), type)
