@@ -108,7 +108,7 @@ def exported(module):
 
 
 def library_facts():
-    from unfreeze.train.fitting import Run
+    from unfreeze.callbacks import Run
 
     items = dict(exported(unfreeze))
     classes = {item for item in items.values() if isinstance(item, type)}

@@ -57,6 +57,7 @@ if TYPE_CHECKING:
     from unfreeze.api.differentiation import grad
     from unfreeze.api.gradient_check import GradientMismatch, GradientReport, check_gradients
     from unfreeze.api.graph import Graph, load
+    from unfreeze.callbacks import History
     from unfreeze.core.public_node import Node
     from unfreeze.core.variable import Variable
     from unfreeze.engine.device import Device
@@ -65,7 +66,6 @@ if TYPE_CHECKING:
     from unfreeze.engine.threads import get_threads, set_threads
     from unfreeze.passes.patterns import Match
     from unfreeze.train.evaluation import evaluate
-    from unfreeze.train.fitting import History
     from unfreeze.train.trainer import Trainer
 else:
     # Each name loads on first use, so that importing the package costs next to nothing.
@@ -98,7 +98,7 @@ else:
         "engine.summary": ("PlanSummary",),
         "engine.threads": ("get_threads", "set_threads"),
         "train.evaluation": ("evaluate",),
-        "train.fitting": ("History",),
+        "callbacks": ("History",),
         "train.trainer": ("Trainer",),
     }
 

@@ -10,8 +10,9 @@ import re
 import time
 import zipfile
 from collections.abc import Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any, Literal, Protocol
 
 import numpy as np
 
@@ -19,18 +20,84 @@ from unfreeze._util import events
 from unfreeze._util.arguments import require_count
 from unfreeze._util.atomic import replacing
 from unfreeze._util.errors import ModelFileError, TrainingError
+from unfreeze._util.hooks import hook
 from unfreeze._util.text import spreadsheet_text
-from unfreeze.api.graph import data_of
+from unfreeze.api.graph import Graph, data_of
 from unfreeze.core.dtypes import Array
+from unfreeze.core.training import TrainingConfig
 from unfreeze.formats.files import loading, open_file, unpacked
 
 if TYPE_CHECKING:
-    from unfreeze.train.fitting import Run
+    from unfreeze.train.trainer import Trainer
 
 __all__ = ["CSVLog", "Callback", "Checkpoint", "EarlyStopping", "TensorBoard"]
 
 _LOWER_IS_BETTER = {"loss", "mse", "mae", "rmse", "rse", "ece", "brier", "log_loss"}
 _HIGHER_IS_BETTER = {"accuracy", "precision", "recall", "f1", "g_measure", "mcc", "auroc", "auprc", "pearson", "r2"}
+
+
+@dataclass
+class History:
+    """What one call of `fit` saw. Each loss is from before its step's update."""
+
+    step_losses: list[float] = field(default_factory=list)
+    epoch_losses: list[float] = field(default_factory=list)
+    """The mean over each epoch's steps."""
+    validation: list[dict[str, float]] = field(default_factory=list)
+    """What `evaluate` gave after each epoch."""
+
+    def _repr_html_(self) -> str:
+        return str(hook("training_report")(self, title="History")._repr_html_())
+
+
+@dataclass
+class Attachment:
+    """Arrays that are too large for `run.state`, and go into a file beside each checkpoint."""
+
+    label: str
+    arrays: list[Array]
+    written: set[Path] = field(default_factory=set)
+
+
+class _Loop(Protocol):
+    """What lies behind a run, for the callbacks of this file."""
+
+    config: TrainingConfig
+    attachments: dict[str, Attachment]
+
+    @property
+    def graph(self) -> Graph: ...
+    def stop(self) -> None: ...
+    def state(self, callback: Callback) -> dict[str, Any]: ...
+    def name_of(self, callback: Callback) -> str: ...
+    def weights(self) -> list[Array]: ...
+    def position(self) -> tuple[int, ...]: ...
+    def record(self) -> None: ...
+
+
+class Run:
+    """One call of `fit`, as its callbacks see it."""
+
+    def __init__(self, trainer: Trainer, loop: _Loop, validates: bool, resumed_from: Path | None) -> None:
+        self.trainer, self.history, self.finished = trainer, History(), False
+        self.validates, self.resumed_from, self._loop = validates, resumed_from, loop
+
+    @property
+    def graph(self) -> Graph:
+        """With the latest weights, also where workers hold them."""
+        return self._loop.graph
+
+    def stop(self) -> None:
+        """Ends the run after this step or epoch."""
+        self._loop.stop()
+
+    def state(self, callback: Callback) -> dict[str, Any]:
+        """A dict of the callback's own, for what JSON can hold. It is in each checkpoint."""
+        return self._loop.state(callback)
+
+
+def _loop_of(run: Run) -> _Loop:
+    return run._loop  # noqa: SLF001
 
 
 class Callback:
@@ -47,10 +114,6 @@ class Callback:
 
     def on_end(self, run: Run) -> None:
         """However the run ends. `run.finished` is false after an error or Ctrl-C."""
-
-    def _save_beside(self, run: Run, checkpoint: Path) -> Path | None:
-        """Writes what is too large for `run.state` to a file that `_beside` names."""
-        return None
 
 
 def _beside(checkpoint: Path, label: str) -> Path:
@@ -92,12 +155,13 @@ class EarlyStopping(Callback):
         if not self.restore_best or self.best_epoch is None:
             self._weights = []
         elif run.resumed_from is not None or self._weights_epoch != self.best_epoch:
-            if run.resumed_from is None or not (file := self._file(run, run.resumed_from)).exists():
+            if run.resumed_from is None or not (file := _beside(run.resumed_from, self._label(run))).exists():
                 raise TrainingError(
                     f"the weights of the best epoch, {self.best_epoch}, are not at hand: resume from the path of a "
                     "checkpoint that has its .npz file beside it, or pass restore_best=False"
                 )
-            self._weights, self._weights_epoch = _read_weights(file, run._weights()), self.best_epoch
+            self._weights, self._weights_epoch = _read_weights(file, _loop_of(run).weights()), self.best_epoch
+        self._attach(run)
 
     def on_epoch(self, run: Run, scores: Mapping[str, float]) -> None:
         if self.monitor not in scores:
@@ -107,8 +171,9 @@ class EarlyStopping(Callback):
             self.best, self.best_epoch = score, run.trainer.epochs
             state.update(best=score, epoch=self.best_epoch, waited=0)
             if self.restore_best:
-                self._weights = [np.frombuffer(array.tobytes(), np.uint8) for array in run._weights()]
+                self._weights = [np.frombuffer(array.tobytes(), np.uint8) for array in _loop_of(run).weights()]
                 self._weights_epoch = self.best_epoch
+                self._attach(run)
         else:
             state["waited"] = state.get("waited", 0) + 1
             if state["waited"] >= self.patience:
@@ -116,21 +181,17 @@ class EarlyStopping(Callback):
 
     def on_end(self, run: Run) -> None:
         if run.finished and self._weights:
-            for array, best in zip(run._weights(), self._weights, strict=True):
+            for array, best in zip(_loop_of(run).weights(), self._weights, strict=True):
                 np.copyto(array, best.view(array.dtype).reshape(array.shape))
             data_of(run.graph).parameters_changed()
 
-    def _file(self, run: Run, checkpoint: Path) -> Path:
-        return _beside(checkpoint, f"best-{run._name_of(self)}-{self.best_epoch}")
+    def _label(self, run: Run) -> str:
+        return f"best-{_loop_of(run).name_of(self)}-{self.best_epoch}"
 
-    def _save_beside(self, run: Run, checkpoint: Path) -> Path | None:
-        if not self._weights:
-            return None
-        if (path := self._file(run, checkpoint)) not in run._written:
-            with replacing(path) as file:
-                np.savez(file, *self._weights)
-            run._written.add(path)
-        return path
+    def _attach(self, run: Run) -> None:
+        if self._weights:
+            loop = _loop_of(run)
+            loop.attachments[loop.name_of(self)] = Attachment(self._label(run), self._weights)
 
 
 def _read_weights(path: Path, like: list[Array]) -> list[Array]:
@@ -175,11 +236,11 @@ class Checkpoint(Callback):
 
     def on_start(self, run: Run) -> None:
         self.path.parent.mkdir(parents=True, exist_ok=True)
-        self._saved, self._saved_at = run._position(), time.monotonic()
+        self._saved, self._saved_at = _loop_of(run).position(), time.monotonic()
         self._saved_step = run.trainer.steps if run.resumed_from == self.path else None
 
     def on_step(self, run: Run, loss: float) -> None:
-        by_steps = self.steps and not run.trainer._config.pending and run.trainer.steps % self.steps == 0
+        by_steps = self.steps and not _loop_of(run).config.pending and run.trainer.steps % self.steps == 0
         if by_steps or (self.seconds is not None and time.monotonic() - self._saved_at >= self.seconds):
             self._save(run)
 
@@ -188,20 +249,27 @@ class Checkpoint(Callback):
             self._save(run)
 
     def on_end(self, run: Run) -> None:
-        if self._saved != run._position():
+        if self._saved != _loop_of(run).position():
             self._save(run)
 
     def _save(self, run: Run) -> None:
         graph, path = run.graph, self.path
-        run._record()
-        companions = [callback._save_beside(run, path) for callback in run._callbacks]
+        _loop_of(run).record()
+        companions = [self._save_beside(item) for item in _loop_of(run).attachments.values()]
         if self.keep > 1 and self._saved_step not in (None, run.trainer.steps) and path.exists():
             self._keep(path.with_suffix(f".step-{self._saved_step}.ufz"))
         graph.save(path)
-        self._saved, self._saved_step, self._saved_at = run._position(), run.trainer.steps, time.monotonic()
+        self._saved, self._saved_step, self._saved_at = _loop_of(run).position(), run.trainer.steps, time.monotonic()
         for file in self._siblings(rf"{re.escape(path.name)}\.best-EarlyStopping\d*-\d+\.npz"):
             if file not in companions:
                 file.unlink()
+
+    def _save_beside(self, attachment: Attachment) -> Path:
+        if (path := _beside(self.path, attachment.label)) not in attachment.written:
+            with replacing(path) as file:
+                np.savez(file, *attachment.arrays)
+            attachment.written.add(path)
+        return path
 
     def _keep(self, older: Path) -> None:
         older.unlink(missing_ok=True)
@@ -259,7 +327,7 @@ class TensorBoard(Callback):
         self._file.write(events.opening(run.trainer.steps + 1))
 
     def on_step(self, run: Run, loss: float) -> None:
-        if not run.trainer._config.pending and run.trainer.steps % self.steps == 0:
+        if not _loop_of(run).config.pending and run.trainer.steps % self.steps == 0:
             self._file.write(events.scalars(run.trainer.steps, {"step_loss": loss}))
 
     def on_epoch(self, run: Run, scores: Mapping[str, float]) -> None:

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import KW_ONLY, dataclass
-from typing import Literal, TypeAlias
+from typing import Literal, NamedTuple, TypeAlias
 
 from unfreeze import ops
 from unfreeze._util.configurable import Configurable
@@ -98,6 +98,18 @@ class Optimizer(Configurable, ABC):
             gradient = gradient + scalars["l2"] * weight
         move, new_state = self._move(gradient, state, scalars)
         return (scalars["kept"] * weight if "kept" in scalars else weight) - move, new_state
+
+
+class Rule(NamedTuple):
+    """What a step needs of an optimiser."""
+
+    slots: Callable[[], dict[str, float]]
+    scalars: Callable[[int, int], dict[str, float]]
+    update: Callable[[Variable, Variable, _Named, _Named], _Move]
+
+
+def rule_of(optimizer: Optimizer) -> Rule:
+    return Rule(optimizer._slots, optimizer._scalars, optimizer._update)  # noqa: SLF001
 
 
 def _average(old: Variable, new: Variable, decay: float) -> Variable:

@@ -70,8 +70,8 @@ def test_lora_follows_the_chain_rule(tmp_path, engine):
         np.testing.assert_allclose(graph[f"{name}.lora_A"].value, a - 0.3 * b.T @ gradient, rtol=1e-4, atol=1e-5)
         np.testing.assert_allclose(graph[f"{name}.lora_B"].value, b - 0.3 * gradient @ a.T, rtol=1e-4, atol=1e-5)
         np.testing.assert_array_equal(graph[name].value, weights[name])
-    assert list(trainer._config.state) == adapters
-    nodes = trainer._prepare(batch)[0].runner.program.nodes
+    assert list(trainer._session.config.state) == adapters
+    nodes = trainer._session.prepare(batch)[0].runner.program.nodes
     assert {node.op.name for node in nodes if node.outputs[0].shape in ((7, 4), (4, 7), (4, 4))} <= {
         "transpose",
         "moveaxis",

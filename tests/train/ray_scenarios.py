@@ -26,7 +26,7 @@ def ray():
 
 
 def process_ids(ray, run):
-    return ray.get([worker.__ray_call__.remote(lambda _: os.getpid()) for worker in run._stepper._workers])
+    return ray.get([worker.__ray_call__.remote(lambda _: os.getpid()) for worker in run._loop._stepper._workers])
 
 
 def test_two_workers_match_one_though_they_are_killed(ray, tmp_path):
@@ -39,7 +39,7 @@ def test_two_workers_match_one_though_they_are_killed(ray, tmp_path):
     callbacks = [
         At(1, lambda run: seen.update(process_ids(ray, run))),
         At(5, lambda run: os.kill(process_ids(ray, run)[0], signal.SIGKILL)),
-        At(10, lambda run: run._stepper._workers[0].__ray_call__.remote(die_in_the_next_update)),
+        At(10, lambda run: run._loop._stepper._workers[0].__ray_call__.remote(die_in_the_next_update)),
         At(13, lambda run: seen.update(process_ids(ray, run))),
         Checkpoint(tmp_path / "run.ufz"),
     ]

@@ -11,6 +11,7 @@ import unfreeze as uf
 from tests.support.helpers import ENGINES, assert_matches
 from tests.train.test_training import batch, regression
 from unfreeze import optim, schedules
+from unfreeze._util.configurable import from_settings, settings_of
 
 START = np.array([0.5, -1, 2, 0.25])
 engines = pytest.mark.parametrize("engine", ENGINES)
@@ -211,12 +212,12 @@ def test_groups_have_their_own_settings():
 )
 def test_schedules(schedule, values):
     assert [schedule(step) for step in range(len(values))] == pytest.approx(values)
-    assert schedules.Schedule._from_settings(json.loads(json.dumps(schedule._settings()))) == schedule
+    assert from_settings(schedules.Schedule, json.loads(json.dumps(settings_of(schedule)))) == schedule
 
 
 def test_a_schedule_by_epoch_needs_one_program(monkeypatch):
-    built, build = [], uf.train.trainer.prepare_step
-    monkeypatch.setattr(uf.train.trainer, "prepare_step", lambda *given: built.append(given) or build(*given))
+    built, build = [], uf.train.session.prepare_step
+    monkeypatch.setattr(uf.train.session, "prepare_step", lambda *given: built.append(given) or build(*given))
     w = uf.Graph().parameter("w", 0.0)
     trainer = uf.Trainer(w * 1, optim.SGD(schedules.Exponential(1, 0.5, by="epoch")))
     assert trainer.fit([{}, {}], epochs=3).step_losses == [0, -1, -2, -2.5, -3, -3.25]

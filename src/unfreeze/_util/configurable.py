@@ -6,7 +6,7 @@ import dataclasses
 import math
 from collections.abc import Mapping
 from numbers import Integral, Real
-from typing import Any, ClassVar, Self, TypeAlias
+from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 
@@ -18,28 +18,14 @@ Settings: TypeAlias = dict[str, Any]
 For example `{"type": "Adam", "variant": "samediff", "lr": {"type": "Exponential", "start": 0.1, "gamma": 0.9}}`.
 """
 
+_Kind = TypeVar("_Kind", bound="Configurable")
+_TYPES: dict[str, type[Configurable]] = {}
+
 
 @dataclasses.dataclass(frozen=True)
 class Configurable:
-    _types: ClassVar[dict[str, type[Configurable]]] = {}
-
     def __init_subclass__(cls) -> None:
-        cls._types.setdefault(cls.__name__, cls)
-
-    def _settings(self) -> Settings:
-        arguments = {field.name: _as_json(getattr(self, field.name)) for field in dataclasses.fields(self)}
-        return {"type": type(self).__name__, **arguments}
-
-    @classmethod
-    def _from_settings(cls, settings: Settings) -> Self:
-        arguments = {name: _from_json(value) for name, value in settings.items() if name != "type"}
-        chosen = cls._types.get(str(settings.get("type")))
-        if chosen is None or not issubclass(chosen, cls):
-            raise TrainingError(f"the training config names {settings.get('type')!r}, which this release does not have")
-        try:
-            return chosen(**arguments)
-        except TypeError as error:
-            raise TrainingError(f"the training config does not fit this release: {error}") from None
+        _TYPES.setdefault(cls.__name__, cls)
 
     def _refuse(self, expected: str, value: Any) -> TrainingError:
         return TrainingError(f"{type(self).__name__}: expected {expected}, got {value!r}")
@@ -61,9 +47,25 @@ class Configurable:
             raise self._refuse(f"{name} to be {' or '.join(map(repr, choices))}", getattr(self, name))
 
 
+def settings_of(item: Configurable) -> Settings:
+    arguments = {field.name: _as_json(getattr(item, field.name)) for field in dataclasses.fields(item)}
+    return {"type": type(item).__name__, **arguments}
+
+
+def from_settings(base: type[_Kind], settings: Settings) -> _Kind:
+    arguments = {name: _from_json(value) for name, value in settings.items() if name != "type"}
+    chosen = _TYPES.get(str(settings.get("type")))
+    if chosen is None or not issubclass(chosen, base):
+        raise TrainingError(f"the training config names {settings.get('type')!r}, which this release does not have")
+    try:
+        return chosen(**arguments)
+    except TypeError as error:
+        raise TrainingError(f"the training config does not fit this release: {error}") from None
+
+
 def _as_json(value: Any) -> Any:
     if isinstance(value, Configurable):
-        return value._settings()
+        return settings_of(value)
     if isinstance(value, tuple | list):
         return [_as_json(item) for item in value]
     return value.item() if isinstance(value, np.generic) else value
@@ -71,5 +73,5 @@ def _as_json(value: Any) -> Any:
 
 def _from_json(value: Any) -> Any:
     if isinstance(value, Mapping):
-        return Configurable._from_settings(dict(value))
+        return from_settings(Configurable, dict(value))
     return tuple(map(_from_json, value)) if isinstance(value, list) else value

@@ -19,8 +19,8 @@ from unfreeze.cli.sources import load_model, local_path, signature_option
 from unfreeze.finetune.tasks import TASKS
 
 if TYPE_CHECKING:
+    from unfreeze.callbacks import History
     from unfreeze.finetune.recipe import Finetuning
-    from unfreeze.train.fitting import History
 
 _COUNT, _FILE = click.IntRange(min=1), click.Path(dir_okay=False, path_type=Path)
 

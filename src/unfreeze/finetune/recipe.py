@@ -20,7 +20,7 @@ from unfreeze._util.errors import GraphError, TrainingError
 from unfreeze._util.text import counted
 from unfreeze.api.graph import Graph
 from unfreeze.autodiff.reverse import reached_by_gradient
-from unfreeze.callbacks import Callback, Checkpoint, EarlyStopping
+from unfreeze.callbacks import Callback, Checkpoint, EarlyStopping, History, Run
 from unfreeze.finetune import batching, heads, scaling
 from unfreeze.finetune.data.examples import Say, stored_count
 from unfreeze.finetune.data.modality import Source
@@ -28,7 +28,6 @@ from unfreeze.finetune.description import TASK_KEY, Description
 from unfreeze.finetune.tasks import TASKS
 from unfreeze.finetune.tasks.task import Task, suited_task, task_named
 from unfreeze.train.evaluation import evaluate
-from unfreeze.train.fitting import History, Run
 from unfreeze.train.trainer import Trainer
 
 _RUN_KEY = "unfreeze.run"

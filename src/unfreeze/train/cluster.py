@@ -21,7 +21,7 @@ from unfreeze.passes.modes import step_feeds
 from unfreeze.train.batches import Batch, examples_in
 from unfreeze.train.progress import Counters, changing_arrays
 from unfreeze.train.replica import Outcome, Replica, Task
-from unfreeze.train.trainer import Trainer
+from unfreeze.train.session import Session
 
 _Result = TypeVar("_Result")
 _ATTEMPTS = 4
@@ -33,14 +33,14 @@ class _MissingRayError(MissingExtraError, TrainingError):
 
 
 @contextmanager
-def working(trainer: Trainer, workers: int) -> Iterator[Team]:
+def working(session: Session, workers: int) -> Iterator[Team]:
     ray = import_extra("ray", "ray", "training with workers", _MissingRayError)
     with ExitStack() as stack:
         if not ray.is_initialized():
             os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
             ray.init(include_dashboard=False, logging_level="warning")
             stack.callback(ray.shutdown)
-        team = Team(ray, trainer, workers)
+        team = Team(ray, session, workers)
         stack.callback(team.dismiss)
         team.start()
         yield team
@@ -58,9 +58,9 @@ class _WorkerLostError(Exception):
 class Team:
     """Every worker holds the whole state, so one that is lost is replaced from any other, and no step is."""
 
-    def __init__(self, ray: Any, trainer: Trainer, size: int) -> None:
-        self._ray, self._trainer, self._size = ray, trainer, size
-        self._graph, self._config = trainer._graph, trainer._config
+    def __init__(self, ray: Any, session: Session, size: int) -> None:
+        self._ray, self._session, self._size = ray, session, size
+        self._graph, self._config = session.graph, session.config
         self._graph.training = self._config
         self._pickled = ray.put(ray.cloudpickle.dumps(graph_around(self._graph)))
         cpus = min(1, math.floor(100 * ray.cluster_resources().get("CPU", 0) / size) / 100)
@@ -98,7 +98,7 @@ class Team:
 
     def _hire(self, seconds: float) -> None:
         missing = self._size - len(self._workers)
-        self._workers += [self._kind.remote(self._pickled, self._trainer._engine) for _ in range(missing)]
+        self._workers += [self._kind.remote(self._pickled, self._session.engine) for _ in range(missing)]
         machines = self._answers("machine", seconds)
         crowd = collections.Counter(machines)
         for worker, machine in zip(self._workers, machines, strict=True):
@@ -164,7 +164,7 @@ class Team:
             cause = next(filter(None, self._answers("diagnose")), "the sum over the workers overflows")
             raise TrainingError(f"step {self._config.steps + 1} made no update: the loss is {outcome.loss}; {cause}")
         self._collected = self._collected or before
-        self._trainer._count_batch()
+        self._session.count_batch()
         return outcome.loss
 
     def _part(self, feeds: dict[str, Array], rows: slice, stream: int, streams: int) -> dict[str, Array]:

@@ -7,40 +7,22 @@ import warnings
 import zlib
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
-from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import Any, Protocol
 
 import numpy as np
 
 from unfreeze import formats
 from unfreeze._util.errors import TrainingError
-from unfreeze._util.hooks import hook
 from unfreeze._util.interrupts import uninterrupted
 from unfreeze._util.text import printable
 from unfreeze.api.graph import Graph, data_of, graph_around
-from unfreeze.callbacks import Callback, Checkpoint
+from unfreeze.callbacks import Attachment, Callback, Checkpoint, History, Run
 from unfreeze.core.dtypes import Array
 from unfreeze.train.batches import Batch, Batches
 from unfreeze.train.evaluation import Evaluation
 from unfreeze.train.progress import Progress, changing_arrays, restore
-
-if TYPE_CHECKING:
-    from unfreeze.train.trainer import Trainer
-
-
-@dataclass
-class History:
-    """What one call of `fit` saw. Each loss is from before its step's update."""
-
-    step_losses: list[float] = field(default_factory=list)
-    epoch_losses: list[float] = field(default_factory=list)
-    """The mean over each epoch's steps."""
-    validation: list[dict[str, float]] = field(default_factory=list)
-    """What `evaluate` gave after each epoch."""
-
-    def _repr_html_(self) -> str:
-        return str(hook("training_report")(self, title="History")._repr_html_())
+from unfreeze.train.session import Session
 
 
 class Stepper(Protocol):
@@ -51,8 +33,8 @@ class Stepper(Protocol):
 
 
 class Local:
-    def __init__(self, trainer: Trainer) -> None:
-        self._trainer = trainer
+    def __init__(self, run: Run) -> None:
+        self._trainer = run.trainer
 
     def step(self, batch: Batch) -> float:
         return self._trainer.step(batch)
@@ -61,94 +43,88 @@ class Local:
         pass
 
 
-class Run:
-    """One call of `fit`, as its callbacks see it."""
+class Fitting:
+    """One call of `fit`."""
 
     def __init__(
         self,
-        trainer: Trainer,
+        session: Session,
         batches: Batches,
         validation: Evaluation | None,
         callbacks: Callback | Iterable[Callback],
         order: dict[str, Any],
         resume: bool | str | os.PathLike[str],
     ) -> None:
-        self.trainer, self.history = trainer, History()
-        self.finished = False
-        self.validates = validation is not None
+        self._session, self.config = session, session.config
         self.resumed_from: Path | None = None
-        self._batches, self._validation, self._graph = batches, validation, graph_around(trainer._graph)
+        self._batches, self._validation, self._graph = batches, validation, graph_around(session.graph)
         self._callbacks = [callbacks] if isinstance(callbacks, Callback) else list(callbacks)
         if strangers := [item for item in self._callbacks if not isinstance(item, Callback)]:
             raise TrainingError(f"expected instances of unfreeze.callbacks.Callback, got {strangers[0]!r}")
         # Checkpoints hear of a step or epoch last, to hold what the others made of it, and of the end first.
         self._callbacks.sort(key=lambda callback: isinstance(callback, Checkpoint))
-        self._written: set[Path] = set()
-        self._stepper: Stepper = Local(trainer)
+        self.attachments: dict[str, Attachment] = {}
         self._progress = self._starting_point(order, resume)
 
     @property
     def graph(self) -> Graph:
-        """With the latest weights, also where workers hold them."""
         self._stepper.collect()
         return self._graph
 
     def stop(self) -> None:
-        """Ends the run after this step or epoch."""
         self._progress.stopped = True
 
     def state(self, callback: Callback) -> dict[str, Any]:
-        """A dict of the callback's own, for what JSON can hold. It is in each checkpoint."""
-        return self._progress.callbacks.setdefault(self._name_of(callback), {})
+        return self._progress.callbacks.setdefault(self.name_of(callback), {})
 
-    def _name_of(self, callback: Callback) -> str:
+    def name_of(self, callback: Callback) -> str:
         alike = [item for item in self._callbacks if type(item) is type(callback)]
         return f"{type(callback).__name__}{alike.index(callback) or ''}"
 
-    def _weights(self) -> list[Array]:
-        arrays = changing_arrays(data_of(self.graph), self.trainer._config)
+    def weights(self) -> list[Array]:
+        arrays = changing_arrays(data_of(self.graph), self.config)
         return [arrays[key] for key in sorted(arrays) if key[1] in ("", "master")]
 
-    def _position(self) -> tuple[int, ...]:
-        config = self.trainer._config
-        return config.steps, config.pending, config.epochs, self._progress.stopped
+    def position(self) -> tuple[int, ...]:
+        return self.config.steps, self.config.pending, self.config.epochs, self._progress.stopped
 
-    def _record(self) -> None:
-        self._progress.store(self.trainer._config)
+    def record(self) -> None:
+        self._progress.store(self.config)
 
     def _starting_point(self, order: dict[str, Any], resume: bool | str | os.PathLike[str]) -> Progress:
-        trainer, saved = self.trainer, None
+        saved = None
         if not isinstance(resume, bool):
             if not (path := Path(resume)).exists():
-                return Progress(trainer.epochs, order)
+                return Progress(self.config.epochs, order)
             saved, self.resumed_from = formats.load(path), path
-        config = trainer._config if saved is None else saved.training
+        config = self.config if saved is None else saved.training
         progress = Progress.stored_in(config) if resume and config else None
         if progress is not None and progress.batches and progress.order != order:
             raise TrainingError(f"expected to resume the epoch with {progress.order} as it began, got {order}")
         if saved is not None:
             with uninterrupted():
-                restore(trainer._graph, trainer._config, saved, str(resume))
+                restore(self._session.graph, self.config, saved, str(resume))
         if progress is None:
-            return Progress(trainer.epochs, order)
+            return Progress(self.config.epochs, order)
         progress.order = order
         return progress
 
-    def _fit(self, epochs: int, workers: int | None, show: bool | None) -> History:
+    def fit(self, run: Run, epochs: int, workers: int | None, show: bool | None) -> History:
         from tqdm.auto import tqdm
 
+        self._stepper: Stepper = Local(run)
         progress, per_epoch = self._progress, self._batches.count
-        done = self.trainer.epochs - progress.first_epoch
+        done = self.config.epochs - progress.first_epoch
         total, initial = (None, 0) if per_epoch is None else (epochs * per_epoch, done * per_epoch + progress.batches)
         with ExitStack() as stack:
             if workers is not None and done < epochs and not progress.stopped:
                 from unfreeze.train.cluster import working
 
-                self._stepper = stack.enter_context(working(self.trainer, workers))
+                self._stepper = stack.enter_context(working(self._session, workers))
             for callback in self._callbacks:
-                callback.on_start(self)
-                stack.callback(self._end, callback)
-            self._record()
+                callback.on_start(run)
+                stack.callback(_end, run, callback)
+            self.record()
             hidden = None if show is None else not show
             bar = stack.enter_context(tqdm(total=total, initial=initial, unit="step", disable=hidden))
             stack.callback(self._settle)
@@ -156,9 +132,9 @@ class Run:
                 if progress.stopped:
                     break
                 bar.set_description(f"epoch {epoch}/{epochs}", refresh=False)
-                self._epoch(bar)
-            self.finished = True
-        return self.history
+                self._epoch(run, bar)
+            run.finished = True
+        return run.history
 
     def _settle(self) -> None:
         """Takes the latest weights, and the progress that belongs to them."""
@@ -166,14 +142,10 @@ class Run:
             try:
                 self._stepper.collect()
             finally:
-                self._progress = Progress.stored_in(self.trainer._config) or self._progress
+                self._progress = Progress.stored_in(self.config) or self._progress
 
-    def _end(self, callback: Callback) -> None:
-        with uninterrupted():
-            callback.on_end(self)
-
-    def _epoch(self, bar: Any) -> None:
-        progress, history = self._progress, self.history
+    def _epoch(self, run: Run, bar: Any) -> None:
+        progress, history = self._progress, run.history
         validated = history.validation[-1].items() if history.validation else ()
         latest = "".join(f", val_{printable(name)} {score:.4g}" for name, score in list(validated)[:2])
         for batch in self._remaining():
@@ -181,17 +153,17 @@ class Run:
                 loss = self._stepper.step(batch)
                 progress.batches, progress.loss_total = progress.batches + 1, progress.loss_total + loss
                 history.step_losses.append(loss)
-                self._record()
+                self.record()
                 for callback in self._callbacks:
-                    callback.on_step(self, loss)
+                    callback.on_step(run, loss)
                 if self._callbacks:
-                    self._record()
+                    self.record()
             bar.set_postfix_str(f"loss {loss:.4g}{latest}", refresh=False)
             bar.update()
             if progress.stopped:
                 return
         if not progress.batches:
-            raise TrainingError(f"expected at least one batch in epoch {self.trainer.epochs + 1}, got none")
+            raise TrainingError(f"expected at least one batch in epoch {self.config.epochs + 1}, got none")
         self._stepper.collect()
         measured = self._validation() if self._validation else {}
         scores = {"loss": progress.loss_total / progress.batches} | {f"val_{key}": measured[key] for key in measured}
@@ -199,16 +171,16 @@ class Run:
             history.epoch_losses.append(scores["loss"])
             history.validation += [measured] if measured else []
             progress.batches, progress.loss_total = 0, 0.0
-            self.trainer.end_epoch()
-            self._record()
+            run.trainer.end_epoch()
+            self.record()
             for callback in self._callbacks:
-                callback.on_epoch(self, scores)
-            self._record()
+                callback.on_epoch(run, scores)
+            self.record()
 
     def _remaining(self) -> Iterator[Batch]:
         """The batches of this epoch that have not been learnt from."""
         progress = self._progress
-        batches, skipped = self._batches.epoch(self.trainer.epochs, max(progress.batches - 1, 0)), progress.batches
+        batches, skipped = self._batches.epoch(self.config.epochs, max(progress.batches - 1, 0)), progress.batches
         if skipped and _checksum(next(batches, {})) != progress.checksum:
             warnings.warn(
                 f"batch {skipped} differs from the one before the run stopped, so this epoch will repeat some examples "
@@ -219,6 +191,11 @@ class Run:
         for batch in batches:
             progress.checksum = _checksum(batch)
             yield batch
+
+
+def _end(run: Run, callback: Callback) -> None:
+    with uninterrupted():
+        callback.on_end(run)
 
 
 def _checksum(batch: Batch) -> int:

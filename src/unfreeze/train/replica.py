@@ -20,7 +20,7 @@ from unfreeze.engine.threads import get_threads, set_threads
 from unfreeze.passes.shares import Shares
 from unfreeze.train.diagnosis import first_non_finite
 from unfreeze.train.progress import changing_arrays
-from unfreeze.train.trainer import Trainer
+from unfreeze.train.session import Session, stored_config
 
 State: TypeAlias = dict[tuple[str, str], Array]
 
@@ -93,8 +93,8 @@ class Replica:
     """
 
     def __init__(self, pickled_graph: bytes, engine: Engine) -> None:
-        self._trainer, self._engine = Trainer.from_config(pickle.loads(pickled_graph), engine), engine
-        self._trainer._split = self._cuts = _Cuts()
+        self._session, self._engine = Session(*stored_config(pickle.loads(pickled_graph)), engine, "cpu"), engine
+        self._session.split = self._cuts = _Cuts()
         self._made: list[tuple[Prepared, _Phases]] = []
         self._latest, self._cores = Outcome(0, math.nan, True), get_threads()
 
@@ -102,13 +102,13 @@ class Replica:
         set_threads(max(self._cores // workers, 1))
 
     def _prepare(self, feeds: Mapping[str, Array]) -> tuple[_Phases, list[Array]]:
-        prepared, inputs = self._trainer._prepare(feeds)
+        prepared, inputs = self._session.prepare(feeds)
         if (phases := next((made for known, made in self._made if known is prepared), None)) is None:
             self._made.append((prepared, phases := _Phases(prepared.runner.program, self._cuts)))
         return phases, inputs
 
     def count(self, task: Task) -> Array:
-        config, self._task = self._trainer._config, task
+        config, self._task = self._session.config, task
         config.steps, config.epochs, config.pending = task.counters
         self._phases, self._inputs = self._prepare(task.feeds)
         if not task.portion:
@@ -160,7 +160,7 @@ class Replica:
         return self._latest
 
     def state(self) -> State:
-        return changing_arrays(self._trainer._graph, self._trainer._config)
+        return changing_arrays(self._session.graph, self._session.config)
 
     def adopt(self, state: State, latest: Outcome) -> None:
         for key, array in self.state().items():

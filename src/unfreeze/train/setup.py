@@ -10,7 +10,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from unfreeze._util.configurable import Settings
+from unfreeze._util.configurable import Settings, from_settings, settings_of
 from unfreeze._util.errors import TrainingError
 from unfreeze.core.dtypes import Array
 from unfreeze.core.graph import GraphData
@@ -18,7 +18,7 @@ from unfreeze.core.training import MASTER, TrainingConfig
 from unfreeze.core.variable import Variable, stored_value, type_of
 from unfreeze.core.walk import nodes_between
 from unfreeze.ops.nn.tuning import statistics_in
-from unfreeze.optim import Optimizer
+from unfreeze.optim import Optimizer, rule_of
 from unfreeze.passes.casts import working_dtype
 from unfreeze.passes.weights import WeightFinder
 from unfreeze.train.step import ACCUMULATED
@@ -44,7 +44,7 @@ def resolve_groups(graph: GraphData, default: Optimizer, groups: Groups) -> list
             choice = dataclasses.replace(default, **choice)
         if not isinstance(choice, Optimizer):
             raise TrainingError(f"the group {key!r}: expected an optimiser or a mapping of settings, got {choice!r}")
-        resolved.append((members, choice._settings()))
+        resolved.append((members, settings_of(choice)))
     return resolved
 
 
@@ -60,10 +60,14 @@ def checked(config: TrainingConfig) -> TrainingConfig:
     return dataclasses.replace(config, accumulate=int(config.accumulate), maximize=bool(config.maximize), **limits)
 
 
+def _optimizer(settings: Settings) -> Optimizer:
+    return from_settings(Optimizer, settings)  # type: ignore[type-abstract]
+
+
 def optimizers_of(config: TrainingConfig, parameters: Sequence[Variable]) -> dict[Optimizer, list[Variable]]:
-    default, chosen = Optimizer._from_settings(config.optimizer), {}
+    default, chosen = _optimizer(config.optimizer), {}
     for members, settings in config.groups:
-        chosen.update(dict.fromkeys(members, Optimizer._from_settings(settings)))
+        chosen.update(dict.fromkeys(members, _optimizer(settings)))
     groups: dict[Optimizer, list[Variable]] = {}
     for parameter in parameters:
         groups.setdefault(chosen.get(parameter, default), []).append(parameter)
@@ -76,7 +80,7 @@ def own_state(
     """A copy of the config's optimiser state, or a fresh one if it has none."""
     state: dict[Variable, dict[str, Array]] = {}
     for optimizer, members in groups.items():
-        starts = optimizer._slots() | ({ACCUMULATED: 0} if config.accumulate > 1 else {})
+        starts = rule_of(optimizer).slots() | ({ACCUMULATED: 0} if config.accumulate > 1 else {})
         for item in members:
             shape, dtype = type_of(item).static_shape or (), working_dtype(item.dtype)
             if not config.state:

@@ -21,7 +21,7 @@ from unfreeze.core.training import MASTER, TrainingConfig
 from unfreeze.core.types import TensorType
 from unfreeze.core.variable import Variable
 from unfreeze.engine.choice import Runner
-from unfreeze.optim import Optimizer
+from unfreeze.optim import Optimizer, rule_of
 from unfreeze.train.forward import Forward
 
 ACCUMULATED = "accumulated"
@@ -39,7 +39,7 @@ def step_numbers(config: TrainingConfig, optimizers: Iterable[Optimizer]) -> Arr
     """The step's last input: whether this batch completes an update, and then the scalars of each optimiser."""
     numbers: list[float] = [config.pending + 1 == config.accumulate]
     for optimizer in optimizers:
-        numbers += optimizer._scalars(config.steps, config.epochs).values()
+        numbers += rule_of(optimizer).scalars(config.steps, config.epochs).values()
     return np.array(numbers, np.float64)
 
 
@@ -91,14 +91,15 @@ def prepare_step(
 
     first = 1
     for optimizer, members in groups.items():
-        names = list(optimizer._scalars(0, 0))
+        rule = rule_of(optimizer)
+        names = list(rule.scalars(0, 0))
         scalars = {
             dtype: {name: ops.cast(numbers[position], dtype) for position, name in enumerate(names, first)}
             for dtype in dict.fromkeys(twins[item].dtype for item in members)
         }
         first += len(names)
         for item in members:
-            weight, slots = optimizer._update(twins[item], gradients[item], state[item], scalars[twins[item].dtype])
+            weight, slots = rule.update(twins[item], gradients[item], state[item], scalars[twins[item].dtype])
             for old, new in [(twins[item], weight), *((state[item][slot], value) for slot, value in slots.items())]:
                 updates[old] = ops.where(completes, new, old) if config.accumulate > 1 else new
     updates = forward.writes(updates)

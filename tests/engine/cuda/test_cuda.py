@@ -212,7 +212,7 @@ def test_the_host_always_sees_current_values(cupy, tmp_path):
 def test_what_the_host_writes_reaches_the_device(cupy):
     results = []
     for graph, trainer in twins():
-        on_cpu = uf.Trainer(trainer._config.losses[0], uf.optim.SGD(lr=0.1), "compiled")
+        on_cpu = uf.Trainer(trainer._session.config.losses[0], uf.optim.SGD(lr=0.1), "compiled")
         for _ in range(3):
             trainer.step(BATCH)
             on_cpu.step(BATCH)
@@ -323,7 +323,7 @@ def test_two_gpus_take_turns_with_the_same_parameters(machine):
     graphs = []
     for options in ([{"device": "cuda:0"}, {"device": "cuda:1"}], [{"engine": "reference"}] * 2):
         graph, trainer = classifier()
-        trainers = [uf.Trainer(trainer._config.losses[0], uf.optim.SGD(lr=0.1), **each) for each in options]
+        trainers = [uf.Trainer(trainer._session.config.losses[0], uf.optim.SGD(lr=0.1), **each) for each in options]
         for trainer in 2 * trainers:
             trainer.step(BATCH)
         graphs.append(graph)
