@@ -8,6 +8,7 @@ from typing import Any
 
 from unfreeze.core import dtypes
 from unfreeze.core.dtypes import DType
+from unfreeze.engine.compiler.ir.scalar_math import C_LIBRARY
 from unfreeze.engine.compiler.ir.values import has_arithmetic
 
 _WRAPPING = {"add": "+", "subtract": "-", "multiply": "*", "shift_left": "<<"}
@@ -16,13 +17,8 @@ _OPERATORS = _WRAPPING | {
     **{"equal": "==", "greater": ">", "greater_equal": ">="},
     **{"logical_and": "&", "logical_or": "|", "bitwise_and": "&", "bitwise_or": "|", "bitwise_xor": "^"},
 }
-LIBRARY = {"power": "pow", "round": "rint", "multiply_add": "fma", "abs": "fabs", "remainder": "fmod"} | {
-    name: name
-    for name in (
-        *("exp", "expm1", "log", "log1p", "erf", "erfc", "hypot", "sin", "cos", "tan", "asin", "acos", "atan", "atan2"),
-        *("sinh", "cosh", "tanh", "asinh", "acosh", "atanh", "sqrt", "floor", "copysign"),
-    )
-}
+LIBRARY = {"power": "pow", "round": "rint", "multiply_add": "fma", "abs": "fabs", "remainder": "fmod"}
+LIBRARY |= {name: name for name in (*C_LIBRARY, "sqrt", "floor", "copysign")}
 """The functions of floats that CUDA has."""
 
 

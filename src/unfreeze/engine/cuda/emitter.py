@@ -12,7 +12,7 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 
-from unfreeze.core import dtypes, sizes
+from unfreeze.core import sizes
 from unfreeze.core.sizes import Atom, Call, Size, Symbol
 from unfreeze.engine.compiler.ir import loops, scalar_math
 from unfreeze.engine.compiler.ir.loops import STATUS, Buffer, Counter, Expr, LoadedIndex, Statement
@@ -37,12 +37,6 @@ class Code:
     sizes: list[Size]
     indices: set[Size]
     """The sizes and numbers that the index type must hold."""
-
-
-def neutral(function: str, dtype: dtypes.DType) -> loops.Const:
-    return loops.Const(
-        dtype, 0 if function == "add" else (dtypes.lowest if function == "maximum" else dtypes.highest)(dtype)
-    )
 
 
 def _is_fixed(size: Size) -> bool:
@@ -159,7 +153,7 @@ class Emitter:
 
     def _reduce(self, reduction: loops.Reduce) -> str:
         total, op, (*outer, last) = f"v{next(self._numbers)}", reduction.function.title(), reduction.counters
-        self.line(f"{c_type(reduction.dtype)} {total} = {self.expr(neutral(reduction.function, reduction.dtype))};")
+        self.line(f"{c_type(reduction.dtype)} {total} = {self.expr(reduction.neutral)};")
         shared = self._axis is not None and self._depth == 1  # further in, the team's threads may have parted
         with ExitStack() as nest:
             for counter in outer:

@@ -37,7 +37,7 @@ from unfreeze.engine.compiler.ir.plans import IndexCheck, ScatterAdd
 from unfreeze.engine.compiler.ir.values import Read, Value, loaded_index
 from unfreeze.engine.compiler.passes.nests import checked_position, grid, pointwise_body
 from unfreeze.engine.cuda import launches
-from unfreeze.engine.cuda.emitter import AtomicAdd, Emitter, neutral
+from unfreeze.engine.cuda.emitter import AtomicAdd, Emitter
 from unfreeze.engine.cuda.launches import DeviceKernel, typical
 
 _SHORT_REDUCTION = 32
@@ -71,10 +71,6 @@ def _team_for_each(task: Counter, body: Sequence[Statement], length: Size, rows:
     return DeviceKernel(emitter.finish(launches.LARGEST_BLOCK), layout, (task.extent, length))
 
 
-def _terms(reduction: Reduce) -> Size:
-    return sizes.product(counter.extent for counter in reduction.counters)
-
-
 def _term_at(reduction: Reduce, position: Size) -> Expr:
     index = unflatten(position, [counter.extent for counter in reduction.counters])
     return loops.rewrite(reduction.term, dict(zip(reduction.counters, index, strict=True)))
@@ -83,14 +79,14 @@ def _term_at(reduction: Reduce, position: Size) -> Expr:
 def _with_one_counter(stage: Stage) -> Stage:
     if not isinstance(stage.expr, Reduce) or len(stage.expr.counters) == 1:
         return stage
-    counter = Counter("r", _terms(stage.expr))
+    counter = Counter("r", stage.expr.terms)
     return replace(stage, expr=replace(stage.expr, counters=(counter,), term=_term_at(stage.expr, counter.size())))
 
 
 def group_kernels(group: Group, placement: Placement, examples: Mapping[Atom, int], gated: bool) -> list[DeviceKernel]:
     first, *others = group.stages
     if isinstance(first.expr, Reduce):
-        results, terms = max(typical(sizes.product(first.shape), examples), 1), typical(_terms(first.expr), examples)
+        results, terms = max(typical(sizes.product(first.shape), examples), 1), typical(first.expr.terms, examples)
         parts = min(terms // 4096, 512 // results) if first.reduces_rows else min(terms // 128, 2**15 // results)
         if parts >= 4:
             partial, total = _in_parts(first, parts)
@@ -105,7 +101,7 @@ def _in_parts(stage: Stage, parts: int) -> tuple[Stage, Stage]:
     """A long reduction with few results, as two, so that it fills the GPU without atomics."""
     reduction = stage.expr
     assert isinstance(reduction, Reduce)
-    terms = _terms(reduction)
+    terms = reduction.terms
 
     def joined(results: Index, part: Size) -> Index:
         return (*results, part) if stage.reduces_rows else (part, *results)
@@ -119,7 +115,7 @@ def _in_parts(stage: Stage, parts: int) -> tuple[Stage, Stage]:
     inside = Counter("inside", terms)
     values: dict[Atom, Size] = dict(zip((*stage.counters, inside), (*results, position), strict=True))
     term = loops.rewrite(_term_at(reduction, inside.size()), values)
-    term = loops.guarded(((position, terms),), term, neutral(reduction.function, reduction.dtype))
+    term = loops.guarded(((position, terms),), term, reduction.neutral)
     partial = Stage(buffer, counters, replace(reduction, counters=(step,), term=term), stage.reduces_rows)
     which = Counter("part", parts)
     offset = flat_offset(joined(tuple(counter.size() for counter in stage.counters), which.size()), buffer.shape)
@@ -132,7 +128,7 @@ def _group_kernel(group: Group, placement: Placement, gated: bool) -> DeviceKern
     first = group.stages[0]
     task, index = grid(*first.shape)
     binding: dict[Atom, Size] = dict(zip(first.counters, index, strict=True))
-    terms = _terms(first.expr) if isinstance(first.expr, Reduce) else 0
+    terms = first.expr.terms if isinstance(first.expr, Reduce) else 0
     if isinstance(terms, int) and terms <= _SHORT_REDUCTION:
         return _thread_for_each(task, pointwise_body(group.stages, lambda stage: binding, placement), gated)
     body = pointwise_body(list(map(_with_one_counter, group.stages)), lambda stage: binding, placement)

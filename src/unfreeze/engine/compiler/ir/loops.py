@@ -134,6 +134,16 @@ class Reduce(Expr):
     counters: tuple[Counter, ...]
     term: Expr
 
+    @property
+    def terms(self) -> Size:
+        return sizes.product(counter.extent for counter in self.counters)
+
+    @property
+    def neutral(self) -> Const:
+        """The result of no terms."""
+        extreme = dtypes.lowest if self.function == "maximum" else dtypes.highest
+        return Const(self.dtype, 0 if self.function == "add" else extreme(self.dtype))
+
 
 @dataclass(eq=False)
 class Temp(Expr):

@@ -14,6 +14,12 @@ import numpy as np
 from unfreeze.core.dtypes import BOOL, FLOAT32, INT32, DType
 from unfreeze.engine.compiler.ir.loops import Apply, Const, Expr
 
+C_LIBRARY = (
+    *("exp", "expm1", "log", "log1p", "erf", "erfc", "hypot", "sin", "cos", "tan", "asin", "acos", "atan", "atan2"),
+    *("sinh", "cosh", "tanh", "asinh", "acosh", "atanh"),
+)
+"""The functions that keep their names in C."""
+
 
 class Term:
     """An expression with operators."""

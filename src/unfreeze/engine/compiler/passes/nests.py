@@ -48,7 +48,7 @@ def grid(*extents: Size) -> tuple[Counter, loops.Index]:
 
 def cost(expr: Expr) -> Size:
     if isinstance(expr, Reduce):
-        return sizes.product(counter.extent for counter in expr.counters) * cost(expr.term)
+        return expr.terms * cost(expr.term)
     return sum(8 if _is_polynomial(part) else 1 for part in loops.walk(expr))
 
 

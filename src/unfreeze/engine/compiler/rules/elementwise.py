@@ -6,14 +6,14 @@ import functools
 
 from unfreeze.core import dtypes
 from unfreeze.engine.compiler.ir import values
+from unfreeze.engine.compiler.ir.scalar_math import C_LIBRARY
 from unfreeze.engine.compiler.ir.values import Value
 from unfreeze.engine.compiler.rules import rewrites
 from unfreeze.engine.compiler.rules.registry import Site, rule
 
 _SCALAR_FUNCTIONS = (
     *("add", "subtract", "multiply", "divide", "floor_divide", "truncate_divide", "mod", "fmod", "maximum", "minimum"),
-    *("negative", "abs", "sign", "floor", "sqrt", "exp", "expm1", "log", "log1p", "erf", "erfc", "hypot"),
-    *("sin", "cos", "tan", "asin", "acos", "atan", "atan2", "sinh", "cosh", "tanh", "asinh", "acosh", "atanh"),
+    *("negative", "abs", "sign", "floor", "sqrt", *C_LIBRARY),
     *("equal", "greater", "greater_equal", "logical_or", "logical_not"),
     *("bitwise_and", "bitwise_or", "bitwise_xor", "bitwise_count", "left_shift", "right_shift"),
 )

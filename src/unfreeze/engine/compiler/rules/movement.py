@@ -9,15 +9,7 @@ from unfreeze.core import assumptions, dtypes, sizes
 from unfreeze.core.sizes import Size
 from unfreeze.core.types import TensorType
 from unfreeze.engine.compiler.ir import values
-from unfreeze.engine.compiler.ir.loops import (
-    Apply,
-    Bounds,
-    Const,
-    Expr,
-    Index,
-    Position,
-    guarded,
-)
+from unfreeze.engine.compiler.ir.loops import Apply, Bounds, Const, Expr, Index, Position, guarded
 from unfreeze.engine.compiler.ir.plans import IndexCheck
 from unfreeze.engine.compiler.ir.values import Cost, Read, Value, loaded_index
 from unfreeze.engine.compiler.rules.elementwise import mapped

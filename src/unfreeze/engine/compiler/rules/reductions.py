@@ -10,9 +10,7 @@ import numpy as np
 from unfreeze.core import assumptions, dtypes
 from unfreeze.core.types import normalize_axes
 from unfreeze.engine.compiler.ir import values
-from unfreeze.engine.compiler.ir.loops import (
-    Reducer,
-)
+from unfreeze.engine.compiler.ir.loops import Reducer
 from unfreeze.engine.compiler.ir.values import Value
 from unfreeze.engine.compiler.rules import rewrites
 from unfreeze.engine.compiler.rules.movement import positions

@@ -12,16 +12,7 @@ import numpy as np
 from unfreeze.core import assumptions, dtypes, sizes
 from unfreeze.core.dtypes import DType
 from unfreeze.engine.compiler.ir import values
-from unfreeze.engine.compiler.ir.loops import (
-    Apply,
-    Const,
-    Counter,
-    Expr,
-    Index,
-    Reduce,
-    Reducer,
-    guarded,
-)
+from unfreeze.engine.compiler.ir.loops import Apply, Const, Counter, Expr, Index, Reduce, Reducer, guarded
 from unfreeze.engine.compiler.ir.values import Read, Shape, Value
 
 _TALL, _BLOCK_ROWS = 1024, 64

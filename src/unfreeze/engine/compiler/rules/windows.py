@@ -6,15 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from unfreeze.engine.compiler.ir import values
-from unfreeze.engine.compiler.ir.loops import (
-    Bounds,
-    Const,
-    Counter,
-    Expr,
-    Index,
-    Reduce,
-    guarded,
-)
+from unfreeze.engine.compiler.ir.loops import Bounds, Const, Counter, Expr, Index, Reduce, guarded
 from unfreeze.engine.compiler.ir.values import Read, Value
 from unfreeze.engine.compiler.rules.movement import undo_stride
 from unfreeze.engine.compiler.rules.registry import Site, rule

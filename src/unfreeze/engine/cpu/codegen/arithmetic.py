@@ -10,6 +10,7 @@ from unfreeze._util.errors import EngineError
 from unfreeze.core import sizes
 from unfreeze.core.dtypes import DType
 from unfreeze.core.sizes import Atom, Call, Size
+from unfreeze.engine.compiler.ir.scalar_math import C_LIBRARY
 from unfreeze.engine.cpu.codegen.builder import Builder, Register, constant, mangled, scalar_type
 
 # For floats, signed integers, and unsigned integers or bools.
@@ -33,13 +34,7 @@ _BINARY = {
 }
 _INTRINSICS = {"sqrt": "sqrt", "floor": "floor", "copysign": "copysign", "multiply_add": "fmuladd", "abs": "fabs"}
 _INTRINSICS |= {"round": "rint", "bitwise_count": "ctpop"}
-_C_LIBRARY = {"power": "pow"} | {
-    name: name
-    for name in (
-        *("exp", "expm1", "log", "log1p", "erf", "erfc", "hypot", "sin", "cos", "tan", "asin", "acos", "atan", "atan2"),
-        *("sinh", "cosh", "tanh", "asinh", "acosh", "atanh"),
-    )
-}
+_C_LIBRARY = {"power": "pow"} | {name: name for name in C_LIBRARY}
 
 
 def apply(code: Builder, function: str, args: Sequence[Register], source: DType, result: DType) -> Register:

@@ -7,12 +7,8 @@ import math
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-from unfreeze.core import dtypes, sizes
-from unfreeze.engine.compiler.ir.loops import (
-    Apply,
-    Counter,
-    Reduce,
-)
+from unfreeze.core import dtypes
+from unfreeze.engine.compiler.ir.loops import Apply, Counter, Reduce
 from unfreeze.engine.cpu.codegen import arithmetic
 from unfreeze.engine.cpu.codegen.builder import Builder, Register, constant, integer, scalar_type
 
@@ -26,12 +22,11 @@ _UNROLLED_REDUCTION = 9
 
 def emit_reduction(emitter: Emitter, reduction: Reduce) -> Register:
     code, function, last = emitter.code, reduction.function, reduction.counters[-1]
-    terms = sizes.product(counter.extent for counter in reduction.counters)
-    is_short = isinstance(terms, int) and 0 < terms <= _SHORT_REDUCTION
+    is_short = isinstance(reduction.terms, int) and 0 < reduction.terms <= _SHORT_REDUCTION
     widens = function == "add" and dtypes.is_float(reduction.dtype) and not is_short
     dtype = dtypes.FLOAT64 if widens else reduction.dtype
     scalar = scalar_type(dtype)
-    neutral = 0 if function == "add" else (dtypes.lowest if function == "maximum" else dtypes.highest)(dtype)
+    neutral = reduction.neutral.value
     along_row = emitter.vector.lanes == 1 and not (isinstance(last.extent, int) and last.extent < emitter.native_lanes)
     lanes = 2 * emitter.native_lanes if along_row else emitter.vector.lanes  # two vectors overlap their additions
     total = code.variable(constant(scalar, neutral, lanes))

@@ -6,10 +6,7 @@ from dataclasses import dataclass
 
 from unfreeze.core import sizes
 from unfreeze.core.sizes import Atom, Call, Size
-from unfreeze.engine.compiler.ir.loops import (
-    Counter,
-    LoadedIndex,
-)
+from unfreeze.engine.compiler.ir.loops import Counter, LoadedIndex
 from unfreeze.engine.cpu.codegen.builder import Register
 
 
