@@ -1,7 +1,9 @@
 """The compiler's seams: printed passes, encoded operands and blueprints."""
 
+import gc
 import pickle
 import re
+import weakref
 
 import numpy as np
 import pytest
@@ -105,6 +107,16 @@ plan = loaded(model(), open({str(tmp_path / "blueprint")!r}, "rb").read())
 print(plan(FEEDS)[1].tobytes().hex(), jit.statistics.compiled)
 """
     assert in_new_process(code) == [want.tobytes().hex(), "0"]
+
+
+def test_what_a_packed_weight_was_made_from_is_not_kept():
+    program, made = model(), []
+    references = References(program)
+    note = references.note
+    references.note = lambda array, recipe: (made.append((recipe.function, weakref.ref(array))), note(array, recipe))
+    pipeline.make_blueprint(program, SHAPES, references, ())
+    gc.collect()
+    assert [array() for function, array in made if function is np.einsum] == [None]
 
 
 def widen_int8(element):

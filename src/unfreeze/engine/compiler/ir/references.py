@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+import operator
+import weakref
+from collections import ChainMap
+from collections.abc import Callable, Iterator, MutableMapping, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass
-from typing import Any, TypeAlias, TypeVar
-
-import numpy as np
+from typing import Any, TypeAlias
 
 from unfreeze.core.body import Body
 from unfreeze.core.dtypes import Array
@@ -15,7 +16,6 @@ from unfreeze.core.op import Op
 from unfreeze.core.program import Program
 from unfreeze.core.variable import Attributes, Operands, array_of
 
-T = TypeVar("T")
 Name: TypeAlias = Any
 """A `Part`, a `Recipe`, plain data, or a tuple, list or dict of names."""
 
@@ -60,32 +60,55 @@ class References:
     def __init__(self, program: Program) -> None:
         self._things: dict[Part | Recipe, Any] = {Part(number): part for number, part in enumerate(_parts(program))}
         self._names = {id(thing): name for name, thing in self._things.items()}
+        self._derived: dict[int, tuple[weakref.ref[Array], Recipe]] = {}
+        """By id. Weak, as most are only a stage on the way to a packed weight."""
 
-    def name(self, thing: Any) -> Name:
-        return self._names.get(id(thing)) or _each(self.name, thing)
+    def name(self, thing: Any, keep: bool = True) -> Name:
+        """With `keep`, a derived array stays, so that `find` does not make it again."""
+        held, recipe = self._derived.get(id(thing), (None, None))
+        if held is None or recipe is None or held() is not thing:
+            return self._names.get(id(thing)) or _each(lambda item: self.name(item, keep), thing)
+        if keep:
+            self._things[recipe] = thing
+        return recipe
 
     def find(self, name: Name) -> Any:
-        if isinstance(name, Recipe) and name not in self._things:
-            self._things[name] = name.function(*self.find(name.arguments))
-        return self._things[name] if isinstance(name, Part | Recipe) else _each(self.find, name)
+        return _found(name, ChainMap({}, self._things))
 
-    def note(self, thing: Any, function: Callable[..., Any], arguments: tuple[Any, ...]) -> None:
-        recipe = Recipe(function, self.name(arguments))
-        self._things[recipe] = thing
-        self._names.setdefault(id(thing), recipe)
+    def note(self, result: Array, recipe: Recipe) -> None:
+        """A small array is its own name, and one that has a name keeps it."""
+        if result.size > _LARGEST_LITERAL and self.name(result, keep=False) is result:
+            self._derived[id(result)] = weakref.ref(result), recipe
+
+
+def _found(name: Name, things: MutableMapping[Part | Recipe, Any]) -> Any:
+    if not isinstance(name, Part | Recipe):
+        return _each(lambda item: _found(item, things), name)
+    if isinstance(name, Recipe) and name not in things:
+        things[name] = name.function(*_found(name.arguments, things))
+    return things[name]
 
 
 current: ContextVar[References] = ContextVar("references")
 """Those of the program that is being lowered."""
 
 
-def derive(function: Callable[..., T], *arguments: Any) -> T:
-    """Computes a constant from others. A blueprint then holds the recipe, unless the result is as small."""
-    result = function(*arguments)
-    if not isinstance(result, np.ndarray) or result.size > _LARGEST_LITERAL:
-        current.get().note(result, function, arguments)
+def derive(function: Callable[..., Any], *arguments: Any) -> Array:
+    """Computes a constant from others, such that a blueprint can hold the recipe instead."""
+    references = current.get()
+    result: Array = function(*arguments)
+    references.note(result, Recipe(function, references.name(arguments, keep=False)))
     return result
 
 
-def evaluated(op: Op, operands: Operands, attributes: Attributes) -> tuple[Array, ...]:
-    return tuple(op.evaluate(operands, attributes))
+def fold(op: Op, operands: Operands, attributes: Attributes) -> Sequence[Array]:
+    """`derive` for the results of an op."""
+    references, results = current.get(), op.evaluate(operands, attributes)
+    call = Recipe(_evaluate, references.name((op, operands, dict(attributes)), keep=False))
+    for number, result in enumerate(results):
+        references.note(result, Recipe(operator.getitem, (call, number)))
+    return results
+
+
+def _evaluate(op: Op, operands: Operands, attributes: Attributes) -> Sequence[Array]:
+    return op.evaluate(operands, attributes)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import operator
 from collections.abc import Hashable, Mapping, Sequence
 
 import numpy as np
@@ -125,8 +124,7 @@ class _Lowering(Trace):
         if op.name == "cast" and (pair := (operands[0].dtype, results[0].dtype)) in DECODERS:
             return (self.bind(results[0], values.decoded(self.value(operands[0]), Encoding(*pair, DECODERS[pair]))),)
         if not isinstance(op, ControlFlow) and self._can_fold(op, operands, results):
-            folded = derive(references.evaluated, op, map_operands(_array_or_zeros, operands), attributes)
-            return tuple(self.literal(derive(operator.getitem, folded, number)) for number in range(len(folded)))
+            return tuple(map(self.literal, references.fold(op, map_operands(_array_or_zeros, operands), attributes)))
         if lowered := self._by_rule(op, operands, attributes, results):
             return lowered
         inputs = map_operands(self.value, operands)
