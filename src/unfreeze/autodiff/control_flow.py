@@ -198,4 +198,5 @@ def _while_pullback(node: Node, cotangents: list[Variable | None], needed: Seque
     )
 
 
+PULLBACKS[None] = pull_back_when_run
 PULLBACKS.update({cond_node: _cond_pullback, scan_node: _scan_pullback, while_loop_node: _while_pullback})

@@ -18,8 +18,8 @@ from unfreeze.ops.shapes.shapes import check_shape
 
 Pullback: TypeAlias = Callable[[Node, list[Variable | None], Sequence[bool]], list[Variable | None]]
 """`(node, each output's cotangent or None, whether each input needs a gradient)` -> each input's gradient or None."""
-PULLBACKS: dict[Op, Pullback] = {}
-"""The rules that need autodiff themselves, and so cannot stand beside their ops."""
+PULLBACKS: dict[Op | None, Pullback] = {}
+"""The rules that need autodiff themselves, and so cannot stand beside their ops. That for None waits for ranks."""
 
 
 def require_differentiable(variables: Sequence[Variable], argument: str) -> None:
@@ -82,15 +82,13 @@ def _pull_back(
         else:
             parts = (node.op.gradient is not None and _by_rule(node, totals)) or _through_body(node, totals, needed)
     except UndecidedError:
-        from unfreeze.autodiff.control_flow import pull_back_when_run
-
         sources = leaves(nodes_between((), node.outputs), node.outputs)
         if any(type_of(item).sizes is None and not type_of(item).containers for item in sources):
             raise GradientError(
                 f"the gradient of {node} depends on a rank that is not known yet; "
                 "declare it with set_shape, or use graph.gradients"
             ) from None
-        parts = pull_back_when_run(node, [totals.get(output) for output in node.outputs], needed)
+        parts = PULLBACKS[None](node, [totals.get(output) for output in node.outputs], needed)
     return [
         (operand, ops.sum_like(part, operand) if node.op.broadcasts else part)
         for operand, part, is_needed in zip(node.inputs, parts, needed, strict=True)
