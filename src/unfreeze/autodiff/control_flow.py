@@ -7,6 +7,8 @@ from collections.abc import Hashable, Sequence
 from typing import Any
 from weakref import WeakKeyDictionary
 
+import numpy as np
+
 from unfreeze import ops
 from unfreeze._util.errors import GradientError
 from unfreeze.autodiff.reverse import PULLBACKS, backpropagate
@@ -123,16 +125,37 @@ def _cond_pullback(node: Node, cotangents: list[Variable | None], needed: Sequen
     return [None, *_spread(len(values), wrt, ops.cond(predicate, branches[0], branches[1]))]
 
 
+def _lookups(body: Body, place: int) -> list[Node]:
+    """The nodes that read an input of the body, if all of them only take a fixed number of its rows."""
+    program, aliases, found = body.program, {body.program.inputs[place]}, []
+    for node in program.nodes:
+        if not any(item in aliases and role.use == "data" for role, item in node.op.schema.paired(node.operands)):
+            continue
+        if node.op is ops.identity:
+            aliases.add(node.outputs[0])
+        elif node.op is ops.take and node.attributes["axis"] >= 0 and type_of(node.inputs[1]).static_shape is not None:
+            found.append(node)
+        else:
+            return []
+    return found if aliases.isdisjoint(program.outputs) else []
+
+
 class _Reversal:
-    """What the backward passes of both loops share. They carry the cotangents of the float carries, and running totals
-    for the outer variables."""
+    """What the backward passes of both loops share.
+
+    They carry the cotangents of the float carries, and running totals for the outer variables. An outer variable of
+    which each iteration only takes some rows has no total, which would cost its whole size every time. The gradients of
+    those rows are collected instead, and added up after the loop.
+    """
 
     def __init__(self, node: Node, cotangents: list[Variable | None], needed: Sequence[bool], carried: int) -> None:
         (self.values,), self.body = node.operands, node.attributes["body"]
         first_outer = len(self.values) - node.attributes["captured"]
         self.outer = self.values[first_outer:]
         self.carries = _places([dtypes.carries_gradient(value.dtype) for value in self.values[:carried]])
-        self.summed = _places(needed[first_outer:], first_outer)
+        wanted = _places(needed[first_outer:], first_outer)
+        self.lookups = {lookup: place for place in wanted for lookup in _lookups(self.body, place)}
+        self.summed = [place for place in wanted if place not in self.lookups.values()]
         self.rows = _places(needed[carried:first_outer], carried)
         self.stacked = _places(cotangents[carried:], carried)
         last = [
@@ -143,16 +166,34 @@ class _Reversal:
     def step(
         self, state: Sequence[Any], arguments: Sequence[Any], row_cotangents: Sequence[Any] = ()
     ) -> tuple[Any, Any]:
-        """The state before this iteration, and the gradients of its rows."""
-        count = len(self.carries)
-        operands = [*arguments, *self.outer, *state[:count], *row_cotangents]
+        """The state before this iteration; and the gradients of its rows and look-ups, then the look-ups' indices."""
+        count, body, values = len(self.carries), self.body, [*arguments, *self.outer]
+        wrt, indices = self.carries + self.summed + self.rows, ()
+        if self.lookups:
+            program, taken = body.program, [node.outputs[0] for node in self.lookups]
+            found = call_node(values, body=Body(program.inputs, [*taken, *(node.inputs[1] for node in self.lookups)]))
+            wrt += range(len(values), len(values) + len(taken))
+            body, values, indices = (
+                Body([*program.inputs, *taken], program.outputs),
+                [*values, *found[: len(taken)]],
+                found[len(taken) :],
+            )
         parts = pull_back_node(
-            operands, body=self.body, of=self.carries + self.stacked, wrt=self.carries + self.summed + self.rows
+            [*values, *state[:count], *row_cotangents], body=body, of=self.carries + self.stacked, wrt=wrt
         )
-        return (*parts[:count], *map(add_values, state[count:], parts[count:])), parts[len(state) :]
+        return (*parts[:count], *map(add_values, state[count:], parts[count:])), (*parts[len(state) :], *indices)
 
-    def gradients(self, state: Sequence[Any], rows: Sequence[Any] = ()) -> list[Variable | None]:
-        return _spread(len(self.values), self.carries + self.summed + self.rows, [*state, *rows])
+    def gradients(self, state: Sequence[Any], stacks: Sequence[Any] = ()) -> list[Variable | None]:
+        """`stacks` holds what else each step gave, along a first axis."""
+        rows, collected = stacks[: len(self.rows)], stacks[len(self.rows) :]
+        found = _spread(len(self.values), self.carries + self.summed + self.rows, [*state, *rows])
+        for (node, place), parts, indices in zip(
+            self.lookups.items(), collected, collected[len(self.lookups) :], strict=False
+        ):
+            total: Any = zeros_for(self.values[place]) if found[place] is None else found[place]
+            axis = node.attributes["axis"]
+            found[place] = ops.scatter_add(total, indices, ops.moveaxis(parts, 0, axis) if axis else parts, axis)
+        return found
 
 
 def _scan_pullback(node: Node, cotangents: list[Variable | None], needed: Sequence[bool]) -> list[Variable | None]:
@@ -190,12 +231,27 @@ def _while_pullback(node: Node, cotangents: list[Variable | None], needed: Seque
     limit = node.attributes["max_iterations"]
     history = ops.while_loop(goes_on, forward, (*start, *map(ops.empty_list, start)), max_iterations=limit)[carried:]
 
-    def backward(remaining: Any, *state: Any) -> tuple[Any, ...]:
-        return remaining - 1, *loop.step(state, [ops.list_get(past, remaining - 1) for past in history])[0]
+    def backward(remaining: Any, *values: Any) -> tuple[Any, ...]:
+        state, collected = values[: len(loop.start)], values[len(loop.start) :]
+        state, found = loop.step(state, [ops.list_get(past, remaining - 1) for past in history])
+        return remaining - 1, *state, *map(ops.list_insert, collected, found)
 
-    return loop.gradients(
-        ops.while_loop(lambda remaining, *_: remaining > 0, backward, (ops.list_length(history[0]), *loop.start))[1:]
-    )
+    # Shaped like what one iteration collects, for a loop that has none.
+    blanks = [_blank_rows(loop.values[place], node) for node, place in loop.lookups.items()]
+    blanks += [_blank_indices(start[0], node) for node in loop.lookups]
+    first = (ops.list_length(history[0]), *loop.start, *map(ops.empty_list, blanks))
+    _, *last = ops.while_loop(lambda remaining, *_: remaining > 0, backward, first)
+    return loop.gradients(last[: len(loop.start)], list(map(ops.list_stack, last[len(loop.start) :], blanks)))
+
+
+def _blank_indices(anchor: Variable, lookup: Node) -> Variable:
+    return trace_of(anchor).literal(np.zeros(type_of(lookup.inputs[1]).static_shape or (), lookup.inputs[1].dtype))
+
+
+def _blank_rows(x: Variable, lookup: Node) -> Any:
+    axis, shape = lookup.attributes["axis"], ops.shape(x)
+    middle = np.array(type_of(lookup.inputs[1]).static_shape, np.int64)
+    return ops.broadcast_to(np.zeros((), x.dtype), ops.concatenate([shape[:axis], middle, shape[axis + 1 :]]))
 
 
 PULLBACKS[None] = pull_back_when_run

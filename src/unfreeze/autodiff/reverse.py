@@ -7,6 +7,7 @@ from typing import TypeAlias
 
 from unfreeze import ops
 from unfreeze._util.errors import GradientError
+from unfreeze.autodiff import guards
 from unfreeze.core import dtypes
 from unfreeze.core.assumptions import UndecidedError
 from unfreeze.core.op import Composite, Op, no_gradient
@@ -40,9 +41,16 @@ def backpropagate(
             active.update(output for output in node.outputs if dtypes.carries_gradient(output.dtype))
 
     totals: dict[Variable, Variable] = {}
+    exposed: set[Variable] = set()
+    """Those that the gradient reaches by a way on which no `where` hides them."""
 
-    def accumulate(variable: Variable, part: Variable) -> None:
+    def accumulate(variable: Variable, part: Variable, is_hidden: bool = False) -> None:
         totals[variable] = add_values(totals[variable], part) if variable in totals else part
+        if not is_hidden:
+            exposed.add(variable)
+
+    def may_skip(variable: Variable) -> bool:
+        return variable not in wanted and variable not in boundary
 
     for output, cotangent in seeds:
         if output in active:
@@ -51,8 +59,11 @@ def backpropagate(
         needed = [_carries_gradient(role, item, active) for role, item in node.op.schema.paired(node.operands)]
         if any(needed) and any(output in totals for output in node.outputs):
             with graph_of(node.outputs[0]).naming_nodes(node.name and f"{node.name}/gradient"):
-                for variable, part in _pull_back(node, totals, needed):
-                    accumulate(variable, part)
+                is_hidden = exposed.isdisjoint(node.outputs)
+                parts = guards.shortcut(node, totals.get(node.outputs[0]), may_skip)
+                for variable, part in parts or _pull_back(node, totals, needed, is_hidden):
+                    if variable in active:
+                        accumulate(variable, part, guards.hides(node, is_hidden))
     return {variable: totals[variable] for variable in wrt if variable in totals}
 
 
@@ -73,7 +84,7 @@ def _carries_gradient(role: Role, operand: Variable, active: Collection[Variable
 
 
 def _pull_back(
-    node: Node, totals: Mapping[Variable, Variable], needed: Sequence[bool]
+    node: Node, totals: Mapping[Variable, Variable], needed: Sequence[bool], is_hidden: bool
 ) -> list[tuple[Variable, Variable]]:
     """The gradient for each needed input of `node` that has one."""
     try:
@@ -89,11 +100,14 @@ def _pull_back(
                 "declare it with set_shape, or use graph.gradients"
             ) from None
         parts = PULLBACKS[None](node, [totals.get(output) for output in node.outputs], needed)
-    return [
-        (operand, ops.sum_like(part, operand) if node.op.broadcasts else part)
-        for operand, part, is_needed in zip(node.inputs, parts, needed, strict=True)
-        if is_needed and part is not None
-    ]
+        is_hidden = False  # those parts have been summed already
+    found = []
+    for operand, part, is_needed in zip(node.inputs, parts, needed, strict=True):
+        if is_needed and part is not None:
+            if len(node.outputs) == 1:
+                part = guards.guarded(node, totals[node.outputs[0]], part, is_hidden)
+            found.append((operand, ops.sum_like(part, operand) if node.op.broadcasts else part))
+    return found
 
 
 def _by_rule(node: Node, totals: Mapping[Variable, Variable]) -> list[Variable | None]:

@@ -27,6 +27,8 @@ class Trait(enum.Flag):
     CHOOSES = enum.auto()
     """Picks among the elements of its operands, in a way that a positive scale on all of them does not change."""
 
+    ELEMENTWISE = enum.auto()
+    """Arithmetic in which each element of the result comes from the operands' elements at its place."""
     COMMUTATIVE = enum.auto()
     COMPARES = enum.auto()
     SINGULAR_AT_ZERO = enum.auto()

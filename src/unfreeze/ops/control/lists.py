@@ -170,6 +170,8 @@ def list_put(items: TensorList, indices: Indices, new: TensorList, *, add: bool 
     places = _places(indices, len(items.items), grows=True)
     if len(places) != len(new.items) or not (add or len(set(places)) == len(places)):
         raise OpError(f"expected {len(new.items)} different indices, one for each new item, got {places}")
+    if places == [len(items.items)]:
+        return items.appended(new.items[0])
     slots = [*items.items, *[None] * (max(places, default=-1) + 1 - len(items.items))]
     for place, item in zip(places, new.items, strict=True):
         slots[place] = _sum(slots[place], item) if add else item

@@ -48,7 +48,7 @@ def _clamped(x: Tensor, low: float, high: float) -> Tensor:
     return where(x <= low, low, where(x >= high, high, x))
 
 
-@composite(lambda g, out, x: where(out <= 0, 0, g), traits=Trait.CHOOSES)
+@composite(lambda g, out, x: where(out <= 0, 0, g), traits=Trait.ELEMENTWISE | Trait.CHOOSES)
 def relu(x: Real) -> Tensor:
     """`max(x, 0)`. NaN passes through, and the gradient at 0 is 0."""
     return maximum(x, 0)
@@ -60,26 +60,26 @@ def crelu(x: Real) -> Tensor:
     return concatenate([relu(x), where(x >= 0, 0, -x)], axis=-1)
 
 
-@composite(lambda g, out, x: g * (out * (1 - out)))
+@composite(lambda g, out, x: g * (out * (1 - out)), traits=Trait.ELEMENTWISE)
 def sigmoid(x: Float) -> Tensor:
     """`1 / (1 + exp(-x))`."""
     small = exp(-abs(x))  # cannot overflow
     return where(x >= 0, 1, small) / (1 + small)
 
 
-@composite()
+@composite(traits=Trait.ELEMENTWISE)
 def relu6(x: Real) -> Tensor:
     """`x` limited to the range from 0 to 6."""
     return _clamped(x, 0, 6)
 
 
-@composite()
+@composite(traits=Trait.ELEMENTWISE)
 def thresholded_relu(x: Float, threshold: float = 1.0) -> Tensor:
     """`x` above `threshold`, and 0 elsewhere."""
     return where(x <= threshold, 0, x)
 
 
-@composite()
+@composite(traits=Trait.ELEMENTWISE)
 def leaky_relu(x: Float, negative_slope: float = 0.01) -> Tensor:
     """`x` above 0, and `negative_slope * x` elsewhere."""
     return where(x > 0, x, x * negative_slope)
@@ -91,13 +91,13 @@ def prelu(x: Real, negative_slope: Real) -> Tensor:
     return where(x > 0, x, where(x > 0, 0, x) * negative_slope)
 
 
-@composite()
+@composite(traits=Trait.ELEMENTWISE)
 def elu(x: Float, alpha: float = 1.0) -> Tensor:
     """`x` above 0, and `alpha * (exp(x) - 1)` elsewhere."""
     return where(x > 0, x, expm1(where(x > 0, 0, x)) * alpha)
 
 
-@composite()
+@composite(traits=Trait.ELEMENTWISE)
 def celu(x: Float, alpha: float = 1.0) -> Tensor:
     """`x` above 0, and `alpha * (exp(x / alpha) - 1)` elsewhere."""
     if alpha == 0:
@@ -105,43 +105,43 @@ def celu(x: Float, alpha: float = 1.0) -> Tensor:
     return where(x > 0, x, expm1(where(x > 0, 0, x) / alpha) * alpha)
 
 
-@composite()
+@composite(traits=Trait.ELEMENTWISE)
 def selu(x: Float) -> Tensor:
     """`1.0507 * elu(x, 1.6733)`, which keeps a mean of 0 and a variance of 1."""
     return elu(x, 1.6732632423543772) * 1.0507009873554805
 
 
-@composite(lambda g, out, x: g * sigmoid(x))
+@composite(lambda g, out, x: g * sigmoid(x), traits=Trait.ELEMENTWISE)
 def softplus(x: Float) -> Tensor:
     """`log(1 + exp(x))`."""
     return maximum(x, 0) + log1p(exp(-abs(x)))
 
 
-@composite()
+@composite(traits=Trait.ELEMENTWISE)
 def log_sigmoid(x: Float) -> Tensor:
     """`log(sigmoid(x))`, without underflow."""
     return -softplus(-x)
 
 
-@composite(lambda g, out, x: g / (1 + abs(x)) / (1 + abs(x)))
+@composite(lambda g, out, x: g / (1 + abs(x)) / (1 + abs(x)), traits=Trait.ELEMENTWISE)
 def softsign(x: Float) -> Tensor:
     """`x / (1 + abs(x))`."""
     return where(isfinite(x), x / (1 + abs(x)), sign(x))
 
 
-@composite()
+@composite(traits=Trait.ELEMENTWISE)
 def silu(x: Float) -> Tensor:
     """`x * sigmoid(x)`, also called swish."""
     return x * sigmoid(x)
 
 
-@composite()
+@composite(traits=Trait.ELEMENTWISE)
 def mish(x: Float) -> Tensor:
     """`x * tanh(softplus(x))`."""
     return x * tanh(softplus(x))
 
 
-@composite()
+@composite(traits=Trait.ELEMENTWISE)
 def gelu(x: Float, approximate: bool = False) -> Tensor:
     """`x` times the standard normal distribution function of `x`, or with `approximate` the usual tanh formula."""
     if not approximate:
@@ -152,7 +152,7 @@ def gelu(x: Float, approximate: bool = False) -> Tensor:
     return x * restored(sigmoid(near * (1 + near * near * 0.044715) * math.sqrt(8 / math.pi)), x)
 
 
-@composite()
+@composite(traits=Trait.ELEMENTWISE)
 def hard_tanh(x: Float, low: float = -1.0, high: float = 1.0) -> Tensor:
     """`x` limited to the range from `low` to `high`. The gradient at the limits is 0."""
     if low > high:
@@ -160,19 +160,19 @@ def hard_tanh(x: Float, low: float = -1.0, high: float = 1.0) -> Tensor:
     return _clamped(x, low, high)
 
 
-@composite()
+@composite(traits=Trait.ELEMENTWISE)
 def hard_sigmoid(x: Float, slope: float = 1 / 6, offset: float = 0.5) -> Tensor:
     """`slope * x + offset`, limited to the range from 0 to 1. ONNX and ND4J default to a slope of 0.2."""
     return _clamped(x * slope + offset, 0, 1)
 
 
-@composite()
+@composite(traits=Trait.ELEMENTWISE)
 def hard_swish(x: Float) -> Tensor:
     """`x * hard_sigmoid(x)`."""
     return x * hard_sigmoid(x)
 
 
-@composite()
+@composite(traits=Trait.ELEMENTWISE)
 def rational_tanh(x: Float) -> Tensor:
     """ND4J's rational approximation of `1.7159 * tanh(2 * x / 3)`."""
     y = _clamped(widened(x) * (2 / 3), -1e4, 1e4)  # flat to the last bit from here on
@@ -180,7 +180,7 @@ def rational_tanh(x: Float) -> Tensor:
     return restored(softsign(odd) * 1.7159, x)
 
 
-@composite()
+@composite(traits=Trait.ELEMENTWISE)
 def rectified_tanh(x: Float) -> Tensor:
     """`max(tanh(x), 0)`."""
     return relu(tanh(x))

@@ -41,19 +41,27 @@ __all__ = [
 ]
 
 
-@primitive(broadcast, lambda g, out, x, y: (g, g), broadcasts=True, on_sizes=True, traits=Trait.COMMUTATIVE)
+@primitive(
+    broadcast, lambda g, out, x, y: (g, g), broadcasts=True, on_sizes=True, traits=Trait.ELEMENTWISE | Trait.COMMUTATIVE
+)
 def add(x: Number, y: Number) -> Tensor:
     """`x + y`. Integers wrap around."""
     return np.add(x, y)
 
 
-@primitive(broadcast, lambda g, out, x, y: (g, -g), broadcasts=True, on_sizes=True)
+@primitive(broadcast, lambda g, out, x, y: (g, -g), broadcasts=True, on_sizes=True, traits=Trait.ELEMENTWISE)
 def subtract(x: Number, y: Number) -> Tensor:
     """`x - y`."""
     return np.subtract(x, y)
 
 
-@primitive(broadcast, lambda g, out, x, y: (g * y, g * x), broadcasts=True, on_sizes=True, traits=Trait.COMMUTATIVE)
+@primitive(
+    broadcast,
+    lambda g, out, x, y: (g * y, g * x),
+    broadcasts=True,
+    on_sizes=True,
+    traits=Trait.ELEMENTWISE | Trait.COMMUTATIVE,
+)
 def multiply(x: Number, y: Number) -> Tensor:
     """`x * y`."""
     return np.multiply(x, y)
@@ -64,7 +72,7 @@ def _divide_gradient(g: Tensor, out: Tensor, x: Tensor, y: Tensor) -> Any:
     return scaled, -(scaled * out)
 
 
-@primitive(broadcast, _divide_gradient, broadcasts=True, traits=Trait.SINGULAR_AT_ZERO)
+@primitive(broadcast, _divide_gradient, broadcasts=True, traits=Trait.ELEMENTWISE | Trait.SINGULAR_AT_ZERO)
 def divide(x: Inexact, y: Inexact) -> Tensor:
     """`x / y` for floats. For integers see `floor_divide` and `truncate_divide`."""
     return np.divide(x, y)
@@ -100,7 +108,11 @@ def truncate_divide(x: Integer, y: Integer) -> Tensor:
 
 
 @primitive(
-    broadcast, lambda g, out, x, y: (g, -g * (x // y)), broadcasts=True, on_sizes=np.frompyfunc(_mod_sizes, 2, 1)
+    broadcast,
+    lambda g, out, x, y: (g, -g * (x // y)),
+    broadcasts=True,
+    on_sizes=np.frompyfunc(_mod_sizes, 2, 1),
+    traits=Trait.ELEMENTWISE,
 )
 def mod(x: Real, y: Real) -> Tensor:
     """The remainder with the sign of the divisor, like Python's `%`. For integers, `mod(x, 0)` is 0."""
@@ -115,13 +127,15 @@ def _fmod_gradient(g: Tensor, out: Tensor, x: Tensor, y: Tensor) -> Any:
     return g, -g * sign(x) * sign(y) * (abs(x) // abs(y))
 
 
-@primitive(broadcast, _fmod_gradient, broadcasts=True, on_sizes=np.frompyfunc(_fmod_sizes, 2, 1))
+@primitive(
+    broadcast, _fmod_gradient, broadcasts=True, on_sizes=np.frompyfunc(_fmod_sizes, 2, 1), traits=Trait.ELEMENTWISE
+)
 def fmod(x: Real, y: Real) -> Tensor:
     """The remainder with the sign of the dividend, as in C. For integers, `fmod(x, 0)` is 0."""
     return np.fmod(x, y)
 
 
-@primitive(same, lambda g, out, x: -g, on_sizes=True)
+@primitive(same, lambda g, out, x: -g, on_sizes=True, traits=Trait.ELEMENTWISE)
 def negative(x: Number) -> Tensor:
     """`-x`."""
     return np.negative(x)
@@ -135,25 +149,25 @@ def _abs_gradient(g: Tensor, out: Tensor, x: Tensor) -> Tensor:
     return cast(g / one_for_zero(out), x.dtype) * conj(x) if is_complex(x) else g * sign(x)
 
 
-@primitive(real_type, _abs_gradient, on_sizes=np.frompyfunc(_abs_sizes, 1, 1))
+@primitive(real_type, _abs_gradient, on_sizes=np.frompyfunc(_abs_sizes, 1, 1), traits=Trait.ELEMENTWISE)
 def abs(x: Number) -> Tensor:
     """The absolute value, which is real for complex numbers too. Its gradient at 0 is 0."""
     return np.abs(x)
 
 
-@primitive(same, no_gradient)
+@primitive(same, no_gradient, traits=Trait.ELEMENTWISE)
 def sign(x: Real) -> Tensor:
     """-1, 0 or 1, and NaN for NaN."""
     return np.sign(x)
 
 
-@primitive(same, no_gradient)
+@primitive(same, no_gradient, traits=Trait.ELEMENTWISE)
 def floor(x: Float) -> Tensor:
     """The largest whole number not above `x`."""
     return np.floor(x)
 
 
-@composite(no_gradient)
+@composite(no_gradient, traits=Trait.ELEMENTWISE)
 def ceil(x: Float) -> Tensor:
     """The smallest whole number not below `x`."""
     return -floor(-x)
@@ -166,7 +180,7 @@ def _power_gradient(g: Tensor, out: Tensor, x: Tensor, y: Tensor) -> Any:
     return g * by_base, g * out * log(where(at_zero & (real(y) >= 0), 1, x))
 
 
-@primitive(broadcast, _power_gradient, broadcasts=True, traits=Trait.SINGULAR_AT_ZERO)
+@primitive(broadcast, _power_gradient, broadcasts=True, traits=Trait.ELEMENTWISE | Trait.SINGULAR_AT_ZERO)
 def power(x: Number, y: Exponent) -> Tensor:
     """`x ** y`. An integer to a negative power is rounded toward zero."""
     if dtypes.carries_gradient(x.dtype):
@@ -175,13 +189,13 @@ def power(x: Number, y: Exponent) -> Tensor:
     return np.where(y < 0, np.power(x, y & 1) * is_unit, np.power(x, np.maximum(y, 0)))
 
 
-@composite()
+@composite(traits=Trait.ELEMENTWISE)
 def square(x: Number) -> Tensor:
     """`x * x`."""
     return x * x
 
 
-@composite(traits=Trait.SINGULAR_AT_ZERO)
+@composite(traits=Trait.ELEMENTWISE | Trait.SINGULAR_AT_ZERO)
 def reciprocal(x: Inexact) -> Tensor:
     """`1 / x`."""
     return 1 / x
@@ -197,7 +211,7 @@ def _share_between(g: Tensor, tied: Tensor, x_loses: Tensor, y_loses: Tensor) ->
     lambda g, out, x, y: _share_between(g, equal(x, y), x < y, y < x),
     broadcasts=True,
     on_sizes=np.frompyfunc(sizes.maximum, 2, 1),
-    traits=Trait.CHOOSES | Trait.COMMUTATIVE,
+    traits=Trait.ELEMENTWISE | Trait.CHOOSES | Trait.COMMUTATIVE,
 )
 def maximum(x: Real, y: Real) -> Tensor:
     """The larger of two, and NaN if either is. Tied operands share the gradient equally."""
@@ -209,7 +223,7 @@ def maximum(x: Real, y: Real) -> Tensor:
     lambda g, out, x, y: _share_between(g, equal(x, y), x > y, y > x),
     broadcasts=True,
     on_sizes=np.frompyfunc(sizes.minimum, 2, 1),
-    traits=Trait.CHOOSES | Trait.COMMUTATIVE,
+    traits=Trait.ELEMENTWISE | Trait.CHOOSES | Trait.COMMUTATIVE,
 )
 def minimum(x: Real, y: Real) -> Tensor:
     """The smaller of two, and NaN if either is. Tied operands share the gradient equally."""
@@ -228,7 +242,7 @@ def _xlogy_gradient(g: Tensor, out: Tensor, x: Tensor, y: Tensor) -> Any:
     return g * log(y), g * (x / y)
 
 
-@composite(_xlogy_gradient, broadcasts=True)
+@composite(_xlogy_gradient, broadcasts=True, traits=Trait.ELEMENTWISE)
 def xlogy(x: Float, y: Float) -> Tensor:
     """`x * log(y)`, but 0 where `x` is 0 and `y` is not NaN. The gradient at `(0, 0)` is 0."""
     return x * log(where(equal(x, 0) & ~isnan(y), 1, y))

@@ -12,6 +12,7 @@ from unfreeze._util.errors import GradientError
 from unfreeze.core.dtypes import Array
 from unfreeze.core.op import composite, primitive
 from unfreeze.core.schema import Float, Statistic, Tensor
+from unfreeze.core.traits import Trait
 from unfreeze.ops._rules import broadcast, same
 from unfreeze.ops.elementwise.arithmetic import xlogy
 from unfreeze.ops.elementwise.logic import equal, where
@@ -26,19 +27,19 @@ def _scipy() -> Any:
     return scipy.special
 
 
-@primitive(same, lambda g, out, x: g * digamma(x))
+@primitive(same, lambda g, out, x: g * digamma(x), traits=Trait.ELEMENTWISE)
 def lgamma(x: Float) -> Tensor:
     """The logarithm of the absolute value of the gamma function."""
     return _scipy().gammaln(x)
 
 
-@composite()
+@composite(traits=Trait.ELEMENTWISE)
 def digamma(x: Float) -> Tensor:
     """The derivative of `lgamma`."""
     return polygamma(0, x)
 
 
-@primitive(broadcast, lambda g, out, n, x: (None, g * polygamma(n + 1, x)), broadcasts=True)
+@primitive(broadcast, lambda g, out, n, x: (None, g * polygamma(n + 1, x)), broadcasts=True, traits=Trait.ELEMENTWISE)
 def polygamma(n: Statistic, x: Float) -> Tensor:
     """Derivative number `n` of `digamma`; NaN unless `n` is a whole number from 0 up. `n` gets no gradient."""
     n, x = n.astype(np.float64), x.astype(np.float64)
@@ -67,7 +68,7 @@ def _zeta_gradient(g: Tensor, out: Tensor, x: Tensor, q: Tensor, order: int = 0)
     return g * zeta_derivative(x, q, order + 1), g * by_q
 
 
-@primitive(broadcast, _zeta_gradient, broadcasts=True)
+@primitive(broadcast, _zeta_gradient, broadcasts=True, traits=Trait.ELEMENTWISE)
 def zeta_derivative(x: Float, q: Float, order: int) -> Tensor:
     """A derivative of `zeta` by `x`."""
     x, q = x.astype(np.float64), q.astype(np.float64)
@@ -92,7 +93,7 @@ def _igamma_gradient(g: Tensor, out: Tensor, a: Tensor, x: Tensor, order: int = 
     return g * igamma_derivative(a, x, order + 1), g * (density * (log(x) - digamma(a)) if order else density)
 
 
-@primitive(broadcast, _igamma_gradient, broadcasts=True)
+@primitive(broadcast, _igamma_gradient, broadcasts=True, traits=Trait.ELEMENTWISE)
 def igamma_derivative(a: Float, x: Float, order: int) -> Tensor:
     """A derivative of `igamma` by `a`."""
     a, x = a.astype(np.float64), x.astype(np.float64)
@@ -103,13 +104,13 @@ def igamma_derivative(a: Float, x: Float, order: int) -> Tensor:
     return differences(smaller_tail, a, _shape_step(a, x / a), order)
 
 
-@primitive(broadcast, _igamma_gradient, broadcasts=True)
+@primitive(broadcast, _igamma_gradient, broadcasts=True, traits=Trait.ELEMENTWISE)
 def igamma(a: Float, x: Float) -> Tensor:
     """The regularised lower incomplete gamma function."""
     return _scipy().gammainc(a, x)
 
 
-@primitive(broadcast, lambda g, out, a, x: _igamma_gradient(-g, out, a, x), broadcasts=True)
+@primitive(broadcast, lambda g, out, a, x: _igamma_gradient(-g, out, a, x), broadcasts=True, traits=Trait.ELEMENTWISE)
 def igammac(a: Float, x: Float) -> Tensor:
     """`1 - igamma(a, x)`, accurate in the tail too."""
     return _scipy().gammaincc(a, x)
@@ -124,7 +125,7 @@ def _betainc_gradient(g: Tensor, out: Tensor, a: Tensor, b: Tensor, x: Tensor, b
     return g * betainc_derivative(a, b, x, by_a + 1, by_b), g * betainc_derivative(a, b, x, by_a, by_b + 1), g * by_x
 
 
-@primitive(broadcast, _betainc_gradient, broadcasts=True)
+@primitive(broadcast, _betainc_gradient, broadcasts=True, traits=Trait.ELEMENTWISE)
 def betainc_derivative(a: Float, b: Float, x: Float, by_a: int, by_b: int) -> Tensor:
     """A derivative of `betainc` by `a` and `b`."""
     a, b, x = (item.astype(np.float64) for item in (a, b, x))
@@ -139,7 +140,7 @@ def betainc_derivative(a: Float, b: Float, x: Float, by_a: int, by_b: int) -> Te
     return differences(along_b, a, _shape_step(a, x / mean), by_a)
 
 
-@primitive(broadcast, _betainc_gradient, broadcasts=True)
+@primitive(broadcast, _betainc_gradient, broadcasts=True, traits=Trait.ELEMENTWISE)
 def betainc(a: Float, b: Float, x: Float) -> Tensor:
     """The regularised incomplete beta function."""
     return _scipy().betainc(a, b, x)
