@@ -6,6 +6,7 @@ import pytest
 import unfreeze as uf
 from tests.support.helpers import ENGINES, assert_matches, normal
 from unfreeze import ops
+from unfreeze.api.graph import data_of
 
 engines = pytest.mark.parametrize("engine", ENGINES)
 
@@ -176,3 +177,32 @@ def test_other_mistakes_are_named(graph):
         graph["w"].value = np.ones(3)
     with pytest.raises(uf.GraphError, match="no data"):
         bool(graph["y"] > 0)
+
+
+def test_a_reduction_of_every_axis_is_a_scalar_whatever_the_rank():
+    x = uf.Graph().placeholder("x", "float32")
+    assert [item.shape for item in (ops.mean(x), ops.max(x), uf.losses.mse_loss(x, x))] == [(), (), ()]
+    assert [item.shape for item in (ops.mean(x, 0), ops.sum(x, keepdims=True), x @ x, -x)] == [None] * 4
+
+
+def test_results_are_found_by_variable_too():
+    graph = uf.Graph()
+    x = graph.placeholder("x", "float32", ())
+    results = graph.run({x: 2}, [y := x + 1])
+    assert results[y] == 3
+    with pytest.raises(KeyError, match=r"'x'.* is not among the results, which are 'add'"):
+        results[x]
+
+
+def test_a_state_lasts_through_copies_files_and_pruning(tmp_path):
+    graph = uf.Graph()
+    x, total = graph.placeholder("x", "float32", (2,)), graph.constant("total", np.float32([0.3, 0.7]))
+    data_of(graph).states = {total: (total + x).rename("next")}
+    (total * x).rename("y")
+    assert ([item.name for item in graph.outputs], graph.prune()) == (["y"], [])
+    graph.save(tmp_path / "m.ufz", ["y"])
+    for other in (graph.copy(), graph.extract("y"), graph.astype("float64"), uf.load(tmp_path / "m.ufz")):
+        assert other.states == {"total": "next"}
+        assert other.run({"x": [1, 2], "total": [3, 4]}, "next")["next"].tolist() == [4, 6]
+    with pytest.raises(uf.GraphError, match="no weights"):
+        graph.unfreeze()

@@ -7,6 +7,7 @@ from onnx.reference import ReferenceEvaluator
 from scipy import special
 
 import unfreeze as uf
+from tests.support.helpers import run_in_onnxruntime
 from unfreeze import ops, tuning
 
 RNG = np.random.default_rng(0)
@@ -160,3 +161,29 @@ def test_a_single_score_gets_its_class_axis_back(tmp_path, squeeze, batch):
     onnx.checker.check_model(tmp_path / "new.onnx", full_check=True)
     (y,) = ReferenceEvaluator(str(tmp_path / "new.onnx")).run(None, {"x": x})
     assert y == pytest.approx(special.expit(x @ graph["head.weight"].value + bias), abs=1e-6)
+
+
+def test_a_zip_map_follows_a_new_head(tmp_path):
+    model = onnx.parser.parse_model("""<ir_version: 8, opset_import: ["" : 15, "ai.onnx.ml" : 1]>
+        net (float[n, 2] x) => (float[n, 3] maps) <float[2, 3] w = {1, 2, 3, 4, 5, 6}> {
+            a = MatMul(x, w) p = Softmax(a) maps = ai.onnx.ml.ZipMap<classlabels_strings = ["a", "b", "c"]>(p) }""")
+    scores = onnx.helper.make_map_type_proto(onnx.TensorProto.STRING, onnx.helper.make_tensor_type_proto(1, []))
+    model.graph.output[0].type.CopyFrom(onnx.helper.make_sequence_type_proto(scores))
+    uf.tuning.replace_head(graph := uf.onnx.from_model(model), 5)
+    graph.save(tmp_path / "m.onnx")
+    feeds = {"x": np.float32([[1, 2]])}
+    ((row,),) = run_in_onnxruntime(tmp_path / "m.onnx", feeds)
+    assert row == pytest.approx(dict(zip("01234", graph.run(feeds)["maps"][0], strict=True)))
+
+
+@pytest.mark.parametrize("batch", [1, "n"])
+def test_a_detector_that_regroups_its_scores_is_refused(batch):
+    graph = uf.Graph()
+    scores = uf.ops.conv(
+        graph.placeholder("x", "float32", (batch, 3, 4, 4)), graph.constant("w", np.ones((6, 3, 1, 1), "f"))
+    )
+    rows = uf.ops.transpose(scores, (0, 2, 3, 1))
+    uf.ops.concatenate([uf.ops.reshape(rows, [uf.ops.size(rows, 0), -1, 2])] * 2, 1)
+    with pytest.raises(uf.GraphError, match="groups the scores by their old number"):
+        uf.tuning.replace_head(graph, 5, output=scores)
+    assert scores.shape == (batch, 6, 4, 4)

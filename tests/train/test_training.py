@@ -153,3 +153,10 @@ def test_recomputing_keeps_fewer_activations():
         for flag in (False, True)
     )
     assert recomputed < 0.6 * kept
+
+
+def test_an_empty_batch_is_named_as_the_cause():
+    graph = uf.Graph()
+    loss = uf.ops.mean(graph.placeholder("x", "float32", ("n", 2)) * graph.parameter("w", np.float32([1, 2])))
+    with pytest.raises(uf.TrainingError, match="the batch is empty: the feed for 'x' has no rows"):
+        uf.Trainer(loss, uf.optim.SGD(0.1)).step({"x": np.zeros((0, 2), "f")})

@@ -15,7 +15,7 @@ from unfreeze.analysis.samples import Shapes, Sizes
 from unfreeze.api.graph import Graph, data_of, load
 from unfreeze.core import dtypes, sizes
 from unfreeze.core.types import TensorType
-from unfreeze.core.variable import is_stored, type_of
+from unfreeze.core.variable import is_stored, is_unnamed, type_of
 from unfreeze.formats import Outline, outline
 from unfreeze.passes.weights import WeightFinder
 
@@ -62,6 +62,8 @@ class Overview:
     """By op, the nodes between float inputs or weights and the outputs that give no gradient back."""
     without_gradient: list[str] = field(default_factory=list)
     """The float inputs and weights to which no output gives a gradient."""
+    weight_reasons: dict[str, str] = field(default_factory=dict)
+    """For each stored float tensor that has a name, why it is among `weights` or not."""
 
 
 def _dtype_name(type: TensorType) -> str:
@@ -116,9 +118,14 @@ def _of_graph(graph: Graph, source: Outline, wanted: Sizes | None) -> Overview:
     source.inputs = {item.name: type_of(item) for item in graph.inputs}
     source.outputs = {item.name: type_of(item) for item in graph.outputs}
     source.stored = {item.name: type_of(item) for item in graph.variables if is_stored(item)}
-    weights = list(filter(WeightFinder(data_of(graph)).is_weight, graph.variables))
+    finder = WeightFinder(data_of(graph))
+    verdicts = {
+        item: finder.verdict(item) for item in graph.variables if is_stored(item) and dtypes.is_float(item.dtype)
+    }
+    weights = [item for item, verdict in verdicts.items() if verdict.is_weight]
     result = _overview(source, {item.name: type_of(item) for item in weights})
     result.graph = graph
+    result.weight_reasons = {item.name: verdict.reason for item, verdict in verdicts.items() if not is_unnamed(item)}
     _add_flops(result, graph, wanted)
     paths = gradient_paths.follow([*(x for x in graph.inputs if dtypes.is_float(x.dtype)), *weights], graph.outputs)
     for node in paths.stops:

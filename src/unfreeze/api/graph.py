@@ -11,8 +11,9 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from unfreeze import formats
-from unfreeze._util.errors import GraphError
+from unfreeze._util.errors import GraphError, UnknownVariableError
 from unfreeze._util.hooks import hook
+from unfreeze._util.text import listed
 from unfreeze.api import examples, execution, listing
 from unfreeze.api.differentiation import as_list, check_request, cotangent_array
 from unfreeze.core import dtypes, editing, sizes
@@ -28,7 +29,7 @@ from unfreeze.engine.choice import Engine, checked_device
 from unfreeze.engine.device import Device, lent_to
 from unfreeze.engine.summary import PlanSummary
 from unfreeze.ops.nn.tuning import statistics_in
-from unfreeze.passes import casts, copying, dynamic_batch
+from unfreeze.passes import casts, copying, dynamic_batch, sharing
 from unfreeze.passes import patterns as rewriting
 from unfreeze.passes.dequantization import dequantize_graph
 from unfreeze.passes.patterns import Match
@@ -102,6 +103,11 @@ class Graph:
     @outputs.setter
     def outputs(self, keys: Keys) -> None:
         self._data.outputs = find_all(self, keys)
+
+    @property
+    def states(self) -> dict[str, str]:
+        """What the model keeps between calls: the name of each variable that can be fed, and of its next value."""
+        return {old.name: new.name for old, new in self._data.states.items()}
 
     @property
     def metadata(self) -> dict[str, str]:
@@ -220,9 +226,13 @@ class Graph:
         """A new graph in which every float has this dtype. A mapping from old to new dtypes converts just those."""
         return graph_around(casts.convert(self._data, dtype))
 
-    def dequantize(self) -> list[Variable]:
-        """Gives a quantised model float weights, which it returns, and stops it from rounding its activations."""
-        return dequantize_graph(self._data)
+    def dequantize(self, *, keep_limits: bool = True) -> list[Variable]:
+        """Gives a quantised model float weights, which it returns, and stops it from rounding its activations.
+
+        A clip holds each activation to its quantiser's range. Without `keep_limits`, only the ReLU, ReLU6 or the like
+        that a range stands for is left.
+        """
+        return dequantize_graph(self._data, keep_limits)
 
     def summary(self) -> str:
         """A table of the variables: their types, and how each is computed."""
@@ -234,21 +244,31 @@ class Graph:
         A pattern is a glob over a weight's name and the paths of the nodes that use it, with `/` read as `.`.
         An exact name also reaches a float constant that does not look like a weight.
         """
-        return self._set_kind(patterns, "parameter")
+        chosen, weights = self._matching(patterns)
+        if self._data.origin.is_export:
+            if sharing.separate(self._data, chosen):
+                chosen, weights = self._matching(patterns)
+            sharing.warn_of_merged([item for item in chosen if item.kind == "constant"])
+            chosen = sharing.tie(self._data, chosen, weights)
+        return self._set_kind(chosen, "parameter")
 
     def freeze(self, *patterns: Key) -> list[Variable]:
         """Makes constants of the weights that match (all, without a pattern), and returns them."""
-        return self._set_kind(patterns, "constant")
+        return self._set_kind(self._matching(patterns)[0], "constant")
 
-    def _set_kind(self, patterns: Sequence[Key], kind: Kind) -> list[Variable]:
+    def _matching(self, patterns: Sequence[Key]) -> tuple[list[Variable], list[Variable]]:
+        """The variables that match, and all weights."""
         finder = WeightFinder(self._data)
         flat = [pattern for entry in patterns for pattern in as_list(entry)]
         if patterns and not flat:
             raise GraphError("expected at least one pattern, got an empty list")
-        matched = finder.matching(flat, list(filter(finder.is_weight, self.variables)), "weights")
-        for variable in matched:
+        weights = list(filter(finder.is_weight, self.variables))
+        return finder.matching(flat, weights, "weights"), weights
+
+    def _set_kind(self, variables: list[Variable], kind: Kind) -> list[Variable]:
+        for variable in variables:
             self._data.set_kind(variable, kind)
-        return matched
+        return variables
 
     def _prepare(self, feeds: Feeds | None, outputs: list[Variable]) -> tuple[execution.Prepared, list[Array]]:
         arrays = checked_feeds(self._data, feeds)
@@ -347,8 +367,21 @@ def load(path: str | os.PathLike[str], *, signature: str | None = None) -> Graph
     return graph_around(formats.load(path, signature=signature))
 
 
+class _Results(dict[str, Array]):
+    """Arrays by name. A variable will do for its name here too."""
+
+    def __missing__(self, key: Key) -> Array:
+        if isinstance(key, Variable) and key.name in self:
+            return self[key.name]
+        raise UnknownVariableError(f"{key!r} is not among the results, which are {listed(self)}")
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return dict, (dict(self),)
+
+
 def _as_spelled(keys: Sequence[Key], arrays: Sequence[Array]) -> dict[str, Array]:
-    return {key if isinstance(key, str) else key.name: unbox(array) for key, array in zip(keys, arrays, strict=True)}
+    pairs = zip(keys, arrays, strict=True)
+    return _Results({key if isinstance(key, str) else key.name: unbox(array) for key, array in pairs})
 
 
 def _declared_type(name: str, dtype: Any, shape: DeclaredShape) -> TensorType:

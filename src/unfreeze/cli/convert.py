@@ -58,9 +58,10 @@ def command(
     """
     from unfreeze.analysis.overview import tensor_info
     from unfreeze.api.graph import data_of
+    from unfreeze.core.dtypes import as_dtype
     from unfreeze.core.variable import type_of
     from unfreeze.formats import writers
-    from unfreeze.passes.casts import saturate_constants
+    from unfreeze.passes.casts import saturated
 
     if target.suffix.lower() not in writers():
         raise click.BadParameter(f"expected the extension {' or '.join(writers())}", param_hint="TARGET")
@@ -74,7 +75,7 @@ def command(
         if dequantize:
             graph.dequantize()
         if dtype is not None:
-            if moved := [item.name for item in saturate_constants(data_of(graph), dtype)]:
+            if moved := [item.name for item in saturated(data_of(graph), lambda _: as_dtype(dtype))]:
                 count = counted(len(moved), "constant")
                 note(f"Warning: {count}, such as {moved[0]!r}, became the nearest value that {dtype} holds")
             graph = graph.astype(dtype)

@@ -24,7 +24,7 @@ _LONGEST_VALUE = 100
 @click.command(short_help="Show what a model holds, and what can be done with it.")
 @click.argument("model")
 @size_option
-@click.option("--weights", "with_weights", is_flag=True, help="List each weight.")
+@click.option("--weights", "with_weights", is_flag=True, help="List each weight, and why other floats are none.")
 @click.option("--tensors", "with_tensors", is_flag=True, help="List each inner tensor, in running order.")
 @click.option("--svg", type=click.Path(dir_okay=False, path_type=Path), help="Draw the graph.")
 @click.option("--part", metavar="NAME", help="Draw only what is near this tensor, or matches a pattern such as 'a.*'.")
@@ -70,7 +70,8 @@ def command(
     _section("Outputs", list(map(_row, overview.outputs)))
     _section("Metadata", [(key, _shortened(value)) for key, value in metadata.items()])
     _print_contents(overview)
-    _section("Each weight", list(map(_row, overview.weights if with_weights else ())))
+    if with_weights:
+        _print_weights(overview)
     _section("Tensors", [(*_row(info), op) for info, op in inner])
     _print_limits(overview)
 
@@ -102,6 +103,15 @@ def _section(title: str, rows: Sequence[Sequence[object]]) -> None:
     if rows:
         say("", title)
         print_table(rows, indent=2)
+
+
+def _print_weights(overview: Overview) -> None:
+    reasons, taken = overview.weight_reasons, {info.name for info in overview.weights}
+    _section("Each weight", [(*_row(info), reasons.get(info.name, "")) for info in overview.weights])
+    if (graph := overview.graph) is not None:
+        left = [graph[name] for name in reasons if name not in taken]
+        rows = [(item.name, item.dtype.name, shown_shape(item.shape), reasons[item.name]) for item in left]
+        _section("Not weights (an exact name unfreezes one all the same)", rows)
 
 
 def _weight_values(overview: Overview) -> int:

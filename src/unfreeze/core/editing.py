@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from unfreeze._util.errors import GraphError, OpError
 from unfreeze.core.graph import Call, GraphData
 from unfreeze.core.variable import Node, Variable, flatten, map_operands, producer
-from unfreeze.core.walk import nodes_between
+from unfreeze.core.walk import leaves, nodes_between
 
 
 def rewire(graph: GraphData, calls: Mapping[Node, Call]) -> None:
@@ -89,12 +89,24 @@ def replace(graph: GraphData, old: Variable, new: Variable) -> None:
     rewire(graph, calls)
     graph.cut_loose.add(old)
     graph.cut_loose.discard(new)
+    graph.states = {state: swapped(following) for state, following in graph.states.items()}
     if graph.outputs is not None:
         graph.outputs = list(map(swapped, graph.outputs))
 
 
+def with_states(graph: GraphData, outputs: Sequence[Variable]) -> list[Variable]:
+    """`outputs`, and the next values of the stored states that they depend on."""
+    roots = list(outputs)
+    while True:
+        read = set(leaves(nodes_between((), roots), roots)) if graph.states else ()
+        more = [new for old, new in graph.states.items() if old.kind == "constant" and old in read and new not in roots]
+        if not more:
+            return roots
+        roots += more
+
+
 def prune(graph: GraphData, outputs: Sequence[Variable]) -> list[str]:
-    needed = set(nodes_between((), outputs))
+    needed = set(nodes_between((), with_states(graph, outputs)))
     kept = {item for node in needed for item in (*node.inputs, *node.outputs)}.union(outputs)
     dead = [variable for variable in graph.variables.values() if variable not in kept]
     remove(graph, dead)
@@ -105,7 +117,7 @@ def prune(graph: GraphData, outputs: Sequence[Variable]) -> list[str]:
 
 def remove_if_unread(graph: GraphData, candidates: Collection[Node]) -> None:
     """Removes those of `candidates` that nothing else needs, and the literals that only they read."""
-    read = set(graph.outputs or ())
+    read = {*(graph.outputs or ()), *graph.states.values()}
     dead: list[Node] = []
     for node in reversed(graph.nodes):
         if node in candidates and read.isdisjoint(node.outputs):
@@ -127,6 +139,7 @@ def remove(graph: GraphData, variables: Iterable[Variable]) -> None:
             graph.eager.examples.pop(variable, None)
     for marked in (graph.literals, graph.baked, graph.cut_loose):
         marked.difference_update(gone)
+    graph.states = {old: new for old, new in graph.states.items() if old not in gone and new not in gone}
     if graph.run_counter in gone:
         graph.run_counter = None
     graph.restructure([node for node in graph.nodes if gone.isdisjoint(node.outputs)])

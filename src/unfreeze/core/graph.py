@@ -28,6 +28,7 @@ from unfreeze.core.variable import (
     Removed,
     Trace,
     Variable,
+    flatten,
     map_operands,
     skip_serials,
     type_of,
@@ -84,6 +85,8 @@ class GraphData(Trace):
         self.relies_on_ranks = False
         """Whether some nodes were chosen for the present ranks, by an importer or by autodiff."""
         self.origin = Origin()
+        self.states: dict[Variable, Variable] = {}
+        """What a model keeps between calls: each feedable variable, and its next value."""
         self.momenta: dict[str, float] = {}
         """What the file says of a batch norm's running statistics, by the name of the mean. Training mode needs it."""
         self.metadata: dict[str, str] = {}
@@ -188,6 +191,17 @@ class GraphData(Trace):
         if self._readers is None:
             self._readers = _index_readers({}, self.nodes)
         return self._readers.get(variable, ())
+
+    def redirect(self, old: Variable, new: Variable) -> None:
+        """Has the readers of `old` read `new`, which is as good: of the same type, and computed before it."""
+        readers = list(self.readers(old))
+        assert self._readers is not None
+        for node in readers:
+            node.operands = map_operands(lambda item: new if item is old else item, node.operands)
+            node.inputs = flatten(node.operands)
+        self._readers[new] = sorted({*self._readers.get(new, ()), *readers}, key=lambda node: node.serial)
+        self._readers.pop(old, None)
+        self.revision += 1
 
     def restructure(self, nodes: list[Node]) -> None:
         """Ends an edit, after which the graph has `nodes`, in this running order."""
@@ -355,7 +369,8 @@ class GraphData(Trace):
     def default_outputs(self) -> list[Variable]:
         if self.outputs is not None:
             return list(self.outputs)
-        return [variable for variable in self.unused(self.of_kind("result")) if variable not in self.cut_loose]
+        hidden = self.cut_loose | {new for old, new in self.states.items() if old.kind != "placeholder"}
+        return [variable for variable in self.unused(self.of_kind("result")) if variable not in hidden]
 
     def of_kind(self, kind: Kind) -> list[Variable]:
         return [variable for variable in self.variables.values() if variable.kind == kind]

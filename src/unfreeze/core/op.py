@@ -143,15 +143,23 @@ class Op(ABC):
     def _infer_dtypes(self, types: Operands, attributes: Attributes) -> tuple[TensorType, ...]:
         """The results' dtypes alone, so that no rule has to handle unknown ranks itself."""
         try:
-            return tuple(TensorType(result.dtype, None) for result in self._probe(types, attributes))
+            probes = self._probes(types, attributes)
+            if (first := next(probes, None)) is None:
+                raise UndecidedError
+            # What is a scalar for operands of several ranks is one for all, as a sum over every axis is.
+            others = list(itertools.islice(probes, 2)) if any(result.sizes == () for result in first) else []
+            return tuple(
+                TensorType(result.dtype, () if others and all(x[place].sizes == () for x in (first, *others)) else None)
+                for place, result in enumerate(first)
+            )
         except UndecidedError:
             shared = [item.dtype for role, item in self.schema.paired(types) if role.shared]
             if not shared or self.schema.returns_many:
                 raise OpError("expected operands of known rank; declare one with set_shape") from None
             return (TensorType(shared[0], None),)
 
-    def _probe(self, types: Operands, attributes: Attributes) -> tuple[TensorType, ...]:
-        """Infers with stand-ins of one rank after another, until one fits. Some rules need sizes that are numbers."""
+    def _probes(self, types: Operands, attributes: Attributes) -> Iterator[tuple[TensorType, ...]]:
+        """The results for stand-ins of each rank that fits. Some rules need sizes that are numbers."""
 
         def stand_in(x: TensorType, rank: int, size: int | None) -> TensorType:
             shape = [None] * rank if x.sizes is None else x.sizes
@@ -159,10 +167,14 @@ class Op(ABC):
                 return x
             return x.with_shape([n if isinstance(n, int) else size or n or sizes.symbol() for n in shape])
 
+        fitted, is_rank_open = set[int](), any(item.sizes is None and not item.containers for item in flatten(types))
         for size, rank in itertools.product((None, 2, 1), _PROBED_RANKS):
-            with suppress(UndecidedError, OpError):
-                return self._infer(map_operands(functools.partial(stand_in, rank=rank, size=size), types), attributes)
-        raise UndecidedError
+            if rank not in fitted and (is_rank_open or not fitted):
+                with suppress(UndecidedError, OpError):
+                    operands = map_operands(functools.partial(stand_in, rank=rank, size=size), types)
+                    results = self._infer(operands, attributes)
+                    fitted.add(rank)
+                    yield results
 
     @abstractmethod
     def _infer(self, types: Operands, attributes: Attributes) -> tuple[TensorType, ...]: ...

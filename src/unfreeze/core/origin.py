@@ -19,6 +19,8 @@ class Origin:
 
     format: ClassVar[str] = ""
     """The name of the `Format`. It is empty for a graph that came from no file."""
+    is_export: ClassVar[bool] = False
+    """Whether files of this format come from exporters that merge and copy weights."""
 
     @classmethod
     def restored(cls, stored: Mapping[str, Any]) -> Self:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import re
 import secrets
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping
@@ -323,3 +324,9 @@ def array_of(variable: Variable) -> Array:
 def held_array(variable: Variable) -> Array | None:
     """`stored_value` without fetching it from a device, for code that runs in every step."""
     return variable._held
+
+
+def is_unnamed(variable: Variable) -> bool:
+    """Whether its name is one that the graph made up, and nobody chose."""
+    stem = "literal" if variable._node is None else variable._node.op.name
+    return bool(re.fullmatch(rf"(.*/)?{stem}(_\d+)?", variable.name))

@@ -13,6 +13,7 @@ from unfreeze.core.program import Program
 from unfreeze.core.variable import held_array
 from unfreeze.engine.device import CPU, Device, gpu_number
 from unfreeze.engine.reference import Interpreter
+from unfreeze.passes.casts import with_float32_between_ops
 
 if TYPE_CHECKING:
     from unfreeze.engine.compiled import CompiledProgram
@@ -51,15 +52,19 @@ class Runner:
         self._files = mapped.files_behind(held_array(variable) for variable in program.stored)
 
     @lazy
+    def _runnable(self) -> Program:
+        return with_float32_between_ops(self.program)
+
+    @lazy
     def interpreted(self) -> Callable[[Sequence[Array]], list[Array]]:
-        return Interpreter(self.program)
+        return Interpreter(self._runnable)
 
     @lazy
     def compiled(self) -> CompiledProgram:
         with building:
             from unfreeze.engine.compiled import CompiledProgram  # loads LLVM, which takes a while
 
-            return CompiledProgram(self.program)
+            return CompiledProgram(self._runnable)
 
     def _require_unchanged_files(self) -> None:
         for file in self._files:
@@ -73,7 +78,7 @@ class Runner:
             with building:
                 from unfreeze.engine.on_gpu import GpuProgram
 
-                self._on_gpus.setdefault(device, GpuProgram(self.program, number, device.precision))
+                self._on_gpus.setdefault(device, GpuProgram(self._runnable, number, device.precision))
         return self._on_gpus[device]
 
     def __call__(self, inputs: Sequence[Array], engine: Engine, device: Device = CPU) -> list[Array]:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import copy
 import itertools
-import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -13,10 +12,10 @@ import numpy as np
 
 from unfreeze import ops
 from unfreeze._util.errors import GraphError, OpError
-from unfreeze.core import assumptions, dtypes, mapped, pickling, sizes
+from unfreeze.core import assumptions, dtypes, editing, mapped, pickling, sizes
 from unfreeze.core.body import Body
 from unfreeze.core.boxes import Box
-from unfreeze.core.dtypes import DType
+from unfreeze.core.dtypes import Array, DType
 from unfreeze.core.eager import EagerValues
 from unfreeze.core.graph import Derivation, GraphData
 from unfreeze.core.types import TensorType
@@ -27,6 +26,7 @@ from unfreeze.core.variable import (
     array_of,
     graph_of,
     is_stored,
+    is_unnamed,
     map_operands,
     producer,
     type_of,
@@ -48,19 +48,20 @@ class Copier:
     ) -> None:
         self.twins: dict[Variable, Variable] = {}
         """What stands for each variable in the target. One that is given a twin beforehand is not copied."""
-        self._source, self._target, self._prefix, self._dtype = source, target, prefix, dtype
+        self.arrays: Mapping[Variable, Array] = {}
+        """Values to copy in place of the stored ones."""
+        self._source, self.target, self._prefix, self._dtype = source, target, prefix, dtype
         self._nodes: dict[Node, Node] = {}
         self._copied_sizes: dict[int, Any] = {}
 
     def _name(self, variable: Variable) -> str:
         """Only a name that nobody chose may change to avoid a clash."""
         name = self._prefix + variable.name
-        if name not in self._target.variables:
+        if name not in self.target.variables:
             return name
-        stem = "literal" if (node := producer(variable)) is None else node.op.name
-        if variable not in self._source.literals and not re.fullmatch(rf"(.*/)?{stem}(_\d+)?", variable.name):
+        if variable not in self._source.literals and not is_unnamed(variable):
             raise GraphError(f"both graphs have a variable named {name!r}; give a scope for the names of the second")
-        return self._target.fresh_name(name)
+        return self.target.fresh_name(name)
 
     def _converted(self, variable: Variable, array: Any) -> Any:
         dtype = self._dtype(variable.dtype)
@@ -79,12 +80,12 @@ class Copier:
         else:  # a formula over other sizes is nothing that a feed can be held to
             shape = declared.sizes and tuple(map(_declarable, declared.sizes))
         type = TensorType(self._dtype(variable.dtype), shape, containers=declared.containers)
-        self.twins[variable] = twin = self._target.add_placeholder(self._name(variable), type)
-        if self._target.eager is not None and self._source.eager is not None:
-            self._target.eager.examples[twin] = self._converted(variable, self._source.eager.value_of(variable))
+        self.twins[variable] = twin = self.target.add_placeholder(self._name(variable), type)
+        if self.target.eager is not None and self._source.eager is not None:
+            self.target.eager.examples[twin] = self._converted(variable, self._source.eager.value_of(variable))
 
     def _add_leaves(self, variables: Iterable[Variable]) -> None:
-        target = self._target
+        target = self.target
         for variable in variables:
             if variable in self.twins:
                 continue
@@ -94,13 +95,13 @@ class Copier:
                 self.add_placeholder(variable)
             else:
                 mapped.require_unchanged([array_of(variable)])
-                array = self._converted(variable, array_of(variable))
+                array = self._converted(variable, self.arrays.get(variable, array_of(variable)))
                 if variable.kind == "parameter" and not dtypes.is_float(array.dtype):
                     raise GraphError(f"expected the parameter {variable.name!r} to stay a float, got {array.dtype}")
                 self.twins[variable] = target.add_stored(self._name(variable), variable.kind, array)
 
     def _add_run_counter(self, counter: Variable) -> None:
-        target = self._target
+        target = self.target
         if target.run_counter is None:
             target.run_counter = target.add_placeholder(target.fresh_name(counter.name), type_of(counter))
             target.unseeded = itertools.count(pickling.position(self._source.unseeded))
@@ -111,14 +112,14 @@ class Copier:
     def add_node(self, node: Node) -> None:
         """Raises OpError if the op does not take the twins of its operands."""
         attributes = node.attributes if self._dtype is _same else self._converted_attributes(node)
-        with self._target.naming_nodes(node.name and self._prefix + node.name):
-            results = self._target.apply(node.op, map_operands(self.twins.__getitem__, node.operands), attributes)
-        self._nodes[node] = self._target.nodes[-1]
+        with self.target.naming_nodes(node.name and self._prefix + node.name):
+            results = self.target.apply(node.op, map_operands(self.twins.__getitem__, node.operands), attributes)
+        self._nodes[node] = self.target.nodes[-1]
         for variable, twin in zip(node.outputs, results, strict=True):
             if variable not in self.twins:
                 if twin.dtype != self._dtype(variable.dtype):  # the op decides its result's dtype by itself
                     twin = ops.cast(twin, self._dtype(variable.dtype))
-                self._target.rename(twin, self._name(variable))
+                self.target.rename(twin, self._name(variable))
                 self.twins[variable] = twin
 
     def _converted_attributes(self, node: Node) -> Attributes:
@@ -131,14 +132,14 @@ class Copier:
     def _attribute(self, value: Any) -> Any:
         if isinstance(value, Body):
             program = value.program
-            inner = Copier(graph_of(program.outputs[0]), GraphData(), dtype=self._dtype)
+            inner = type(self)(graph_of(program.outputs[0]), GraphData(), dtype=self._dtype)
             inner.add_all([*program.inputs, *program.stored], program.nodes)
             return Body(*([inner.twins[item] for item in side] for side in (program.inputs, program.outputs)))
         return self._dtype(value) if isinstance(value, np.dtype) else value
 
     def add_all(self, variables: Iterable[Variable], nodes: Sequence[Node]) -> None:
         """Copies inputs, stored arrays and nodes, together with what the source notes about them."""
-        source, target = self._source, self._target
+        source, target = self._source, self.target
         given, reserved = set(self.twins), target.reserved_names
         target.reserved_names = {self._prefix + name for name in source.variables}
         try:
@@ -161,6 +162,8 @@ class Copier:
                 target.derivations.append(
                     Derivation(derived, _images(item.sources, self._nodes), _images(item.wrt, self.twins))
                 )
+        following = {old: new for old, new in source.states.items() if old not in given and new in self.twins}
+        target.states |= {self.twins[old]: self.twins[new] for old, new in following.items() if old in self.twins}
         target.relies_on_ranks |= source.relies_on_ranks
 
 
@@ -218,9 +221,11 @@ def snapshot(graph: GraphData) -> GraphData:
     return copy.deepcopy(graph, {id(array): array for array in arrays} | {id(graph.eager): None})
 
 
-def with_dtypes(source: GraphData, dtype: Callable[[DType], DType]) -> GraphData:
+def with_dtypes(source: GraphData, dtype: Callable[[DType], DType], arrays: Mapping[Variable, Array]) -> GraphData:
+    """A whole copy, in which `arrays` are the values of some constants."""
     target = _empty_like(source)
     copier = Copier(source, target, dtype=dtype)
+    copier.arrays = arrays
     copier.add_all(_sources(source), source.nodes)
     target.outputs = source.outputs and [copier.twins[variable] for variable in source.outputs]
     return target
@@ -228,11 +233,12 @@ def with_dtypes(source: GraphData, dtype: Callable[[DType], DType]) -> GraphData
 
 def extract(source: GraphData, outputs: Sequence[Variable], inputs: Sequence[Variable]) -> GraphData:
     target = _empty_like(source)
-    copier, nodes = Copier(source, target), nodes_between(inputs, outputs)
+    roots = editing.with_states(source, outputs) if not inputs else outputs
+    copier, nodes = Copier(source, target), nodes_between(inputs, roots)
     for variable in dict.fromkeys(inputs):
         source.require_changeable(variable)
         copier.add_placeholder(variable)
-    needed = set(leaves(nodes, outputs))
+    needed = set(leaves(nodes, roots))
     copier.add_all([variable for variable in _sources(source) if variable in needed], nodes)
     target.outputs = [copier.twins[variable] for variable in outputs]
     return target

@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from unfreeze import init, ops
-from unfreeze._util.errors import GraphError
+from unfreeze._util.errors import GraphError, OpError
 from unfreeze.core import editing
 from unfreeze.core.graph import Call, GraphData
 from unfreeze.core.traits import Trait
-from unfreeze.core.variable import Node, Variable, array_of, graph_of, is_stored, producer, trace_of, type_of
+from unfreeze.core.variable import Node, Variable, array_of, graph_of, is_stored, producer, sizes_of, trace_of, type_of
 from unfreeze.core.walk import downstream, nodes_between
 from unfreeze.passes import scores
 from unfreeze.passes.matching import is_a
@@ -99,6 +100,27 @@ def _require_no_label_table(later: list[Node], width: int) -> None:
             )
 
 
+def _require_whole_classes(graph: GraphData, later: list[Node], calls: Mapping[Node, Call], classes: int) -> None:
+    """A reshape behind the scores, as in a detector, has the old number of classes built in."""
+    relies, graph.relies_on_ranks = graph.relies_on_ranks, False
+    try:
+        types = graph.infer_again(graph.nodes, {}, calls)
+    except OpError:
+        return  # making the edit says why
+    finally:
+        graph.relies_on_ranks = relies
+    for node in (node for node in later if node.op is ops.reshape and node not in calls and node.inputs[0] in types):
+        old, new = type_of(node.inputs[0]).sizes or (), types[node.inputs[0]].sizes or ()
+        result = types.get(node.outputs[0], type_of(node.outputs[0])).sizes
+        has_changed = any(after == classes != before for before, after in zip(old, new, strict=False))
+        is_flattened = result is not None and len(result) <= 2 and result[-1:] != sizes_of(node.outputs[0])[-1:]
+        if has_changed and result is not None and classes not in result and not is_flattened:
+            raise GraphError(
+                f"the {node} groups the scores by their old number, and would mix the {classes} new ones up; "
+                "keep only what leads to the head with graph.prune(outputs), and then replace it"
+            )
+
+
 def _axis_after(node: Node, axis: int) -> int | None:
     if node.op.has(Trait.REDUCES):
         rank, reduced = len(node.inputs[0].shape or ()), node.attributes["axis"]
@@ -179,6 +201,7 @@ def replace_head(graph: GraphData, outputs: list[Variable], classes: int, name: 
         arrays = values, np.zeros(classes, old.dtype)
         new = [graph.add_stored(graph.fresh_name(key), "parameter", a) for key, a in zip(names, arrays, strict=True)]
         calls, axis = _new_calls(head, data, classes, *new)
+        _require_whole_classes(graph, later, calls, classes)
         former = [item for node in calls for item in node.inputs]
         # The tail's nodes suit any rank, but what reads the scores may not.
         is_last = set(later) <= set(nodes_between(head.layer.outputs, [head.scores]))

@@ -72,14 +72,25 @@ def _prepare_dropout(graph: GraphData, losses: Sequence[Variable]) -> bool:
 def _prepare_norms(graph: GraphData, losses: Sequence[Variable]) -> bool:
     norms = [node for node in nodes_between((), losses) if node.op is ops.batch_norm]
     momenta: dict[Variable, float] = {}
+    stuck: list[Node] = []
     for norm in norms:
         _use_running_statistics(graph, norm)
         operands = norm.inputs[_MEAN:]
         if all(map(_is_fixed, operands)) and not any(map(_marker, operands)):
             stated = (graph.momenta.get(item.name) for item in way_back(operands[0], _PASSES_ON))
             momentum = next((value for value in stated if value is not None), DEFAULT_MOMENTUM)
+            if momentum >= 1:  # how some exporters say that the layer is in inference mode
+                stuck.append(norm)
+                momentum = DEFAULT_MOMENTUM
             for place in (_MEAN, _VARIANCE):
                 momenta.setdefault(_own_statistic(graph, norm, place), momentum)
+    if stuck:
+        others = f" and {len(stuck) - 1} more" if stuck[1:] else ""
+        message = (
+            f"the file gives the {stuck[0]}{others} a momentum of 1, with which its statistics would never move; "
+            f"using {DEFAULT_MOMENTUM}. To keep them fixed, leave batch_norm out of training_mode"
+        )
+        warnings.warn(message, stacklevel=5)
     with graph.undoing_on_error():
         substitute(graph, {item: running_statistic(item, momentum) for item, momentum in momenta.items()})
     statistics = statistics_in(nodes_between((), losses))

@@ -35,6 +35,8 @@ def first_non_finite(program: Program, inputs: Sequence[Array]) -> str | None:
 
     The trail is followed backwards, so that infinities which do no harm, such as a mask's, are not blamed.
     """
+    if empty := [item.name for item, array in zip(program.inputs, inputs, strict=True) if array.shape[:1] == (0,)]:
+        return f"the batch is empty: the feed for {empty[0]!r} has no rows"
     health, loss = _survey(program, inputs), program.outputs[0]
     forward = set(nodes_between(program.inputs, [loss]))
     variable = next((item for item in program.roots if health[item]), None)

@@ -71,6 +71,7 @@ def test_every_field_of_a_graph_is_saved_or_known_to_be_transient():
         *saved.split(),
         "metadata",
         "momenta",
+        "states",
         "run_counter",
         "runs",
         "unseeded",

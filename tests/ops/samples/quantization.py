@@ -5,7 +5,14 @@ from unfreeze.ops.images.image_files import decode_image
 from unfreeze.ops.nn.losses import nll_loss
 from unfreeze.ops.nn.normalization import moving_average
 from unfreeze.ops.quantized.packed_blocks import decode_blocks
-from unfreeze.ops.quantized.quantization import accumulator, dequantize, dynamic_quantize, quantize, straight_through
+from unfreeze.ops.quantized.quantization import (
+    accumulator,
+    dequantize,
+    dynamic_quantize,
+    quantize,
+    straight_through,
+    unpack_fields,
+)
 
 u8, i8 = np.uint8, np.int8
 
@@ -28,3 +35,11 @@ sample(decode_image, u8([[[3, 2, 1], [6, 5, 4]]]), u8(list(b"P6 2 1 255 \1\2\3\4
 sample(decode_image, np.zeros((0, 0, 3), u8), u8([1, 2, 3]))
 sample(moving_average, lambda old, new, momentum: f32(0.75 * old + 0.25 * new), floats(3), floats(3), momentum=0.75)
 sample(nll_loss, f32(-11 / 4), f32([[1, 2], [5, 4], [9, 9]]), np.int64([1, 0, 7]), f32([1, 3]), ignore_index=7)
+sample(
+    unpack_fields,
+    lambda x, bits, rows, columns: np.uint8([[1, 2, 3], [15, 0, 10]]),
+    np.uint8([[0x21, 0x43], [0x0F, 0x5A]]),
+    bits=4,
+    rows=2,
+    columns=3,
+)

@@ -87,6 +87,7 @@ def _graph(document: Any, archive: Archive) -> GraphData:
     graph.outputs = None if document["outputs"] is None else found(document["outputs"])
     graph.literals.update(found(document["literals"]))
     graph.baked, graph.cut_loose = set(found(document["baked"])), set(found(document["cut_loose"]))
+    graph.states = {graph.variables[old]: graph.variables[new] for old, new in document.get("states", {}).items()}
     graph.relies_on_ranks = bool(document["relies_on_ranks"])
     for entry in document["derivations"]:
         written, sources = ({nodes[place] for place in entry[part]} for part in ("nodes", "sources"))

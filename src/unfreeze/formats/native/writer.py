@@ -12,6 +12,7 @@ from unfreeze._util.errors import ModelFileError
 from unfreeze.core import pickling
 from unfreeze.core.body import Body
 from unfreeze.core.dtypes import Array
+from unfreeze.core.editing import with_states
 from unfreeze.core.graph import GraphData
 from unfreeze.core.op import Op
 from unfreeze.core.registry import OPS
@@ -48,8 +49,8 @@ class _Writer:
     def document(self, graph: GraphData, outputs: Sequence[Variable] | None) -> dict[str, Any]:
         nodes, names = graph.nodes, {variable: name for name, variable in graph.variables.items()}
         if outputs is not None:
-            nodes = nodes_between((), outputs)
-            needed = {item for node in nodes for item in (*node.inputs, *node.outputs)}.union(outputs)
+            nodes = nodes_between((), roots := with_states(graph, outputs))
+            needed = {item for node in nodes for item in (*node.inputs, *node.outputs)}.union(roots)
             names = {variable: name for variable, name in names.items() if variable in needed}
         places = {node: place for place, node in enumerate(nodes)}
 
@@ -68,6 +69,7 @@ class _Writer:
             "literals": named(graph.literals),
             "baked": named(graph.baked),
             "cut_loose": named(graph.cut_loose),
+            "states": {names[old]: names[new] for old, new in graph.states.items() if old in names and new in names},
             "relies_on_ranks": graph.relies_on_ranks,
             "derivations": [
                 {"nodes": placed(item.nodes), "sources": placed(item.sources), "wrt": named(item.wrt)}

@@ -14,6 +14,7 @@ from unfreeze.formats.importing.provenance import ImportedNode
 @dataclass(frozen=True, eq=False)
 class OnnxOrigin(Origin):
     format = "onnx"
+    is_export = True
 
     opset: int = 0
     """Of the standard domain."""

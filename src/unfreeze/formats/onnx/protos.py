@@ -29,6 +29,15 @@ def makes_maps(node: onnx.NodeProto) -> bool:
     return qualified(node) == "ai.onnx.ml.ZipMap"
 
 
+def fit_labels(zip_map: onnx.NodeProto, count: int) -> None:
+    """A new head has another number of classes, which go by their indices."""
+    for labels in zip_map.attribute:
+        if labels.strings and len(labels.strings) != count:
+            labels.strings[:] = [b"%d" % index for index in range(count)]
+        elif labels.ints and len(labels.ints) != count:
+            labels.ints[:] = range(count)
+
+
 def qualified(node: onnx.NodeProto) -> str:
     return f"{node.domain}.{node.op_type}" if domain_of(node) else str(node.op_type)
 

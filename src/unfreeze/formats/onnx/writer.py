@@ -19,7 +19,7 @@ from unfreeze.core.assumptions import DataDependentSizeError, UndecidedError
 from unfreeze.core.boxes import Box
 from unfreeze.core.graph import GraphData
 from unfreeze.core.types import TensorType
-from unfreeze.core.variable import Node, Variable, map_operands, producer, stored_value, trace_of, type_of
+from unfreeze.core.variable import Node, Variable, is_unnamed, map_operands, producer, stored_value, trace_of, type_of
 from unfreeze.core.walk import nodes_between
 from unfreeze.formats.importing.provenance import ImportedNode, if_unedited, sources_of
 from unfreeze.formats.onnx import protos, tensors
@@ -133,7 +133,7 @@ class _Writer:
         self._inputs: dict[Variable, onnx.ValueInfoProto] = {}
         self._initializers: list[onnx.TensorProto] = []
 
-        steps = self._plan()
+        steps = self._without_renames(self._plan())
         sources = [item for item, maker in self._makers.items() if maker is None]
         order = {item: place for place, item in enumerate(graph.variables.values())}
         for source in sorted(sources, key=lambda item: order.get(item, len(order))):
@@ -157,6 +157,8 @@ class _Writer:
             )
             if protos.makes_maps(node):  # which only a caller can take, under the type that the file declared
                 fits = fits and self._is_last_output(variable)
+                if isinstance(classes := (variable.shape or (None,))[-1], int):
+                    protos.fit_labels(node, classes)
             self._protos[imported] = node if fits else None
         return producer(variable) if self._protos[imported] is None else imported
 
@@ -192,6 +194,18 @@ class _Writer:
                 stack += [(maker, False) for item in needs(step) if (maker := self._makers[item]) is not None]
         return list(done)
 
+    def _without_renames(self, steps: list[ImportedNode | Node]) -> list[ImportedNode | Node]:
+        """Where an identity only gives a nameless result the name of an output, the result takes that name itself."""
+        kept: list[ImportedNode | Node] = []
+        for step in steps:
+            if isinstance(step, Node) and step.op is ops.identity and step.outputs[0] in self._outputs:
+                x = step.inputs[0]
+                if self._makers[x] is not None and is_unnamed(x) and x not in self._outputs and x not in self._names:
+                    self._names[x] = step.outputs[0].name
+                    continue
+            kept.append(step)
+        return kept
+
     def _attempt(self, step: Any, add: Callable[[Any], None]) -> None:
         try:
             add(step)
@@ -201,11 +215,9 @@ class _Writer:
             self.problems.setdefault((name, _REASONS.get(type(error), str(error))), []).append(repr(step))
 
     def _name(self, variable: Variable) -> str:
-        if trace_of(variable) is self._graph:
-            return variable.name
-        if variable not in self._names:  # it was pruned, and its name may be another's by now
-            self._names[variable] = self.target.fresh_name(variable.name)
-        return self._names[variable]
+        if variable not in self._names and trace_of(variable) is not self._graph:
+            self._names[variable] = self.target.fresh_name(variable.name)  # it was pruned; its name may be another's
+        return self._names.get(variable, variable.name)
 
     def _add_source(self, variable: Variable) -> None:
         target, original, array, name = self.target, self._original, stored_value(variable), self._name(variable)

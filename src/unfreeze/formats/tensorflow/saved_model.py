@@ -88,7 +88,12 @@ def _read(meta: Any, signature: Any, file: Path) -> GraphData:
     if cells := translation.model.cells:  # the weights are its variables, so no constant is one
         graph.literals.update(item for item in graph.of_kind("constant") if item not in cells)
     if written := sorted(cell.initial.name for cell in outcome.effects.writes):
-        message = f"the model assigns to {written}, but each run starts from the values in its checkpoint"
+        stored = (cell for cell in outcome.effects.writes if cell.initial.kind == "constant")
+        graph.states = {cell.initial: graph.adopt(outcome.effects.read(cell)) for cell in stored}
+        message = (
+            f"the model assigns to {written}, but each run starts from the values in its checkpoint; "
+            "to carry them on, feed what graph.states names"
+        )
         warnings.warn(message, stacklevel=6)
     return graph
 

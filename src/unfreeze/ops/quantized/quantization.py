@@ -8,15 +8,19 @@ from __future__ import annotations
 
 from typing import Annotated, Any, TypeAlias
 
+import numpy as np
+
+from unfreeze._util.errors import OpError
 from unfreeze.core import assumptions, dtypes
 from unfreeze.core.dtypes import DType
 from unfreeze.core.op import composite
-from unfreeze.core.schema import DTypeLike, Float, Role, Tensor
+from unfreeze.core.schema import DTypeLike, Float, Integer, Role, Tensor
 from unfreeze.core.traits import Trait
 from unfreeze.core.variable import Variable, map_operands, producer, rank, sizes_of
 from unfreeze.ops._precision import widened
 from unfreeze.ops._rules import require_broadcasts_to
 from unfreeze.ops.elementwise.arithmetic import maximum, minimum
+from unfreeze.ops.elementwise.bits import bitwise_and, right_shift
 from unfreeze.ops.elementwise.logic import equal, where
 from unfreeze.ops.elementwise.rounding import clip, round
 from unfreeze.ops.indexing.indexing import take
@@ -112,6 +116,15 @@ def dequantize(
     x = _as(levels, wide)
     x = x if zero is None else x - _spread(zero, x, wide, axis, block_size)
     return _as(x if scale is None else x * _spread(scale, x, wide, axis, block_size), dtype)
+
+
+@composite()
+def unpack_fields(packed: Integer, bits: int, rows: int, columns: int) -> Tensor:
+    """A uint8 matrix of the first `columns` fields of `bits` bits in each row. A byte holds its lowest field first."""
+    if packed.dtype != "uint8" or bits not in (1, 2, 4, 8):
+        raise OpError(f"expected uint8 with fields of 1, 2, 4 or 8 bits, got {packed.dtype} and {bits}")
+    fields = right_shift(reshape(packed, (rows, -1, 1)), np.arange(0, 8, bits, dtype=np.uint8))
+    return reshape(bitwise_and(fields, 2**bits - 1), (rows, -1))[:, :columns]
 
 
 @composite()

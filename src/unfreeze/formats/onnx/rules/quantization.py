@@ -16,7 +16,14 @@ from unfreeze.formats.onnx.import_rules import Source, rule
 from unfreeze.formats.onnx.rules._reading import MICROSOFT, convolving, filled
 from unfreeze.formats.onnx.tensors import dtype_of
 from unfreeze.ops.quantized.packed_blocks import FORMATS, decode_blocks
-from unfreeze.ops.quantized.quantization import accumulator, dequantize, differentiable, dynamic_quantize, quantize
+from unfreeze.ops.quantized.quantization import (
+    accumulator,
+    dequantize,
+    differentiable,
+    dynamic_quantize,
+    quantize,
+    unpack_fields,
+)
 
 _EXACT_TERMS = 2**24 // 255**2  # float32 holds any sum of so many products of bytes
 
@@ -151,12 +158,6 @@ def _matmul_to_float(node: Source, *inputs: Variable) -> Any:
     return left @ right if bias is None else left @ right + bias
 
 
-def _unpacked(packed: Variable, bits: int, rows: int, columns: int) -> Any:
-    """The first `columns` fields of each row. A byte holds its lowest field first."""
-    fields = ops.right_shift(ops.reshape(packed, (rows, -1, 1)), np.arange(0, 8, bits, dtype=np.uint8))
-    return ops.reshape(ops.bitwise_and(fields, 2**bits - 1), (rows, -1))[:, :columns]
-
-
 @rule("MatMulNBits", domain=MICROSOFT)
 def _matmul_n_bits(node: Source, *inputs: Variable) -> Any:
     x, packed, scales, zeros, blocks_of_rows, bias = filled(inputs, 3, 6)
@@ -174,10 +175,12 @@ def _matmul_n_bits(node: Source, *inputs: Variable) -> Any:
     if zeros is None:
         zeros = node.literal(2 ** (bits - 1), "uint8")
     else:
-        zeros = _unpacked(zeros, bits, width, blocks) if zeros.dtype == "uint8" else ops.reshape(zeros, (width, blocks))
+        zeros = (
+            unpack_fields(zeros, bits, width, blocks) if zeros.dtype == "uint8" else ops.reshape(zeros, (width, blocks))
+        )
     if blocks_of_rows is not None:
         scales, zeros = (ops.take(item, blocks_of_rows[:depth], 1) if rank(item) else item for item in (scales, zeros))
         block_size = 1
-    weight = dequantize(_unpacked(packed, bits, width, depth), scales, zeros, dtype=x.dtype, block_size=block_size)
+    weight = dequantize(unpack_fields(packed, bits, width, depth), scales, zeros, dtype=x.dtype, block_size=block_size)
     product = x @ ops.transpose(weight, (1, 0))
     return product if bias is None else product + bias
