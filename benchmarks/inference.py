@@ -59,6 +59,12 @@ def sequences(length, batch):
     return {"x": np.random.default_rng(0).standard_normal((length, batch, 128), np.float32)}
 
 
+def next_token(cache, length=32):
+    past = np.random.default_rng(0).standard_normal((1, cache[1], length, cache[2]), np.float32)
+    feeds = {"ids": np.array([[464]]), "mask": np.ones((1, length + 1), np.int64)}
+    return feeds | dict.fromkeys(models.past_names(cache), past)
+
+
 def once(runtime, file, feeds, threads):
     fixed = {"shapes": {name: array.shape for name, array in feeds.items()}} if runtime is openvino else {}
     run = runtime(file(), threads, **fixed)
@@ -72,15 +78,15 @@ def changing_lengths(runtime, threads):
     return lambda: np.concatenate([run(feeds)[0][0, -1] for feeds in next(groups)])
 
 
-def decoding(runtime, threads):
+def decoding(runtime, file, cache, threads):
     """Thirty-two tokens, one after another, with a key-value cache."""
-    run = runtime(models.decoder_file(), threads)
+    run, names = runtime(file(), threads), models.past_names(cache)
 
     def generate():
-        past, token = [np.zeros((1, 12, 1, 64), np.float32)] * len(models.PAST), 464
+        past, token = [np.zeros((1, cache[1], 1, cache[2]), np.float32)] * len(names), 464
         for length in range(2, 34):
             feeds = {"ids": np.array([[token]]), "mask": np.ones((1, length), np.int64)}
-            logits, *past = run(feeds | dict(zip(models.PAST, past, strict=True)))
+            logits, *past = run(feeds | dict(zip(names, past, strict=True)))
             token = logits[0, -1].argmax()
         return logits
 

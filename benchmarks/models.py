@@ -5,7 +5,8 @@ import warnings
 from pathlib import Path
 
 FOLDER = Path(os.environ.get("UNFREEZE_BENCHMARK_MODELS", Path(__file__).parent.parent / "build" / "models"))
-PAST = [f"past_{number}" for number in range(12)]
+GPT2_CACHE = (12, 12, 64)
+"""How many tensors of keys and values, and the heads and width of each."""
 
 
 def _exported(name, build, example, axes):
@@ -86,14 +87,14 @@ def lstm_file():
     return _exported("lstm", _lstm_module, {"x": ((5, 1, 128), "float32")}, {"x": {0: "time", 1: "batch"}})
 
 
-def _decoder_module():
+def _step_module(build):
     import torch
     import transformers
 
     class Step(torch.nn.Module):
         def __init__(self):
             super().__init__()
-            self.model = transformers.AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2")
+            self.model = build()
 
         def forward(self, ids, mask, *past):
             cache = transformers.DynamicCache()
@@ -105,7 +106,25 @@ def _decoder_module():
     return Step().eval()
 
 
-def decoder_file():
-    example = {"ids": ((2, 3), "int64"), "mask": ((2, 8), "int64")} | dict.fromkeys(PAST, ((2, 12, 5, 64), "float32"))
+def past_names(cache):
+    return [f"past_{number}" for number in range(cache[0])]
+
+
+def step_file(name, build, cache):
+    """One step of the language model that `build` gives."""
+    past, (_, heads, width) = past_names(cache), cache
+    example = {"ids": ((2, 3), "int64"), "mask": ((2, 8), "int64")}
+    example |= dict.fromkeys(past, ((2, heads, 5, width), "float32"))
     axes = {"ids": {0: "batch", 1: "new"}, "mask": {0: "batch", 1: "total"}}
-    return _exported("distilgpt2", _decoder_module, example, axes | {name: {0: "batch", 2: "past"} for name in PAST})
+    axes |= {item: {0: "batch", 2: "past"} for item in past}
+    return _exported(name, lambda: _step_module(build), example, axes)
+
+
+def _distilgpt2():
+    from transformers import AutoModelForCausalLM
+
+    return AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2")
+
+
+def decoder_file():
+    return step_file("distilgpt2", _distilgpt2, GPT2_CACHE)

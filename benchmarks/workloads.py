@@ -1,10 +1,11 @@
 """What is timed. A contender takes a thread count and returns a function that works once and gives its result."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import inference
 import models
+import narrow_models
 import training
 
 RUNTIMES = {"unfreeze": inference.unfreeze, "ONNX Runtime": inference.onnxruntime, "OpenVINO": inference.openvino}
@@ -29,6 +30,15 @@ def once(file, feeds):
     return on_each_runtime(inference.once, file, file, feeds)
 
 
+def decoding(file, cache):
+    return on_each_runtime(inference.decoding, file, file, cache)
+
+
+def rounding(workload):
+    """Each runtime rounds a few activations the other way, and later layers make more of that."""
+    return replace(workload, tolerance=0.1)
+
+
 def steps(contenders, prepare=int):
     return Workload(contenders, prepare, checked_calls=3, tolerance=1e-3)
 
@@ -42,11 +52,23 @@ WORKLOADS = {
     "ResNet-50 inference, batch 1": once(models.resnet_file, inference.images(1)),
     "MobileNetV2 inference, batch 1": once(models.mobilenet_file, inference.images(1)),
     "LSTM 2x256, 100 steps, batch 1": once(models.lstm_file, inference.sequences(100, 1)),
-    "distilgpt2, 32 tokens one by one": on_each_runtime(inference.decoding, models.decoder_file),
+    "distilgpt2, 32 tokens one by one": decoding(models.decoder_file, models.GPT2_CACHE),
     "MiniLM AdamW step, 8x128": steps(MINILM_TRAINERS, models.minilm_file),
     "ResNet-50 SGD step, batch 4": steps(
         {"unfreeze": training.unfreeze_resnet, "PyTorch": training.pytorch_resnet}, models.resnet_file
     ),
     "64-128-10 MLP, SGD step, batch 32": steps({"unfreeze": training.unfreeze_mlp, "JAX": training.jax_mlp}),
     "gradient over a million 3-vectors": Workload({"unfreeze": training.unfreeze_vectors, "JAX": training.jax_vectors}),
+}
+WORKLOADS |= {
+    "narrow: MiniLM in dynamic int8, 4x64": rounding(once(narrow_models.minilm_int8, inference.tokens(4, 64))),
+    "narrow: MiniLM in float16, 4x64": replace(
+        once(narrow_models.minilm_float16, inference.tokens(4, 64)), tolerance=5e-3
+    ),
+    "narrow: ResNet-50 in static int8, batch 1": rounding(once(narrow_models.resnet_int8, inference.images(1))),
+    "narrow: MobileNetV2 in static int8, batch 1": rounding(once(narrow_models.mobilenet_int8, inference.images(1))),
+    "narrow: six-layer Llama in 4 bits, one token": once(
+        narrow_models.llama_4_bits, inference.next_token(narrow_models.LLAMA_CACHE)
+    ),
+    "narrow: SmolLM2-135M in 4 bits, 32 tokens": decoding(narrow_models.smollm_4_bits, narrow_models.SMOLLM_CACHE),
 }
