@@ -28,9 +28,7 @@ benchmark: $(VENV)/.benchmark
 	$(BIN)/python -m pip uninstall --quiet --yes openvino-telemetry
 	set -e; for name in run startup peak scaling loading fitting steady; do $(BIN)/python benchmarks/$$name.py; done
 
-# The first line fails without a GPU, where the tests would only be skipped.
 gpu: $(VENV)/.gpu-benchmark
-	$(BIN)/python -c "import unfreeze; unfreeze.Graph().run(device='cuda')"
 	$(BIN)/python -m pytest -q -n 4 -m gpu
 	$(BIN)/python benchmarks/gpu.py
 

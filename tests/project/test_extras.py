@@ -20,7 +20,7 @@ from unfreeze.engine.cuda import gpu, nvrtc
 PACKAGE = Path(uf.__file__).parent
 EXTRAS = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"]
 PROVIDES = {
-    "cuda": {"cuda": "cuda-bindings", "cupy": "cupy-cuda", "nvmath": "nvmath-python"},
+    "cuda": {"cuda": "cuda-bindings", "cupy": "cupy-cuda"},
     "hub": {"huggingface_hub": "huggingface_hub"},
     "images": {"PIL": "pillow"},
     "parquet": {"pyarrow": "pyarrow"},

@@ -1,9 +1,11 @@
 """What can be known of the CUDA back end with NVIDIA's real libraries and no GPU."""
 
+import ctypes
 import inspect
 import itertools
 import re
 import sys
+from pathlib import Path
 from types import SimpleNamespace
 
 import architectures
@@ -19,6 +21,7 @@ from unfreeze.engine.compiler.passes.lowering import StageBreakError
 from unfreeze.engine.compiler.rules import RULES
 from unfreeze.engine.cuda import launches, nvrtc
 from unfreeze.engine.cuda.blueprint import Blueprint, CublasCall, DeviceStep, buffers_of
+from unfreeze.engine.cuda.cublas import PROTOTYPES
 from unfreeze.engine.cuda.plan import _Sizes
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the test extra has NVIDIA's libraries on Linux only")
@@ -175,7 +178,13 @@ def test_the_stand_ins_have_the_names_and_signatures_of_the_real_libraries():
     from nvmath.bindings import cublas
 
     assert_stands_in(libraries.cupy, cupy)
-    assert_stands_in(libraries.cublas, cublas)
+    bindings = Path(cublas.__file__).with_name("cycublas.pxd").read_text()
+    for name, stand_in in vars(libraries.cublas).items():
+        ours = stand_in.function
+        assert ours is libraries.create or parameter_names(ours) == parameter_names(getattr(cublas, ours.__name__))
+        declared = re.search(rf" {name.removesuffix('_v2')}(?:_v2)?\((.*?)\)", bindings)[1].split(",")
+        wide = [bool(re.search(r"\*|long long|size_t|Handle_t|Stream_t", item)) for item in declared]
+        assert [ctypes.sizeof(item) == 8 for item in PROTOTYPES[name]] == wide
     assert all(nvmath.CudaDataType[name] == code for code, (name, _) in libraries.DATA_TYPES.items())
     assert all(cublas.ComputeType[name] == code for code, name in libraries.COMPUTE_TYPES.items())
     assert (cublas.Operation.N, cublas.Operation.T, cublas.GemmAlgo.DEFAULT) == (0, 1, -1)

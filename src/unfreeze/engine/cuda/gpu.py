@@ -1,7 +1,4 @@
-"""All that touches CuPy and cuBLAS. Everything else deals in addresses, and so runs without a GPU.
-
-cuBLAS is called through NVIDIA's own bindings, because CuPy's refuse to be captured in a graph.
-"""
+"""All that touches CuPy and cuBLAS. Everything else deals in addresses, and so runs without a GPU."""
 
 from __future__ import annotations
 
@@ -16,6 +13,7 @@ import numpy as np
 from unfreeze._util.errors import EngineError, OutOfMemoryError
 from unfreeze._util.extras import import_extra
 from unfreeze.core.dtypes import Array, DType
+from unfreeze.engine.cuda.cublas import Cublas, CublasError
 
 _CUBLAS_WORKSPACE = 32 * 2**20
 """What NVIDIA recommends for Hopper. Without one of ours, cuBLAS would allocate inside each captured graph."""
@@ -55,7 +53,6 @@ class Gpu:
     def __init__(self, number: int) -> None:
         self.number, self._lock = number, threading.RLock()
         self._cupy = cupy = import_extra("cupy", "cuda", "device='cuda'")
-        self._cublas = import_extra("nvmath.bindings.cublas", "cuda", "device='cuda'")
         self._cuda, self._runtime = cupy.cuda, cupy.cuda.runtime
         try:
             count = self._runtime.getDeviceCount()
@@ -70,12 +67,12 @@ class Gpu:
             self.architecture: str = self._cuda.Device(number).compute_capability
             self._stream = self._cuda.Stream(non_blocking=True)
             try:
-                self._handle = self._cublas.create()
-            except RuntimeError as error:
+                self._cublas = Cublas()
+            except (RuntimeError, OSError) as error:
                 raise EngineError(f"cuBLAS does not load; pip install 'unfreeze[cuda]' brings it. {error}") from None
             self._workspace = self.allocate(_CUBLAS_WORKSPACE, "cuBLAS")
-            self._cublas.set_stream(self._handle, self._stream.ptr)  # first, as it resets the workspace
-            self._cublas.set_workspace(self._handle, self._workspace.ptr, _CUBLAS_WORKSPACE)
+            self._cublas("cublasSetStream_v2", self._stream.ptr)  # first, as it resets the workspace
+            self._cublas("cublasSetWorkspace_v2", self._workspace.ptr, _CUBLAS_WORKSPACE)
 
     @contextmanager
     def turn(self) -> Iterator[None]:
@@ -83,7 +80,7 @@ class Gpu:
         try:
             with self._lock, self._cuda.Device(self.number):
                 yield
-        except (self._runtime.CUDARuntimeError, self._cuda.driver.CUDADriverError, self._cublas.cuBLASError) as error:
+        except (self._runtime.CUDARuntimeError, self._cuda.driver.CUDADriverError, CublasError) as error:
             if any(word in str(error) for word in ("MemoryAllocation", "OUT_OF_MEMORY", "ALLOC_FAILED")):
                 advice = "stop other programs that use it, or use smaller batches"
                 raise OutOfMemoryError(f"GPU {self.number} has too little memory ({error}); {advice}") from None
@@ -172,13 +169,14 @@ class Gpu:
     def gemm(self, types: GemmTypes, count: int, m: int, n: int, k: int, a: Operand, b: Operand, result: int) -> None:
         """`count` products of (m, k) and (k, n), into contiguous column-major matrices."""
         one = types.scales.ctypes.data
-        head = self._handle, int(a.transposed), int(b.transposed), m, n, k, one
+        head = int(a.transposed), int(b.transposed), m, n, k, one
         first, second = ((item.address, types.operands, item.leading) for item in (a, b))
         into, how = (one + types.scales.itemsize, result, types.result, m), (types.compute, _DEFAULT_ALGORITHM)
         if count == 1:
-            self._cublas.gemm_ex(*head, *first, *second, *into, *how)
+            self._cublas("cublasGemmEx", *head, *first, *second, *into, *how)
         else:
-            self._cublas.gemm_strided_batched_ex(*head, *first, a.stride, *second, b.stride, *into, m * n, count, *how)
+            operands = *first, a.stride, *second, b.stride
+            self._cublas("cublasGemmStridedBatchedEx", *head, *operands, *into, m * n, count, *how)
 
     def capture(self, work: Callable[[], None]) -> Callable[[], None]:
         """Records what `work` launches as a CUDA graph, without running it. Returns what replays it."""

@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from tests.engine.cuda.emulator import kernels, libraries
-from unfreeze.engine.cuda import gpu, nvrtc
+from unfreeze.engine.cuda import cublas, gpu, nvrtc
 
 _gpus = functools.cache(gpu.Gpu)
 
@@ -16,8 +16,8 @@ _gpus = functools.cache(gpu.Gpu)
 def emulated():
     """Gives the stand-in for CuPy."""
     with pytest.MonkeyPatch.context() as patch:
-        for name, module in libraries.MODULES.items():
-            patch.setitem(sys.modules, name, module)
+        patch.setitem(sys.modules, "cupy", libraries.cupy)
+        patch.setattr(cublas, "open_library", lambda: libraries.cublas)
         patch.setattr(nvrtc, "compile_module", kernels.compile_module)
         patch.setattr(gpu, "_opened", _gpus)
         yield libraries.cupy

@@ -25,7 +25,8 @@ def cupy(request):
     try:
         checked_device("cuda")
     except (uf.EngineError, uf.MissingExtraError) as error:
-        pytest.skip(str(error))
+        asked_for = "gpu" in request.config.option.markexpr
+        (pytest.fail if asked_for else pytest.skip)(str(error))
     yield pytest.importorskip("cupy")
 
 

@@ -31,10 +31,6 @@ class CUDADriverError(RuntimeError):
     pass
 
 
-class cuBLASError(Exception):  # noqa: N801
-    pass
-
-
 def _require_on_device(address, nbytes):
     assert any(0 <= address - start <= size - nbytes for start, size in list(machine.allocations.items()))
 
@@ -191,12 +187,12 @@ def get_default_memory_pool():
     return SimpleNamespace(free_all_blocks=lambda: None)
 
 
-_handles = []
+_handles = [None]
 
 
-def create():
+def create(handle):
     _handles.append(SimpleNamespace(stream=_default_stream, workspace=None))
-    return len(_handles) - 1
+    handle[0] = len(_handles) - 1
 
 
 def set_stream(handle, stream_id):
@@ -268,5 +264,25 @@ cuda = _namespace(
     driver=_namespace(CUDADriverError),
 )
 cupy = _namespace(asarray, empty, from_dlpack, get_default_memory_pool, ndarray, cuda=cuda)
-cublas = _namespace(create, cuBLASError, gemm_ex, gemm_strided_batched_ex, set_stream, set_workspace)
-MODULES = {"cupy": cupy, "nvmath.bindings.cublas": cublas}
+
+
+class _CFunction:
+    """Takes its arguments as C would, by the types that it has been given."""
+
+    def __init__(self, function):
+        self.function, self.argtypes = function, ()
+
+    def __call__(self, *arguments):
+        received = []
+        ctypes.CFUNCTYPE(None, *self.argtypes)(lambda *values: received.extend(values))(*arguments)
+        self.function(*received)
+        return 0
+
+
+cublas = SimpleNamespace(
+    cublasCreate_v2=_CFunction(create),
+    cublasSetStream_v2=_CFunction(set_stream),
+    cublasSetWorkspace_v2=_CFunction(set_workspace),
+    cublasGemmEx=_CFunction(gemm_ex),
+    cublasGemmStridedBatchedEx=_CFunction(gemm_strided_batched_ex),
+)
