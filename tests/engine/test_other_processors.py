@@ -3,12 +3,42 @@
 import re
 
 import llvmlite.binding as llvm
+import numpy as np
 import pytest
 
 import unfreeze as uf
 from tests.support.small_models import tokens, transformer
+from unfreeze.core.registry import OPS
+from unfreeze.engine.compiler.ir.scalar_math import C_LIBRARY
 from unfreeze.engine.cpu.codegen import target
 from unfreeze.engine.cpu.runtime import jit, plan, pool
+
+
+@pytest.fixture
+def assembly(monkeypatch):
+    """Gives all the code that `work` asks for, as another processor's assembly."""
+
+    def compile_for(triple, cpu, host, work):
+        modules = {pool._shared_code(triple) + code: True for code in (pool._LAUNCH, pool._WORKER)}
+        modules[plan.REPEAT] = True
+        pool.shared_pool()
+        monkeypatch.setattr(target, "host", lambda: host)
+        address_of = jit.address_of
+
+        def note(text, optimise=True):
+            modules[text] = optimise
+            return 0 if optimise else address_of(text, optimise)  # planning runs the driver, and no kernel
+
+        monkeypatch.setattr(jit, "address_of", note)
+        work()
+
+        llvm.initialize_all_targets()
+        llvm.initialize_all_asmprinters()
+        machine = llvm.Target.from_triple(triple).create_target_machine(cpu, opt=2)
+        monkeypatch.setattr(machine, "emit_object", lambda module: machine.emit_assembly(module).encode())
+        return "".join(jit.object_code(text, optimise, machine).decode() for text, optimise in modules.items())
+
+    return compile_for
 
 
 @pytest.mark.parametrize(
@@ -20,19 +50,27 @@ from unfreeze.engine.cpu.runtime import jit, plan, pool
     ],
     ids=["AVX2 on Windows", "AVX-512 on Linux", "NEON on macOS"],
 )
-def test_a_model_compiles_to_vector_code(triple, cpu, vectors, multiply_add, tmp_path, monkeypatch):
-    modules = {pool._shared_code(triple) + code: True for code in (pool._LAUNCH, pool._WORKER)} | {plan.REPEAT: True}
-    pool.shared_pool()
-    address_of = jit.address_of
-    monkeypatch.setattr(target, "host", lambda: target.Target(*vectors))
-    monkeypatch.setattr(
-        jit, "address_of", lambda text, optimise=True: address_of(text, modules.setdefault(text, optimise))
-    )
-    uf.load(transformer(tmp_path / "a.onnx")).explain(tokens(2, 9))
+def test_a_model_compiles_to_vector_code(triple, cpu, vectors, multiply_add, tmp_path, assembly):
+    graph = uf.load(transformer(tmp_path / "a.onnx"))
+    code = assembly(triple, cpu, target.Target(*vectors), lambda: graph.explain(tokens(2, 9)))
+    assert len(re.findall(multiply_add, code)) > 100
 
-    llvm.initialize_all_targets()
-    llvm.initialize_all_asmprinters()
-    machine = llvm.Target.from_triple(triple).create_target_machine(cpu, opt=2)
-    monkeypatch.setattr(machine, "emit_object", lambda module: machine.emit_assembly(module).encode())
-    assembly = "".join(jit.object_code(text, optimise, machine).decode() for text, optimise in modules.items())
-    assert len(re.findall(multiply_add, assembly)) > 100
+
+_BOTH_WIDTHS = "acos acosh asin asinh atan atan2 atanh cos cosh erf erfc exp expm1 floor fmod log log1p pow rint sin"
+_BOTH_WIDTHS += " sinh tan tanh trunc"
+WINDOWS_EXPORTS = {name + suffix for name in _BOTH_WIDTHS.split() for suffix in ("", "f")} | {"hypot"}
+"""Of the 64-bit ucrtbase.dll. Its `hypotf`, `fabsf`, `ldexpf` and `frexpf` exist only in headers."""
+
+
+@pytest.mark.parametrize(("cpu", "vectors"), [("haswell", (32, 16)), ("x86-64", (16, 16))])
+def test_code_for_windows_calls_only_what_its_c_library_exports(cpu, vectors, assembly):
+    graph, outputs = uf.Graph(), []
+    feeds = {dtype: np.ones(8, dtype) for dtype in ("float32", "float64")}
+    for dtype in feeds:
+        x = graph.placeholder(dtype, dtype, (8,))
+        for name in (*C_LIBRARY, "power", "mod", "round", "floor", "abs", "sqrt"):
+            operands = (x, x + 1) if name in ("hypot", "atan2", "power", "mod") else (x,)
+            outputs.append(OPS[name](*operands))
+    code = assembly("x86_64-pc-windows-msvc", cpu, target.Target(*vectors), lambda: graph.explain(feeds, outputs))
+    called = set(re.findall(r"(?:callq|jmpq?|movabsq)\s+[*$]?([a-z]\w+)", code)) - set(re.findall(r"(?m)^(\w+):", code))
+    assert {"sinf", "hypot"} <= called <= WINDOWS_EXPORTS

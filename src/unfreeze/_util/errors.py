@@ -51,6 +51,10 @@ class EngineError(UnfreezeError):
     """The chosen engine does not exist, or cannot run this graph."""
 
 
+class CompilerFaultError(EngineError):
+    """The compiler failed on a sound program, before any parameter was changed."""
+
+
 class TrainingError(UnfreezeError):
     """Training cannot start or go on. The parameters hold their last good values."""
 

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Literal, TypeAlias, get_args
 
 from unfreeze._util.building import building, lazy
-from unfreeze._util.errors import EngineError, OutOfMemoryError
+from unfreeze._util.errors import CompilerFaultError, EngineError, OutOfMemoryError
 from unfreeze.core import mapped, residency
 from unfreeze.core.dtypes import Array
 from unfreeze.core.program import Program
@@ -48,6 +49,7 @@ class Runner:
     def __init__(self, program: Program) -> None:
         self.program = program
         self._stored_elements = sum(array.size for array in map(held_array, program.stored) if array is not None)
+        self._compiles = True
         self._on_gpus: dict[Device, CompiledProgram] = {}
         self._files = mapped.files_behind(held_array(variable) for variable in program.stored)
 
@@ -101,6 +103,12 @@ class Runner:
                 residency.to_host(held_array(variable), may_write=variable in self.program.updates)
         if engine == "auto":
             pays = self.program.updates or self._stored_elements + sum(x.size for x in inputs) >= _WORTH_COMPILING
-            engine = "compiled" if pays else "reference"
+            if pays and self._compiles:
+                try:
+                    return self.compiled(inputs)
+                except CompilerFaultError as error:
+                    self._compiles = False
+                    warnings.warn(f"{error}, as this program now does. It is slower", RuntimeWarning, stacklevel=2)
+            engine = "reference"
         require_engine(engine)
         return self.compiled(inputs) if engine == "compiled" else self.interpreted(inputs)

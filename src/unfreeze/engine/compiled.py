@@ -6,12 +6,14 @@ That is lists, strings and sizes that depend on data. Loops and branches start f
 from __future__ import annotations
 
 import functools
+import textwrap
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, Protocol, TypeAlias
 
 import numpy as np
 
 from unfreeze._util.building import building
+from unfreeze._util.errors import CompilerFaultError, UnfreezeError
 from unfreeze.core import sizes
 from unfreeze.core.assumptions import UndecidedError
 from unfreeze.core.body import Body
@@ -87,9 +89,20 @@ class _Stage:
                     return plan
             with building:
                 if self._plans is seen:  # or else another thread may have made just this one
-                    plan = jit.with_own_code(lambda: self._planner(self.program, shapes, _with_compiled_bodies))
+                    plan = self._new_plan(shapes)
                     self._plans = [*seen[1 - _KEPT_PLANS :], (ranks, plan)]
                     return plan
+
+    def _new_plan(self, shapes: Sequence[tuple[int, ...]]) -> AnyPlan:
+        try:
+            return jit.with_own_code(lambda: self._planner(self.program, shapes, _with_compiled_bodies))
+        except (UnfreezeError, StageBreakError, UndecidedError, MemoryError, Warning):
+            raise
+        except Exception as error:
+            cause = f"{type(error).__name__}: {textwrap.shorten(str(error), 200)}"
+            raise CompilerFaultError(
+                f"compiling failed with {cause}. Please report this; until it is fixed, use engine='reference'"
+            ) from error
 
     def __call__(self, inputs: Sequence[Array]) -> list[Array]:
         inputs = list(map(_dense, inputs))

@@ -67,7 +67,7 @@ def types(case, folder):
 
 
 @contextlib.contextmanager
-def _compiling(fenced, host, optimised):
+def compiling(fenced, host, optimised):
     address_of = jit.address_of
     with (
         guard_pages.fences() if fenced else contextlib.nullcontext(),
@@ -103,7 +103,7 @@ def compiled(case, folder):
     shared_pool()
     for side, feeds in enumerate(case.feeds):
         before = {name: np.array(array) for name, array in feeds.items()}
-        with _compiling(fenced, host, optimised):
+        with compiling(fenced, host, optimised):
             got = graph.run(feeds, case.outputs, "compiled")
         assert all(feeds[name].tobytes() == array.tobytes() for name, array in before.items()), "a feed was changed"
         if _has_winograd_at_extremes(case, side):

@@ -12,7 +12,7 @@ from unfreeze.core.mapped import aligned_bytes
 from unfreeze.core.sizes import Size
 from unfreeze.engine.compiler.ir import values
 from unfreeze.engine.compiler.ir.encodings import Encoding
-from unfreeze.engine.compiler.ir.loops import Buffer, Const, Counter, Expr, Guard, Index, Load, flat_offset
+from unfreeze.engine.compiler.ir.loops import Buffer, Const, Counter, Expr, Guard, Index, Load, flat_offset, rewrite
 from unfreeze.engine.compiler.ir.plans import Panels, Product
 from unfreeze.engine.compiler.ir.references import derive
 from unfreeze.engine.compiler.ir.values import Read, Shape, Value
@@ -102,12 +102,16 @@ def _steps_evenly(chain: Sequence[Value], index: Index, counter: Counter, any_st
     return step == 1 or (any_step and step is not None)
 
 
+def _row_counters(shape: Shape) -> list[Counter]:
+    return [Counter(f"row{axis}", extent) for axis, extent in enumerate(shape[:-1])]
+
+
 def _run_length(chain: Sequence[Value], shape: Shape, any_step: bool) -> Size | None:
     """The longest run of adjacent elements that every row of a matrix divides into.
 
     With `any_step`, for the small matrices of a batch, evenly spaced elements will do.
     """
-    outer = tuple(Counter(f"i{axis}", extent).size() for axis, extent in enumerate(shape[:-1]))
+    outer = tuple(counter.size() for counter in _row_counters(shape))
     tails = (sizes.product(value.shape[-count:]) for count in (2, 1) for value in chain if value.shape)
     for length in dict.fromkeys([shape[-1], *tails]):
         taps = 1 if length == shape[-1] else sizes.floordiv(shape[-1], length)
@@ -149,7 +153,11 @@ def matmul(x: Value, y: Value, batch: Shape, tiling: Tiling) -> Value:
         # A tile that overhangs the matrix computes its last row again.
         last = rows - 1 if rows % height != 0 else None
         wanted = [tile * height + row for row in range(height)]
-        return [read_through(left, read, (*at, row if last is None else sizes.minimum(row, last), k)) for row in wanted]
+        # Each row is the very expression that `_run_length` approved. Made anew, it might simplify less.
+        counters = _row_counters((*batch, rows, inner))
+        element = read_through(left, read, (*(counter.size() for counter in counters), k))
+        places = [(*at, row if last is None else sizes.minimum(row, last)) for row in wanted]
+        return [rewrite(element, dict(zip(counters, place, strict=True))) for place in places]
 
     def read_right(read: Read, at: Index, k: Size, place: Size) -> Expr:
         return read_through(right, read, (*at, place, k, 0) if right_is_packed else (*at, k, place))

@@ -42,6 +42,8 @@ def apply(code: Builder, function: str, args: Sequence[Register], source: DType,
     x = args[0]
     if function == "remainder" and x.scalar == "float":
         return _float_remainder(code, x, args[1])
+    if function == "hypot" and x.scalar == "float":  # Windows has no `hypotf`, and in float64 no square overflows
+        return _float_hypot(code, x, args[1])
     if function in _BINARY:
         return code.binary(_BINARY[function][{"f": 0, "i": 1}.get(source.kind, 2)], x, args[1])
     if function in _C_LIBRARY:
@@ -64,6 +66,16 @@ def apply(code: Builder, function: str, args: Sequence[Register], source: DType,
         case "abs" if source.kind != "f":
             return x if source.kind == "u" else code.intrinsic("abs", x, constant("i1", 0))
     return code.intrinsic(_INTRINSICS[function], *args)
+
+
+def _float_hypot(code: Builder, *sides: Register) -> Register:
+    infinity = constant("float", math.inf, sides[0].lanes)
+    wide = [code.convert("fpext", side, "double") for side in sides]
+    length = code.intrinsic("sqrt", code.binary("fadd", *(code.binary("fmul", side, side) for side in wide)))
+    is_infinite = code.binary(
+        "or", *(code.binary("fcmp oeq", code.intrinsic("fabs", side), infinity) for side in sides)
+    )
+    return code.select(is_infinite, infinity, code.convert("fptrunc", length, "float"))  # even beside a NaN
 
 
 def _float_remainder(code: Builder, x: Register, y: Register) -> Register:

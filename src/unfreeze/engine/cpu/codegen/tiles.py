@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 from unfreeze.core import sizes
 from unfreeze.engine.compiler.ir.encodings import Encoding
-from unfreeze.engine.compiler.ir.loops import Guard, Load, Tile
+from unfreeze.engine.compiler.ir.loops import Const, Guard, Load, Tile
 from unfreeze.engine.cpu.codegen.blocking import DEPTH_BLOCK
 from unfreeze.engine.cpu.codegen.builder import Builder, Register, constant, integer, memory_type, scalar_type
 
@@ -36,6 +36,8 @@ def _start(emitter: Emitter, tile: Tile, load: Load) -> tuple[Register, Register
 
 
 def _row_start(emitter: Emitter, tile: Tile, row: object) -> tuple[Register, Register]:
+    if isinstance(row, Const):  # all padding
+        return zeros(emitter.code), integer(0)
     load = row.inside if isinstance(row, Guard) else row
     assert isinstance(load, Load)
     address, step = _start(emitter, tile, load)
