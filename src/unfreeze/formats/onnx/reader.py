@@ -16,7 +16,7 @@ from unfreeze.core.variable import Variable, array_of, graph_of, is_stored, wrap
 from unfreeze.formats.files import loading
 from unfreeze.formats.importing.errors import blaming, explaining, require_support
 from unfreeze.formats.importing.provenance import ImportedNode, NodeState
-from unfreeze.formats.onnx import functions, hoisting, parsing, protos, tensors
+from unfreeze.formats.onnx import channel_blocks, functions, hoisting, parsing, protos, tensors
 from unfreeze.formats.onnx.import_rules import lookup
 from unfreeze.formats.onnx.origin import OnnxOrigin
 from unfreeze.formats.onnx.translation import SEED_INPUT, Scope
@@ -75,7 +75,8 @@ class _Reader:
 
     def read(self, raw: dict[int, dtypes.Array]) -> GraphData:
         """`raw` holds the bytes that were kept out of the initializers."""
-        source, graph, scope = self._model.graph, self._graph, self._scope
+        source, graph = self._model.graph, self._graph
+        scope = self._scope = replace(self._scope, channel_block=channel_blocks.block_of(source))
         if scope.functions:
             scope.require_bounded(source.node)
         self._require_support()

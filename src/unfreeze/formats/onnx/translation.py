@@ -45,6 +45,8 @@ class Scope:
     seed: Callable[[int | None], Variable]
     values: MutableMapping[str, Variable | None]
     depth: int = 0
+    channel_block: int = 0
+    """For the ops of `rules/blocked_layout.py`."""
 
     @staticmethod
     def of(model: onnx.ModelProto, graph: GraphData, path: Path | None) -> Scope:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Mapping, Sequence
 from typing import Any, TypeVar
 
@@ -10,10 +11,34 @@ from unfreeze.core.dtypes import DType
 from unfreeze.core.variable import Variable, type_of
 from unfreeze.formats.importing.constants import NotConstantError, constant_list
 from unfreeze.formats.importing.conversions import as_dtype, choice
-from unfreeze.formats.onnx.import_rules import Source
+from unfreeze.formats.onnx.import_rules import RULES, Source, rule
 
 T = TypeVar("T")
 MICROSOFT = "com.microsoft"
+fused = functools.partial(rule, domain=MICROSOFT)
+
+
+def standard(node: Source, op_type: str, *inputs: Any, opset: int = 21, **attributes: Any) -> Any:
+    """What a standard op gives, as a step of `node`. An attribute that is None is left out."""
+    given = {name: value for name, value in attributes.items() if value is not None}
+    step = Source(node.scope, "", op_type, given, ["result"])
+    step.opset = opset
+    return step.apply(RULES["", op_type], inputs)
+
+
+def refuse(**inputs: Any) -> None:
+    if given := [name for name, item in inputs.items() if item is not None]:
+        raise NotImplementedError(f"the inputs {given} are not supported")
+
+
+def require_defaults(node: Source, **defaults: Any) -> None:
+    for name, default in defaults.items():
+        if node.get(name, default) != default:
+            raise NotImplementedError(f"only {name} = {default!r} is supported")
+
+
+def plus(x: Any, bias: Any) -> Any:
+    return x if bias is None else x + bias
 
 
 def one_of(node: Source, name: str, meanings: Mapping[Any, T]) -> T:
@@ -53,6 +78,10 @@ def sliding(node: Source) -> dict[str, Any]:
         "dilations": node.get("dilations") or 1,
         "padding": one_of(node, "auto_pad", modes),
     }
+
+
+def pooling(node: Source) -> dict[str, Any]:
+    return {"window": node.require("kernel_shape"), "ceil_mode": bool(node.get("ceil_mode", 0)), **sliding(node)}
 
 
 def convolving(node: Source, weight: Variable) -> dict[str, Any]:

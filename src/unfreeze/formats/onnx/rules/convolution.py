@@ -9,7 +9,7 @@ from unfreeze import ops
 from unfreeze.core.variable import Variable, rank, type_of
 from unfreeze.formats.importing.constants import constant_list
 from unfreeze.formats.onnx.import_rules import Source, rule
-from unfreeze.formats.onnx.rules._reading import convolving, sliding
+from unfreeze.formats.onnx.rules._reading import convolving, pooling, sliding
 from unfreeze.ops.images.sampling import interpolated
 from unfreeze.ops.nn.windows import per_axis
 from unfreeze.ops.shapes.coordinates import extents, flat_positions
@@ -76,16 +76,12 @@ def _col2im(node: Source, x: Variable, image_shape: Variable, block_shape: Varia
     return ops.col2im(blocks, image, **settings)
 
 
-def _pooling(node: Source) -> dict[str, Any]:
-    return {"window": node.require("kernel_shape"), "ceil_mode": bool(node.get("ceil_mode", 0)), **sliding(node)}
-
-
 @rule("MaxPool")
 def _max_pool(node: Source, x: Variable) -> Any:
     column_major = node.get("storage_order", 0)
     if not node.wants(1):
-        return ops.max_pool(x, **_pooling(node))
-    largest, indices = ops.max_pool_with_indices(x, **_pooling(node))
+        return ops.max_pool(x, **pooling(node))
+    largest, indices = ops.max_pool_with_indices(x, **pooling(node))
     batch, channels, *spatial = extents(x)
     if column_major:
         places = [indices // math.prod(spatial[axis + 1 :]) % extent for axis, extent in enumerate(spatial)]
@@ -96,12 +92,12 @@ def _max_pool(node: Source, x: Variable) -> Any:
 
 @rule("AveragePool")
 def _average_pool(node: Source, x: Variable) -> Any:
-    return ops.avg_pool(x, count_padding=bool(node.get("count_include_pad", 0)), **_pooling(node))
+    return ops.avg_pool(x, count_padding=bool(node.get("count_include_pad", 0)), **pooling(node))
 
 
 @rule("LpPool")
 def _lp_pool(node: Source, x: Variable) -> Any:
-    return ops.lp_pool(x, p=node.get("p", 2), **_pooling(node))
+    return ops.lp_pool(x, p=node.get("p", 2), **pooling(node))
 
 
 @rule("GlobalAveragePool", "GlobalMaxPool")

@@ -104,6 +104,10 @@ def _rnn_or_gru(
     return layer.results(*ops.gru(*operands, ours, state, lengths, recalled, reset_after=reset_after, **layer.options))
 
 
+def lstm_layer(node: Source, recurrent: Variable) -> _Layer:
+    return _Layer(node, recurrent, (0, 2, 3, 1), ["Sigmoid", "Tanh", "Tanh"])
+
+
 @rule("LSTM")
 def _lstm(
     node: Source,
@@ -116,7 +120,7 @@ def _lstm(
     cell: Variable | None = None,
     peepholes: Variable | None = None,
 ) -> Any:
-    layer = _Layer(node, recurrent, (0, 2, 3, 1), ["Sigmoid", "Tanh", "Tanh"])
+    layer = lstm_layer(node, recurrent)
     operands = layer.swapped(x), layer.gated(weights), layer.gated(recurrent), layer.bias(bias)
     extras = layer.state(hidden), layer.state(cell), lengths, layer.gated(peepholes, gates=(0, 2, 1))
     return layer.results(*ops.lstm(*operands, *extras, coupled=bool(node.get("input_forget", 0)), **layer.options))
