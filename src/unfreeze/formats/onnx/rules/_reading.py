@@ -6,6 +6,9 @@ import functools
 from collections.abc import Mapping, Sequence
 from typing import Any, TypeVar
 
+import numpy as np
+
+from unfreeze import ops
 from unfreeze.core import dtypes
 from unfreeze.core.dtypes import DType
 from unfreeze.core.variable import Variable, type_of
@@ -97,3 +100,11 @@ def filled(inputs: Sequence[Any], least: int, most: int) -> list[Any]:
     if not least <= len(inputs) <= most:
         raise ValueError(f"expected from {least} to {most} inputs, got {len(inputs)}")
     return [*inputs, *[None] * (most - len(inputs))]
+
+
+def unpacked(packed: Any, bits: int) -> Any:
+    """The fields along the last axis of bytes whose shape need not be fixed. A byte holds its lowest field first."""
+    if bits not in (2, 4, 8):
+        raise NotImplementedError(f"only fields of 2, 4 or 8 bits are supported, got {bits}")
+    fields = ops.bitwise_and(ops.right_shift(packed[..., None], np.arange(0, 8, bits, dtype=np.uint8)), 2**bits - 1)
+    return ops.reshape(fields, [ops.shape(packed)[:-1], ops.size(packed, -1) * (8 // bits)])

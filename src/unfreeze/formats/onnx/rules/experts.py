@@ -6,11 +6,12 @@ from collections.abc import Sequence
 from typing import Any
 
 from unfreeze import ops
-from unfreeze.core.variable import Variable, rank
+from unfreeze.core import assumptions
+from unfreeze.core.variable import Variable, rank, sizes_of
 from unfreeze.formats.importing.conversions import as_dtype
 from unfreeze.formats.onnx.import_rules import Source
 from unfreeze.formats.onnx.rules._reading import filled, fused, one_of, refuse, require_defaults
-from unfreeze.formats.onnx.rules.quantization import unpacked
+from unfreeze.formats.onnx.rules.quantization import _unpacked as unpack_fields
 from unfreeze.ops.quantized.quantization import dequantize
 
 _ACTIVATIONS: dict[str, Any] = {
@@ -85,13 +86,15 @@ def _quantized_experts(node: Source, *inputs: Variable) -> Any:
 def _weights(node: Source, packed: Variable, scales: Variable, zeros: Any, bits: int, like: Variable) -> Any:
     if bits not in (2, 4, 8):
         raise NotImplementedError(f"only weights of 2, 4 or 8 bits are supported, got {bits}")
-    block, is_blocked = node.get("block_size", 0), rank(scales) == 3
+    experts, outputs, width = map(assumptions.fixed, sizes_of(packed))
+    rows, inputs, block = experts * outputs, width * 8 // bits, node.get("block_size", 0)
+    blocks = assumptions.fixed(sizes_of(scales)[2]) if rank(scales) == 3 else 1
     if zeros is None:
         zeros = node.literal(2 ** (bits - 1), "uint8")
+    elif rank(zeros) == 3:
+        zeros = unpack_fields(zeros, bits, rows, blocks)
     else:
-        zeros = unpacked(zeros, bits)[..., : ops.size(scales, -1)]
-    if is_blocked and block:
-        return dequantize(unpacked(packed, bits), scales, zeros, dtype=like.dtype, axis=2, block_size=block)
-    if not is_blocked:
-        scales, zeros = (ops.expand_dims(item, 2) if rank(item) else item for item in (scales, zeros))
-    return dequantize(unpacked(packed, bits), scales, zeros, dtype=like.dtype, axis=None)
+        zeros = ops.reshape(unpack_fields(zeros, bits, experts, outputs), (rows, 1))
+    levels, scales = unpack_fields(packed, bits, rows, inputs), ops.reshape(scales, (rows, blocks))
+    weights = dequantize(levels, scales, zeros, dtype=like.dtype, block_size=block if blocks > 1 else inputs)
+    return ops.reshape(weights, (experts, outputs, inputs))

@@ -8,13 +8,21 @@ import numpy as np
 
 from unfreeze import ops
 from unfreeze.core import assumptions
-from unfreeze.core.variable import Variable, rank
+from unfreeze.core.variable import Variable
 from unfreeze.formats.importing.conversions import as_dtype, as_scalar, int64
 from unfreeze.formats.onnx.import_rules import Source
-from unfreeze.formats.onnx.rules._reading import all_as, filled, fused, one_of, plus, refuse, require_defaults
-from unfreeze.formats.onnx.rules.attention import after, all_of, for_each_head, join_heads, raw_scores, rotated, split_heads, within_reach
+from unfreeze.formats.onnx.rules._reading import all_as, filled, fused, one_of, plus, refuse, unpacked
+from unfreeze.formats.onnx.rules.attention import (
+    after,
+    all_of,
+    for_each_head,
+    join_heads,
+    raw_scores,
+    rotated,
+    split_heads,
+    within_reach,
+)
 from unfreeze.formats.onnx.rules.microsoft_attention import thirds
-from unfreeze.formats.onnx.rules.quantization import unpacked
 from unfreeze.ops.quantized.quantization import dequantize, differentiable, quantize
 
 
@@ -93,7 +101,9 @@ class _CacheCoding:
 
 @fused("GroupQueryAttention")
 def _group_query_attention(node: Source, *inputs: Variable) -> Any:
-    query, key, value, past_key, past_value, last, total, cos, sin, positions, bias, sinks, *rest = filled(inputs, 7, 17)
+    query, key, value, past_key, past_value, last, total, cos, sin, positions, bias, sinks, *rest = filled(
+        inputs, 7, 17
+    )
     key_scale, value_scale, query_norm, key_norm, counts = rest
     query, key, value = _heads(node, query, key, value)
     query, key = _normalized(node, "q", query, query_norm), _normalized(node, "k", key, key_norm)
@@ -124,7 +134,9 @@ def _group_query_attention(node: Source, *inputs: Variable) -> Any:
     key, value = (cache[:, :, :total] for cache in caches)
     masks = within_reach(query, key, starts, window - 1, one_of(node, "causal", {1: 0, 0: -1}))
     mask = all_of([*masks, ops.iota(ops.size(key, 2)) < lengths])
-    result, scores = _attend(node, *all_as(np.promote_types(query.dtype, np.float32), query, key, value, bias, sinks), mask=mask)
+    result, scores = _attend(
+        node, *all_as(np.promote_types(query.dtype, np.float32), query, key, value, bias, sinks), mask=mask
+    )
     return join_heads(as_dtype(result, query.dtype)), *presents, *all_as(query.dtype, scores)
 
 

@@ -2,19 +2,15 @@
 
 from __future__ import annotations
 
-import functools
 from typing import Any
 
-import numpy as np
-
 from unfreeze import ops
-from unfreeze.core import assumptions
 from unfreeze.core.variable import Variable, rank
-from unfreeze.formats.importing.conversions import as_dtype
-from unfreeze.formats.onnx.import_rules import Source, rule
+from unfreeze.formats.onnx.import_rules import Source
 from unfreeze.formats.onnx.rules._reading import filled, fused, plus
 from unfreeze.formats.onnx.rules.activations import scaled
 from unfreeze.formats.onnx.rules.normalization import saved_statistics
+
 
 @fused("Gelu", "BiasGelu", "FastGelu")
 def _gelu(node: Source, x: Variable, bias: Variable | None = None) -> Any:
@@ -54,5 +50,3 @@ def embedded(node: Source, *inputs: Variable) -> Any:
         total = total + ops.take(segments, segment_ids)
     lengths = ops.sum(ops.zeros_like(ids) if mask is None else ops.cast(ops.equal(mask, 1), ids.dtype), 1)
     return ops.layer_norm(total, scale, bias, epsilon=node.get("epsilon", 1e-12)), lengths, total
-
-

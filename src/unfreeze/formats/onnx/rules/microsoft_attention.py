@@ -7,13 +7,19 @@ from typing import Any
 import numpy as np
 
 from unfreeze import ops
-from unfreeze.core import assumptions
 from unfreeze.core.variable import Variable, rank
 from unfreeze.formats.importing.conversions import as_dtype, as_scalar, int64
 from unfreeze.formats.onnx.import_rules import Source
 from unfreeze.formats.onnx.rules._reading import all_as, filled, fused, one_of, plus, refuse, require_defaults
-from unfreeze.formats.onnx.rules.attention import after, all_of, for_each_head, join_heads, raw_scores, rotated, split_heads, within_reach
-
+from unfreeze.formats.onnx.rules.attention import (
+    after,
+    all_of,
+    join_heads,
+    raw_scores,
+    rotated,
+    split_heads,
+    within_reach,
+)
 
 _MOST_FREQUENCIES = 2**16
 
@@ -154,5 +160,3 @@ def _decoder_attention(node: Source, *inputs: Variable) -> Any:
     return _multi_head_attention(
         node, query, key, value, bias, mask, score_bias, past_key, past_value, past_length, beams
     )
-
-

@@ -105,11 +105,11 @@ def _conv_integer(
     return accumulator(ops.conv(*operands, **convolving(node, weight)))
 
 
-def _real(x: Variable, scale: Any, zero: Any, axis: int | None = None) -> Any:
+def real(x: Variable, scale: Any, zero: Any, axis: int | None = None) -> Any:
     return dequantize(differentiable(x), scale, zero, dtype="float32", axis=axis)
 
 
-def _requantized(x: Variable, scale: Variable, zero: Variable | None, like: Variable) -> Any:
+def requantized(x: Variable, scale: Variable, zero: Variable | None, like: Variable) -> Any:
     return quantize(x, as_dtype(scale, x.dtype), zero, dtype=(like if zero is None else zero).dtype, axis=None)[0]
 
 
@@ -118,30 +118,30 @@ def _qlinear_matmul(node: Source, *inputs: Variable) -> Any:
     a, a_scale, a_zero, b, b_scale, b_zero, scale, zero = filled(inputs, 8, 8)
     if rank(a) > 1:
         a_scale, a_zero = _along_rows(a_scale), _along_rows(a_zero)
-    return _requantized(_real(a, a_scale, a_zero) @ _real(b, b_scale, b_zero), scale, zero, a)
+    return requantized(real(a, a_scale, a_zero) @ real(b, b_scale, b_zero), scale, zero, a)
 
 
 @rule("QLinearConv")
 def _qlinear_conv(node: Source, *inputs: Variable) -> Any:
     x, x_scale, x_zero, weight, weight_scale, weight_zero, scale, zero, bias = filled(inputs, 8, 9)
     if bias is not None:
-        bias = _real(bias, x_scale * weight_scale, None)
-    operands = _real(x, x_scale, x_zero), _real(weight, weight_scale, weight_zero, 0), bias
-    return _requantized(ops.conv(*operands, **convolving(node, weight)), scale, zero, x)
+        bias = real(bias, x_scale * weight_scale, None)
+    operands = real(x, x_scale, x_zero), real(weight, weight_scale, weight_zero, 0), bias
+    return requantized(ops.conv(*operands, **convolving(node, weight)), scale, zero, x)
 
 
 @rule("QLinearAdd", "QLinearMul", domain=MICROSOFT)
 def _qlinear_arithmetic(node: Source, *inputs: Variable) -> Any:
     a, a_scale, a_zero, b, b_scale, b_zero, scale, zero = filled(inputs, 7, 8)
     combine = ops.add if node.op_type == "QLinearAdd" else ops.multiply
-    return _requantized(combine(_real(a, a_scale, a_zero), _real(b, b_scale, b_zero)), scale, zero, a)
+    return requantized(combine(real(a, a_scale, a_zero), real(b, b_scale, b_zero)), scale, zero, a)
 
 
 @rule("QLinearGlobalAveragePool", domain=MICROSOFT)
 def _qlinear_average(node: Source, *inputs: Variable) -> Any:
     x, x_scale, x_zero, scale, zero = filled(inputs, 5, 5)
     axes = range(1, rank(x) - 1) if node.get("channels_last", 0) else range(2, rank(x))
-    return _requantized(ops.mean(_real(x, x_scale, x_zero), axes, keepdims=True), scale, zero, x)
+    return requantized(ops.mean(real(x, x_scale, x_zero), axes, keepdims=True), scale, zero, x)
 
 
 @rule("MatMulIntegerToFloat", "DynamicQuantizeMatMul", domain=MICROSOFT)

@@ -10,11 +10,11 @@ from unfreeze import ops
 from unfreeze.core.variable import Variable, rank
 from unfreeze.formats.importing.conversions import as_dtype
 from unfreeze.formats.onnx.import_rules import Source
-from unfreeze.formats.onnx.rules._reading import convolving, filled, fused, one_of, pooling, standard
+from unfreeze.formats.onnx.rules._reading import convolving, filled, fused, one_of, pooling, standard, unpacked
 from unfreeze.formats.onnx.rules.activations import scaled
 from unfreeze.formats.onnx.rules.microsoft import embedded
 from unfreeze.formats.onnx.rules.microsoft_attention import projected_attention
-from unfreeze.formats.onnx.rules.quantization import real, requantized, unpacked
+from unfreeze.formats.onnx.rules.quantization import real, requantized
 from unfreeze.formats.onnx.rules.recurrent import lstm_layer
 from unfreeze.ops.quantized.quantization import accumulator, dequantize, differentiable, dynamic_quantize
 
@@ -92,7 +92,9 @@ def _matmul_integer(node: Source, a: Variable, b: Variable) -> Any:
 @fused("QAttention")
 def _attention(node: Source, *inputs: Variable) -> Any:
     x, weights, bias, x_scale, weight_scale, mask, x_zero, weight_zero, past = filled(inputs, 5, 9)
-    operands = (as_dtype(real(*item), bias.dtype) for item in ((x, x_scale, x_zero), (weights, weight_scale, weight_zero)))
+    operands = (
+        as_dtype(real(*item), bias.dtype) for item in ((x, x_scale, x_zero), (weights, weight_scale, weight_zero))
+    )
     return projected_attention(node, *operands, bias, mask, past)
 
 
@@ -158,7 +160,9 @@ def _lstm_pass(x: Any, lengths: Any, is_reversed: bool, operands: list[Any], act
 
 
 @fused("GatherBlockQuantized")
-def _gather_blocks(node: Source, table: Variable, ids: Variable, scales: Variable, zeros: Variable | None = None) -> Any:
+def _gather_blocks(
+    node: Source, table: Variable, ids: Variable, scales: Variable, zeros: Variable | None = None
+) -> Any:
     """The rows are looked up first, as the whole table would take several times its size as floats."""
     ndim, bits = rank(table), node.get("bits", 4)
     axis, along = node.get("gather_axis", 0) % ndim, node.get("quantize_axis", 1) % ndim
@@ -172,7 +176,11 @@ def _gather_blocks(node: Source, table: Variable, ids: Variable, scales: Variabl
             return setting
         return ops.take(setting, rows // block if axis == along else rows, axis)
 
-    levels, row_scales, row_zeros = ops.take(table, rows, axis), rows_of(scales), None if zeros is None else rows_of(zeros)
+    levels, row_scales, row_zeros = (
+        ops.take(table, rows, axis),
+        rows_of(scales),
+        None if zeros is None else rows_of(zeros),
+    )
     if table.dtype == "uint8":
         levels = unpacked(levels, bits)
         row_zeros = node.literal(2 ** (bits - 1), "uint8") if zeros is None else unpacked(row_zeros, bits)
