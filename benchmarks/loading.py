@@ -1,4 +1,7 @@
-"""Measures the time and the peak memory, beyond the imports, of loading a GraphDef of 100 MB. It needs Linux."""
+"""Measures the time and the peak memory, beyond the imports, of loading a GraphDef and of loading and saving ONNX.
+
+It needs Linux.
+"""
 
 import argparse
 import multiprocessing
@@ -9,11 +12,13 @@ import time
 from pathlib import Path
 
 import numpy as np
+import onnx
 
 import unfreeze as uf
+from unfreeze._util.wire import varint
 from unfreeze.formats.tensorflow import reader, schemas  # noqa: F401  # the imports are not part of the measure
 
-LIMIT = 2.5
+LIMIT, ONNX_LIMIT = 2.5, 1.3
 FLOAT = schemas.DATA_TYPES.index("FLOAT")
 
 
@@ -35,6 +40,40 @@ def write(path, megabytes, layers):
     path.write_bytes(graph.SerializeToString())
 
 
+def write_onnx(path, megabytes, storage, layers=25):
+    width, nodes, weights = int((megabytes * 1e6 / 4 / layers) ** 0.5), [], []
+    content = np.random.default_rng(0).random((width, width), np.float32).tobytes()
+    for layer in range(layers):
+        tensor = onnx.TensorProto(name=f"w{layer}", data_type=onnx.TensorProto.FLOAT, dims=(width, width))
+        field = tensor.FLOAT_DATA_FIELD_NUMBER if storage == "float_data" else tensor.RAW_DATA_FIELD_NUMBER
+        tensor.MergeFromString(varint(field << 3 | 2) + varint(len(content)) + content)
+        if storage == "Constant nodes":
+            nodes.append(onnx.helper.make_node("Constant", [], [tensor.name], value=tensor))
+        else:
+            weights.append(tensor)
+        nodes.append(onnx.helper.make_node("MatMul", [f"x{layer}", tensor.name], [f"x{layer + 1}"]))
+    ends = ([onnx.helper.make_tensor_value_info(f"x{end}", tensor.FLOAT, (1, width))] for end in (0, layers))
+    model = onnx.helper.make_model(onnx.helper.make_graph(nodes, "chain", *ends, weights))
+    onnx.save(model, path, save_as_external_data=storage == "external data")
+
+
+def measure_onnx(path, external):
+    before, start = memory("VmRSS"), time.perf_counter()
+    uf.load(path).save(path.with_name("saved.onnx"), external_data=external)
+    return time.perf_counter() - start, memory("VmHWM") - before
+
+
+def onnx_ratios(megabytes):
+    for storage in ("raw_data", "float_data", "Constant nodes", "external data"):
+        with tempfile.TemporaryDirectory() as folder:
+            write_onnx(path := Path(folder) / "model.onnx", megabytes, storage)
+            size = sum(file.stat().st_size for file in path.parent.iterdir())
+            with multiprocessing.get_context("spawn").Pool(1) as fresh:
+                seconds, peak = fresh.apply(measure_onnx, [path, storage == "external data"])
+        print(f"| ONNX, {storage} | {size / 1e6:.0f} MB | {seconds:.2f} s | {peak / 1e6:.0f} MB | {peak / size:.2f} |")
+        yield peak / size
+
+
 def memory(field):
     return 1024 * int(re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[1])
 
@@ -50,7 +89,9 @@ def measure(path):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--megabytes", type=float, default=100)
-    megabytes, worst = parser.parse_args().megabytes, 0
+    parser.add_argument("--onnx-megabytes", type=float, default=1000)
+    arguments = parser.parse_args()
+    megabytes, worst = arguments.megabytes, 0
     print("| weights | file | time | peak memory | times the file |\n|---|---|---|---|---|")
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder) / "graph.pb"
@@ -61,6 +102,8 @@ def main():
             size = path.stat().st_size
             worst = max(worst, peak / size)
             print(f"| {layers} | {size / 1e6:.0f} MB | {seconds:.2f} s | {peak / 1e6:.0f} MB | {peak / size:.2f} |")
+    if (ratio := max(onnx_ratios(arguments.onnx_megabytes))) >= ONNX_LIMIT:
+        sys.exit(f"expected under {ONNX_LIMIT} times the size of the ONNX file, got {ratio:.2f}")
     if worst >= LIMIT:
         sys.exit(f"expected under {LIMIT} times the size of the file, got {worst:.2f}")
 

@@ -20,6 +20,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
+from unfreeze._util import hub_cache
 from unfreeze._util.errors import ModelFileError
 
 _IS_POSIX = os.name == "posix"
@@ -173,11 +174,9 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
 def _behind_links(path: Path) -> Path:
     if "\0" in str(path) or not path.name:
         raise OSError(errno.EINVAL, "that is not the name of a file")
-    real = Path(os.path.realpath(path))
-    # A hub's cache names a file after its content and shares it between revisions, so there the link is replaced.
-    if real.parent.name == "blobs" and re.fullmatch(r"[0-9a-f]{40}|[0-9a-f]{64}", real.name):
-        return Path(os.path.realpath(path.parent), path.name)
-    return real
+    first, *targets = hub_cache.link_chain(path)
+    # Revisions and repositories share a blob, so there the link is replaced.
+    return first if any(map(hub_cache.is_blob, targets)) else Path(os.path.realpath(path))
 
 
 def _mentioned(names: set[str], path: Path) -> set[str]:

@@ -15,7 +15,7 @@ from unfreeze.api.graph import Graph, Keys, data_of, find_all
 from unfreeze.cli import arrays
 from unfreeze.cli.options import Sizes
 from unfreeze.cli.output import note
-from unfreeze.cli.sources import local_path
+from unfreeze.cli.sources import hub_parts, local_path
 from unfreeze.core.feeds import checked_feeds, needed_feeds
 from unfreeze.finetune.data import reading
 from unfreeze.finetune.data.examples import Examples, inputs_of
@@ -81,7 +81,7 @@ class Inputs:
 
 def _tokenizer_beside(model: str) -> str | None:
     if model.startswith("hf://"):
-        places = ["/".join(model.split("/")[:4])]
+        places = [hub_parts(model)[0]]
     else:
         folder = Path(model).parent
         places = [str(folder), *([str(folder.parent)] if folder.name == "onnx" else [])]

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import glob
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path, PurePosixPath
 from typing import TYPE_CHECKING, Any
+from urllib.parse import unquote
 
 import click
 
@@ -18,6 +20,11 @@ if TYPE_CHECKING:
     from unfreeze.api.graph import Graph
 
 _HUB = "hf://"
+_HUB_FILE = re.compile(
+    r"(?P<repository>hf://(?:(?:models|datasets|spaces)/)?[^/@]+/[^/@]+"
+    r"(?:@(?:refs/(?:pr|convert|heads|tags)/)?+[^/]*+)?)/(?P<file>.+)"
+)
+"""A slash ends the revision, except in the Hub's own references such as `refs/pr/1`. Others spell it `%2F`."""
 _REFUSALS = {
     "LocalEntryNotFoundError": "the Hub cannot be reached, and the file is not in the cache",
     "GatedRepoError": "the repository is gated; ask for access on the Hub, and run `hf auth login`",
@@ -44,18 +51,26 @@ def has_signatures(source: str) -> bool:
     return "signature" in format_of(local_path(source)).read_options
 
 
+def hub_parts(source: str) -> tuple[str, PurePosixPath]:
+    """The address of the repository, with its revision, and the file in it."""
+    if (found := _HUB_FILE.fullmatch(source)) is None:
+        raise ModelFileError(f"expected hf://owner/repo/file, got {source!r}")
+    return found["repository"], PurePosixPath(found["file"])
+
+
 def local_path(source: str) -> Path:
     """Downloads `hf://owner/repo/file` or `hf://owner/repo@revision/file`, and its weights, into the Hub's cache."""
     if not source.startswith(_HUB):
         return Path(source)
     from unfreeze.formats import writers
 
-    parts = source.removeprefix(_HUB).split("/", 2)
-    if len(parts) < 3 or not all(parts):
-        raise ModelFileError(f"expected hf://owner/repo/file, got {source!r}")
+    repository, file = hub_parts(source)
     hub = import_extra("huggingface_hub", "hub", "downloading from the Hugging Face Hub")
-    repository, _, revision = "/".join(parts[:2]).partition("@")
-    file, where = PurePosixPath(parts[2]), {"repo_id": repository, "revision": revision or None}
+    name, _, revision = repository.removeprefix(_HUB).partition("@")
+    where = {"repo_id": name, "revision": unquote(revision) or None}
+    if name.count("/") == 2:
+        kind, _, name = name.partition("/")
+        where |= {"repo_id": name, "repo_type": kind.removesuffix("s")}
     with _explaining_failure(hub, repr(source)):
         path = Path(hub.hf_hub_download(filename=str(file), **where))
         if file.name in ("saved_model.pb", "saved_model.pbtxt"):

@@ -15,6 +15,8 @@ from unfreeze.core.dtypes import Array
 
 SMALLEST_MAPPED = 2**24
 """Bytes. Copying less takes no time, and leaves the graph independent of its file."""
+CAN_REPLACE_MAPPED = os.name != "nt"
+"""Windows neither replaces nor deletes a mapped file, so a model could not be saved over its own."""
 _ALIGNMENT = 64
 
 
@@ -47,7 +49,7 @@ def aligned_bytes(size: int) -> Array:
 def contents(file: BinaryIO, writable: bool) -> Array:
     """All of a file's bytes. Writing to them never reaches the file."""
     size = os.fstat(file.fileno()).st_size
-    if size < SMALLEST_MAPPED:
+    if size < SMALLEST_MAPPED or not CAN_REPLACE_MAPPED:
         file.seek(0)
         content = aligned_bytes(size)
         content = content[: file.readinto(content)]  # type: ignore[attr-defined]

@@ -12,7 +12,7 @@ from contextlib import contextmanager
 from pathlib import Path, PurePosixPath
 from typing import BinaryIO
 
-from unfreeze._util import limits
+from unfreeze._util import hub_cache, limits
 from unfreeze._util.errors import ModelFileError, UnfreezeError
 
 MISFITS = (ArithmeticError, AssertionError, AttributeError, LookupError, StopIteration, TypeError, ValueError)
@@ -63,15 +63,17 @@ def zip_members(path: Path, head: bytes) -> list[str]:
 def companion(model: Path, location: str, what: str) -> Path:
     """A file that the file `model` names. Raises ValueError unless it is in the model's folder, links followed.
 
-    If the model is itself a link, as in a hub's cache, the folder of what it links to counts as well.
+    If the model is itself a link, the folder of what it links to counts as well, and so do the blobs of a hub's cache.
     """
     parts = PurePosixPath(location.replace("\\", "/"))
     if not location or parts.is_absolute() or Path(location).drive or ".." in parts.parts:
         raise ValueError(f"expected {what} inside the model's folder, got {location!r}")
-    folders = Path(os.path.realpath(model.parent)), Path(os.path.realpath(model)).parent
+    chain = hub_cache.link_chain(model)
+    folders = [link.parent for link in chain if link in (chain[0], chain[-1]) or hub_cache.blob_folders(link)]
+    allowed = [*folders, *(folder for link in chain for folder in hub_cache.blob_folders(link))]
     for folder in folders:
         real = Path(os.path.realpath(folder / parts))
-        if not any(map(real.is_relative_to, folders)):
+        if not any(map(real.is_relative_to, allowed)):
             raise ValueError(
                 f"expected {what} inside the model's folder, but {location!r} links to {real}; "
                 "if you trust it, put a copy or a hard link in its place"

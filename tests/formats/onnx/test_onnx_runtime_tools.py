@@ -222,22 +222,9 @@ CASES = [
             *normal(2, 9, 8),
             mrope_section=[4, 2, 2],
             mrope_layout=layout,
+            num_heads=2,
         )
         for layout in (0, 1)
-    ),
-    case("MultiHeadAttention", TOKENS, *normal(2, 2, 4, 32), num_heads=2, outputs="y,k,v,scores"),
-    case(
-        "DecoderMaskedMultiHeadAttention",
-        *normal(3, 2, 1, 32),
-        None,
-        None,
-        *CACHES,
-        i32([3]),
-        i32([2]),
-        i32([[[0, 1, 0, 0, 0, 0], [1, 0, 0, 1, 1, 1]]]),
-        num_heads=2,
-        past_present_share_buffer=1,
-        fed=10,
     ),
     grouped(1, 9, CACHES[:, :1], local_window_size=4, sliding_window_cache=1),
     grouped(5, 12, CACHES[:, :1], local_window_size=4, sliding_window_cache=1),
@@ -307,3 +294,23 @@ def test_optimised_network(level, width, tmp_path):
         graph = uf.load(tmp_path / "optimised.onnx")
     assert all("UNFREEZE_CHANNEL_BLOCK" in str(warning.message) for warning in caught)
     assert_agrees(graph, model, {"x": IMAGE})
+
+
+def test_beams_read_each_past_token_from_the_row_that_cached_it():
+    """ONNX Runtime runs the op only with shared buffers, so it judges plain attention on rearranged caches."""
+    parts, beams = normal(3, 2, 1, 32), i32([[[0, 1, 0, 0, 0, 0], [1, 0, 1, 1, 1, 1]]])
+    stored = dict(zip("qkvabnwi", (*parts, *CACHES, i32([3]), i32([2]), beams), strict=True))
+    settings = {"domain": MICROSOFT, "num_heads": 2}
+    node = helper.make_node("DecoderMaskedMultiHeadAttention", [*"qkv", "", "", *"abnwi"], ["y"], **settings)
+    got = uf.onnx.from_model(model_of([node], {}, stored, ["y"])).run()["y"]
+    past = np.take_along_axis(CACHES[:, :, :, :3], beams[:, :, None, :3, None], 1)
+    node = helper.make_node("MultiHeadAttention", [*"qkv", "", "", "", *"ab"], ["y", "c", "d"], **settings)
+    model = model_of([node], {}, dict(zip("qkvab", (*parts, *past), strict=True)), "ycd")
+    np.testing.assert_allclose(got, judged(model, {})["y"], atol=1e-5)
+
+
+def test_attention_gives_its_scores():
+    node = helper.make_node("MultiHeadAttention", list("qkv"), ["y", "", "", "scores"], domain=MICROSOFT, num_heads=2)
+    model = model_of([node], {"q": TOKENS}, {"k": normal(2, 4, 32), "v": normal(2, 4, 32)}, ["y", "scores"])
+    model.graph.output[1].type.tensor_type.elem_type = onnx.TensorProto.FLOAT
+    assert_agrees(uf.onnx.from_model(model), model, {"q": TOKENS})

@@ -5,31 +5,38 @@ from __future__ import annotations
 import os
 from collections.abc import Iterator
 from pathlib import Path
-from typing import BinaryIO
+from typing import BinaryIO, TypeAlias
 
 import numpy as np
 import onnx
-from google.protobuf.message import DecodeError
+from google.protobuf.message import DecodeError, Message
 
 from unfreeze._util.errors import ModelFileError
 from unfreeze._util.wire import read_varint
 from unfreeze.core.dtypes import Array
 from unfreeze.formats.files import open_file
+from unfreeze.formats.onnx import protos
 
-_GRAPH, _INITIALIZER, _RAW_DATA = (number << 3 | 2 for number in (7, 5, 9))
-"""The tags of these fields of a model, a graph and a tensor."""
+_GRAPH, _NODE, _INITIALIZER, _ATTRIBUTE, _TENSOR = (number << 3 | 2 for number in (7, 1, 5, 5, 5))
+"""The tags of these fields of a model, a graph, a node and an attribute."""
+_RAW_DATA, _FLOATS, _DOUBLES = (number << 3 | 2 for number in (9, 4, 10))
+_LISTED_AS_RAW = {_FLOATS: onnx.TensorProto.FLOAT, _DOUBLES: onnx.TensorProto.DOUBLE}
+"""A packed list of these has the same bytes as `raw_data`."""
+_LARGE_NODE = 2**14
+RawData: TypeAlias = dict[int | str, Array]
+"""The bytes of initializers by their place, and those of Constant nodes by the name of their output."""
 _FIXED_WIDTHS = {1: 8, 5: 4}
 
 
-def parse(path: Path) -> tuple[onnx.ModelProto, dict[int, Array]]:
-    """The model without the `raw_data` of its initializers, and those bytes by the place of their initializer."""
+def parse(path: Path) -> tuple[onnx.ModelProto, RawData]:
+    """The model without the data of its initializers and large constants, and those bytes."""
     model = onnx.ModelProto()
-    raw: dict[int, Array] = {}
+    raw: RawData = {}
     size = 0
     try:
         with open_file(path) as file:
             size = os.fstat(file.fileno()).st_size
-            for end in _fields(file, size, _GRAPH, model):
+            for _, end in _fields(file, size, (_GRAPH,), model):
                 model.graph.SetInParent()
                 raw |= _read_graph(file, end, model.graph)
     except (DecodeError, ValueError):
@@ -42,20 +49,54 @@ def parse(path: Path) -> tuple[onnx.ModelProto, dict[int, Array]]:
     raise ModelFileError(f"cannot read {str(path)!r}: expected an ONNX model, found {found}")
 
 
-def _read_graph(file: BinaryIO, end: int, graph: onnx.GraphProto) -> dict[int, Array]:
-    raw = {}
-    for tensor_end in _fields(file, end, _INITIALIZER, graph):
-        for data_end in _fields(file, tensor_end, _RAW_DATA, graph.initializer.add()):
-            raw[len(graph.initializer) - 1] = content = np.empty(data_end - file.tell(), np.uint8)
-            if file.readinto(content) != content.size:  # type: ignore[attr-defined]
-                raise DecodeError
+def _read_graph(file: BinaryIO, end: int, graph: onnx.GraphProto) -> RawData:
+    raw: RawData = {}
+    for tag, stop in _fields(file, end, (_INITIALIZER, _NODE), graph):
+        if tag == _INITIALIZER:
+            if (content := _read_tensor(file, stop, graph.initializer.add())) is not None:
+                raw[len(graph.initializer) - 1] = content
+        else:
+            raw |= _read_node(file, stop, graph.node.add())
     return raw
 
 
-def _fields(
-    file: BinaryIO, end: int, wanted: int, message: onnx.ModelProto | onnx.GraphProto | onnx.TensorProto
-) -> Iterator[int]:
-    """Stops at the content of each field with the tag `wanted`, and gives its end. Merges the others into `message`."""
+def _read_node(file: BinaryIO, end: int, node: onnx.NodeProto) -> RawData:
+    start, contents = file.tell(), []
+    if end - start >= _LARGE_NODE:
+        for _, attribute_end in _fields(file, end, (_ATTRIBUTE,), node):
+            attribute = node.attribute.add()
+            for _, stop in _fields(file, attribute_end, (_TENSOR,), attribute):
+                contents.append(_read_tensor(file, stop, attribute.t))
+        if all(content is None for content in contents):
+            return {}
+        if protos.is_constant(node) and len(node.output) == len(contents) == 1 and contents[0] is not None:
+            return {node.output[0]: contents[0]}
+        file.seek(start)
+    node.ParseFromString(file.read(end - start))
+    return {}
+
+
+def _read_tensor(file: BinaryIO, end: int, tensor: onnx.TensorProto) -> Array | None:
+    """The tensor's data, if that is one run of plain bytes. Other data stays in the message."""
+    start, tags = file.tell(), (_RAW_DATA, *_LISTED_AS_RAW)
+    runs = [(tag, file.tell(), stop) for tag, stop in _fields(file, end, tags, tensor)]
+    if not runs:
+        return None
+    tag, first, stop = runs[0]
+    is_plain = tag == _RAW_DATA or (_LISTED_AS_RAW[tag] == tensor.data_type and not tensor.float_data)
+    if runs[1:] or not is_plain:
+        file.seek(start)
+        tensor.ParseFromString(file.read(end - start))
+        return None
+    file.seek(first)
+    content = np.empty(stop - first, np.uint8)
+    if file.readinto(content) != content.size:  # type: ignore[attr-defined]
+        raise DecodeError
+    return content
+
+
+def _fields(file: BinaryIO, end: int, wanted: tuple[int, ...], message: Message) -> Iterator[tuple[int, int]]:
+    """Stops at the content of each field with a `wanted` tag, and gives its tag and end. Merges the others."""
 
     def merge(start: int, stop: int) -> None:
         file.seek(start)
@@ -70,10 +111,10 @@ def _fields(
         content = file.tell()
         if (stop := content + (number if tag & 7 else 0)) > end:
             raise DecodeError
-        if tag == wanted:
+        if tag in wanted:
             merge(start, place)
             file.seek(content)
-            yield stop
+            yield tag, stop
             start = stop
         place = file.seek(stop)
     merge(start, end)

@@ -73,8 +73,8 @@ class _Reader:
         self._constant_nodes: dict[Variable, str] = {}
         self._weights_are_initializers = False
 
-    def read(self, raw: dict[int, dtypes.Array]) -> GraphData:
-        """`raw` holds the bytes that were kept out of the initializers."""
+    def read(self, raw: parsing.RawData) -> GraphData:
+        """`raw` holds the bytes that were kept out of the model."""
         source, graph = self._model.graph, self._graph
         scope = self._scope = replace(self._scope, channel_block=channel_blocks.block_of(source))
         if scope.functions:
@@ -100,7 +100,10 @@ class _Reader:
                     scope.values[info.name] = graph.add_placeholder(info.name, tensors.type_of(info.type))
         for node in protos.in_running_order(source.node):
             with blaming(protos.label(node), protos.qualified(node)), graph.naming_nodes(node.name):
-                (self._add_constant if protos.is_constant(node) else self._add)(node)
+                if protos.is_constant(node):
+                    self._add_constant(node, raw)
+                else:
+                    self._add(node)
         with blaming("the outputs"):
             graph.outputs = [scope.value(info.name) for info in source.output]
         graph.reserved_names, graph.relies_on_ranks = (), True
@@ -132,11 +135,14 @@ class _Reader:
             if not 1 <= opset <= newest:
                 raise ValueError(f"expected a version from 1 to {newest}, got {opset}")
 
-    def _add_constant(self, node: onnx.NodeProto) -> None:
+    def _add_constant(self, node: onnx.NodeProto, raw: parsing.RawData) -> None:
         if len(node.output) != 1:
             raise ValueError(f"expected one output, got {len(node.output)}")
         name = node.output[0]
-        self._scope.values[name] = stored = self._graph.add_stored(name, "constant", self._scope.constant(node))
+        array = (
+            self._scope.files.array(node.attribute[0].t, raw.pop(name)) if name in raw else self._scope.constant(node)
+        )
+        self._scope.values[name] = stored = self._graph.add_stored(name, "constant", array)
         self._note_constant(stored, node.name)
 
     def _note_constant(self, variable: Variable, node_name: str) -> None:

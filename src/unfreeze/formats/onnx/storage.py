@@ -5,12 +5,15 @@ from __future__ import annotations
 import hashlib
 from collections.abc import Iterable, Iterator
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import onnx
+from google.protobuf.message import Message
 
 from unfreeze._util.atomic import Save, saving
 from unfreeze._util.errors import ModelFileError
+from unfreeze._util.wire import varint
 from unfreeze.core import dtypes
 from unfreeze.core.dtypes import Array
 from unfreeze.formats.onnx import protos, tensors
@@ -19,6 +22,7 @@ LARGEST_FILE = 2**31 - 2**20
 """Protocol buffers end at 2 GB."""
 _SMALL = 1024
 """Bytes. Smaller tensors always stay in the model, where shape inference can read them."""
+_TOWARDS_TENSORS = ("graph", "node", "initializer", "attribute", "t", "tensors", "g", "graphs")
 _PAGE, _CACHE_LINE = 2**16, 64
 
 
@@ -55,7 +59,7 @@ class Storage:
         pending = []
         for tensor in (*model.graph.initializer, *tensors_in(model.graph.node)):
             if tensor.external_data:
-                pending.append((tensor, _content(self._arrays[int(tensor.external_data.pop().value)])))
+                pending.append((tensor, _content(self._arrays[int(tensor.external_data[0].value)])))
         structure = model.ByteSize() + 256 * len(pending)
         fits = structure + sum(len(content) for _, content in pending) <= LARGEST_FILE
         if structure > LARGEST_FILE or (external is False and not fits):
@@ -64,13 +68,29 @@ class Storage:
             )
         with saving(path) as save:
             save.retire_data_files()
+            contents = {tensor.external_data[0].value: content for tensor, content in pending}
             if pending and (external or not fits):
                 _write_data(pending, save)
-            else:
-                for tensor, content in pending:
-                    tensor.raw_data = bytes(content)
             with save.file() as file:
-                file.write(model.SerializeToString())
+                file.writelines(_pieces(model, contents))
+
+
+def _pieces(message: Any, contents: dict[str, memoryview]) -> list[bytes | memoryview]:
+    """The bytes of a message, with the pending tensors' data spliced in uncopied. It takes the message apart."""
+    fields: list[tuple[int, list[bytes | memoryview]]] = []
+    if isinstance(message, onnx.TensorProto):
+        if message.external_data and message.external_data[0].key == "pending":
+            fields.append((message.RAW_DATA_FIELD_NUMBER, [contents[message.external_data.pop().value]]))
+    elif not isinstance(message, onnx.NodeProto) or any(tensor.external_data for tensor in tensors_in([message])):
+        for field, value in message.ListFields():
+            if field.name in _TOWARDS_TENSORS:
+                children = [value] if isinstance(value, Message) else value
+                fields += [(field.number, _pieces(child, contents)) for child in children]
+                message.ClearField(field.name)
+    pieces = [message.SerializeToString()]
+    for number, parts in fields:
+        pieces += [varint(number << 3 | 2) + varint(sum(map(len, parts))), *parts]
+    return pieces
 
 
 def _write_data(pending: list[tuple[onnx.TensorProto, memoryview]], save: Save) -> None:
@@ -85,6 +105,7 @@ def _write_data(pending: list[tuple[onnx.TensorProto, memoryview]], save: Save) 
         for (tensor, content), offset in zip(pending, offsets, strict=True):
             file.write(bytes(offset - file.tell()))
             file.write(content)
+            tensor.ClearField("external_data")
             tensor.data_location = onnx.TensorProto.EXTERNAL
             for key, value in {"location": name, "offset": offset, "length": len(content)}.items():
                 tensor.external_data.add(key=key, value=str(value))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
@@ -16,6 +17,11 @@ from unfreeze.core import dtypes, mapped, sizes
 from unfreeze.core.dtypes import Array, DType
 from unfreeze.core.types import TensorType
 from unfreeze.formats import files
+
+_ANY_SIZE = re.compile(
+    r"[\W_]*(\b0|(?<=-)\d+|none|null|nan|any|unk|unknown|undefined|dyn|dynamic|variable)?[\W_]*", re.I
+)
+"""What exporters write for a size that is not known. Two axes with such a name need not be equal."""
 
 
 def dtype_of(code: int) -> DType:
@@ -53,7 +59,7 @@ def _anonymous(size: sizes.Size) -> sizes.Size:
 def _size(dim: onnx.TensorShapeProto.Dimension) -> sizes.Size:
     if dim.HasField("dim_value") and dim.dim_value >= 0:
         return int(dim.dim_value)
-    return sizes.symbol(None if dim.dim_param in ("", "?", "None", "-1") else dim.dim_param)
+    return sizes.symbol(None if _ANY_SIZE.fullmatch(str(dim.dim_param)) else dim.dim_param)
 
 
 def type_proto(type: TensorType) -> onnx.TypeProto:

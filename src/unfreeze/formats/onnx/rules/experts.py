@@ -11,8 +11,7 @@ from unfreeze.core.variable import Variable, rank, sizes_of
 from unfreeze.formats.importing.conversions import as_dtype
 from unfreeze.formats.onnx.import_rules import Source
 from unfreeze.formats.onnx.rules._reading import filled, fused, one_of, refuse, require_defaults
-from unfreeze.formats.onnx.rules.quantization import _unpacked as unpack_fields
-from unfreeze.ops.quantized.quantization import dequantize
+from unfreeze.ops.quantized.quantization import dequantize, unpack_fields
 
 _ACTIVATIONS: dict[str, Any] = {
     "relu": ops.relu,

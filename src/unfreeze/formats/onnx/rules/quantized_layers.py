@@ -61,7 +61,7 @@ def _conv(node: Source, *inputs: Variable) -> Any:
 
 
 @fused("QLinearConcat")
-def _concat(node: Source, scale: Variable, zero: Variable, *parts: Variable) -> Any:
+def _concat(node: Source, scale: Variable, zero: Variable, *parts: Any) -> Any:
     if not parts or len(parts) % 3:
         raise ValueError(f"expected a scale and a zero point for each tensor, got {len(parts)} inputs for them")
     reals = [real(*parts[start : start + 3]) for start in range(0, len(parts), 3)]
@@ -115,7 +115,7 @@ def _rounded(x: Any) -> Any:
 def _lstm(node: Source, *inputs: Variable) -> Any:
     x, weights, recurrent, bias, lengths, hidden, cell, peepholes, *settings = filled(inputs, 12, 12)
 
-    def restored(levels: Variable, *parts: Variable) -> Any:
+    def restored(levels: Variable, *parts: Any) -> Any:
         """There is a scale for each direction, or for each of its columns."""
         scale, zero = (ops.reshape(part, (ops.size(levels, 0), 1, -1)) for part in parts)
         return ops.moveaxis(real(levels, scale, zero), 2, 1)
