@@ -8,7 +8,7 @@ from tensorflow.python.framework import op_def_registry
 
 TABLE = Path(__file__).parent.parent / "src/unfreeze/formats/tensorflow/signatures.tsv"
 OUT_OF_SCOPE = re.compile(
-    "Dataset|TPU|Xla|Quantiz|Boosted|Queue|Reader|Collective|Cudnn|Debug|Sdca|Barrier|Accumulator|Stage|Iterator|Apply"
+    "Dataset|TPU|Xla|Boosted|Queue|Reader|Collective|Cudnn|Debug|Sdca|Barrier|Accumulator|Stage|Iterator|Apply"
     "|Nccl|Table|Candidate|Summary|SparseMatrix|Anonymous"
 )
 
