@@ -1,7 +1,7 @@
 """Opens a model file as a graph that you can run, differentiate, edit, fine-tune and save.
 
 The names here, and those in `ops`, `init`, `losses`, `optim`, `schedules`, `metrics`, `callbacks`, `tuning`,
-`analysis`, `attribution`, `pictures`, `onnx` and `nd4j`, are the public interface. All else may change.
+`quantization`, `analysis`, `attribution`, `pictures`, `onnx` and `nd4j`, are the public interface. All else may change.
 """
 
 import importlib
@@ -48,6 +48,7 @@ if TYPE_CHECKING:
         ops,
         optim,
         pictures,
+        quantization,
         schedules,
         tuning,
     )
@@ -81,6 +82,7 @@ else:
         "ops",
         "optim",
         "pictures",
+        "quantization",
         "schedules",
         "tuning",
     )
@@ -164,6 +166,7 @@ __all__ = [
     "optim",
     "pictures",
     "profile",
+    "quantization",
     "schedules",
     "set_threads",
     "tuning",

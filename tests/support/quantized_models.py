@@ -4,6 +4,7 @@ import logging
 import warnings
 
 import onnx
+import onnxruntime
 
 from tests.support.helpers import normal, write_onnx
 
@@ -53,3 +54,17 @@ def _quantize(path, target, form, feeds, options):
         quantization.quantize_static(path, target, Batches(), reduce_range=True, **kinds, **options)
     else:
         quantization.quantize_static(path, target, Batches(), per_channel="channel" in form, **options)
+
+
+def judged(path, feeds):
+    """The first output in ONNX Runtime, with its integer kernels in their exact mode."""
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads, options.log_severity_level = 1, 4
+    options.add_session_config_entry("session.x64quantprecision", "1")
+    return onnxruntime.InferenceSession(path, options).run(None, feeds)[0]
+
+
+def structure(path):
+    graph = onnx.load(path).graph
+    nodes = sorted((node.op_type, *node.input, *node.output) for node in graph.node)
+    return nodes, sorted((item.name, item.data_type, *item.dims) for item in graph.initializer)

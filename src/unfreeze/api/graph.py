@@ -29,11 +29,10 @@ from unfreeze.engine.choice import Engine, checked_device
 from unfreeze.engine.device import Device, lent_to
 from unfreeze.engine.summary import PlanSummary
 from unfreeze.ops.nn.tuning import statistics_in
-from unfreeze.passes import casts, copying, dynamic_batch, sharing
+from unfreeze.passes import casts, copying, dynamic_batch, unfreezing
 from unfreeze.passes import patterns as rewriting
 from unfreeze.passes.dequantization import dequantize_graph
 from unfreeze.passes.patterns import Match
-from unfreeze.passes.weights import WeightFinder
 
 Keys: TypeAlias = Key | Iterable[Key]
 DeclaredShape: TypeAlias = Sequence[int | str | None] | None
@@ -238,32 +237,20 @@ class Graph:
         """A table of the variables: their types, and how each is computed."""
         return listing.summary(self._data)
 
-    def unfreeze(self, *patterns: Key) -> list[Variable]:
+    def unfreeze(self, *patterns: Key, quantized: bool = False) -> list[Variable]:
         """Makes parameters of the weights that match (all, without a pattern), and returns them.
 
         A pattern is a glob over a weight's name and the paths of the nodes that use it, with `/` read as `.`.
         An exact name also reaches a float constant that does not look like a weight.
+
+        With `quantized`, weights that are stored as integers count too. Each gets a float master, which is the
+        parameter. Steps and runs round it as the file does, and saving writes new integers into the same nodes.
         """
-        chosen, weights = self._matching(patterns)
-        if self._data.origin.is_export:
-            if sharing.separate(self._data, chosen):
-                chosen, weights = self._matching(patterns)
-            sharing.warn_of_merged([item for item in chosen if item.kind == "constant"])
-            chosen = sharing.tie(self._data, chosen, weights)
-        return self._set_kind(chosen, "parameter")
+        return self._set_kind(unfreezing.to_unfreeze(self._data, _flat(patterns), quantized), "parameter")
 
     def freeze(self, *patterns: Key) -> list[Variable]:
         """Makes constants of the weights that match (all, without a pattern), and returns them."""
-        return self._set_kind(self._matching(patterns)[0], "constant")
-
-    def _matching(self, patterns: Sequence[Key]) -> tuple[list[Variable], list[Variable]]:
-        """The variables that match, and all weights."""
-        finder = WeightFinder(self._data)
-        flat = [pattern for entry in patterns for pattern in as_list(entry)]
-        if patterns and not flat:
-            raise GraphError("expected at least one pattern, got an empty list")
-        weights = list(filter(finder.is_weight, self.variables))
-        return finder.matching(flat, weights, "weights"), weights
+        return self._set_kind(unfreezing.to_freeze(self._data, _flat(patterns)), "constant")
 
     def _set_kind(self, variables: list[Variable], kind: Kind) -> list[Variable]:
         for variable in variables:
@@ -365,6 +352,13 @@ def load(path: str | os.PathLike[str], *, signature: str | None = None) -> Graph
     Of a TensorFlow SavedModel it opens one `signature`: by default the only one, or else "serving_default".
     """
     return graph_around(formats.load(path, signature=signature))
+
+
+def _flat(patterns: Sequence[Key]) -> list[Key]:
+    flat = [pattern for entry in patterns for pattern in as_list(entry)]
+    if patterns and not flat:
+        raise GraphError("expected at least one pattern, got an empty list")
+    return flat
 
 
 class _Results(dict[str, Array]):

@@ -15,7 +15,7 @@ USER_OPS: dict[str, Op] = {}
 
 def built_in(name: str) -> Op:
     """A graph may be unpickled in a process that has not loaded the modules which define its ops."""
-    for module in ("unfreeze.ops", "unfreeze.formats.importing.deferred"):
+    for module in ("unfreeze.ops", "unfreeze.ops.quantized.masters", "unfreeze.formats.importing.deferred"):
         if name not in OPS:
             importlib.import_module(module)
     return OPS[name]

@@ -11,6 +11,7 @@ from unfreeze.core.variable import Node, Variable, trace_of
 from unfreeze.ops.nn.tuning import dropout_site, running_statistic
 from unfreeze.passes.copying import snapshot
 from unfreeze.passes.lora import merge_adapters, mergeable
+from unfreeze.passes.masters import markers, write_back
 from unfreeze.passes.surgery import bypass, remove_unread
 
 
@@ -22,12 +23,19 @@ def note_momentum(mean: Variable, momentum: float) -> None:
 
 def finished(graph: GraphData, outputs: Sequence[Variable] | None) -> tuple[GraphData, Sequence[Variable] | None]:
     """The graph and outputs to write: these, or their twins in a copy that shares all unchanged arrays."""
-    if not (mergeable(graph) or any(node.op is running_statistic or _is_seeded(node) for node in graph.nodes)):
+    if not (
+        mergeable(graph)
+        or markers(graph)
+        or any(node.op is running_statistic or _is_seeded(node) for node in graph.nodes)
+    ):
         return graph, outputs
     twin = snapshot(graph)
     twin.derivations = []
     if outputs is not None:
         twin.outputs = [twin.variables[item.name] for item in outputs]
+    if markers(twin):
+        write_back(twin)
+        twin.training = twin.training and TrainingConfig({"type": "quantised weights"}, twin.training.losses)
     if merge_adapters(twin) and twin.training is not None:  # no format has such an optimiser, so a writer says so
         twin.training = TrainingConfig({"type": "LoRA adapters"}, twin.training.losses)
     statistics = {node.outputs[0]: node.inputs[0] for node in twin.nodes if node.op is running_statistic}

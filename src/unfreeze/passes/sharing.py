@@ -44,7 +44,7 @@ def warn_of_merged(weights: Sequence[Variable]) -> None:
             "and will train as one. "
             "Exporters merge equal tensors; if the layers had their own, give each one with node.set_input"
         )
-        warnings.warn(message, stacklevel=3)
+        warnings.warn(message, stacklevel=4)
 
 
 def tie(graph: GraphData, chosen: Sequence[Variable], weights: Sequence[Variable]) -> list[Variable]:
@@ -58,7 +58,7 @@ def tie(graph: GraphData, chosen: Sequence[Variable], weights: Sequence[Variable
                 f"{matrix.name!r} is a copy of the embedding {table.name!r}, so the model had them tied. "
                 "They will train apart; unfreeze both to keep them tied"
             )
-            warnings.warn(message, stacklevel=3)
+            warnings.warn(message, stacklevel=4)
     _take_over(graph, twins)
     return [weight for weight in chosen if weight not in twins]
 

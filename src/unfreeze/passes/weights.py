@@ -6,7 +6,7 @@ import enum
 import fnmatch
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -19,7 +19,17 @@ from unfreeze.core.dtypes import Array
 from unfreeze.core.graph import GraphData
 from unfreeze.core.schema import Role
 from unfreeze.core.traits import Trait
-from unfreeze.core.variable import Node, Variable, array_of, is_stored, is_unnamed, producer, stored_value, type_of
+from unfreeze.core.variable import (
+    Node,
+    Variable,
+    array_of,
+    graph_of,
+    is_stored,
+    is_unnamed,
+    producer,
+    stored_value,
+    type_of,
+)
 from unfreeze.core.walk import nodes_between
 from unfreeze.ops.nn.tuning import low_rank_update
 from unfreeze.ops.quantized.quantization import dynamic_quantize, straight_through
@@ -156,6 +166,8 @@ class WeightFinder:
         readers = [node for node, _ in uses]
         if variable in self._graph.states or (uses and not array.any() and any(map(self._starts_a_state, uses))):
             return Verdict(False, "the initial value of a state")
+        if any(role.name in ("master", "stretch") for _, role in uses):
+            return Verdict(True, "stands in for quantised weights")
         if variable in self._graph.baked or not uses:
             return Verdict(False, "a setting, or unused")
         if unlearned := [(node, role) for node, role in uses if not _is_learned(node, role)]:
@@ -271,36 +283,39 @@ class WeightFinder:
         return {dotted(name) for name in (variable.name, *aliases, *(node.name for node in readers)) if name}
 
     def matching(self, patterns: Sequence[str | Variable], candidates: Sequence[Variable], what: str) -> list[Variable]:
-        """The `candidates` that any pattern matches. An exact name picks a variable even if it is not among them."""
-        if not patterns and not candidates:
-            raise GraphError(f"the graph has no {what}")
-        paths = {variable: self.paths(variable) for variable in candidates}
-        found = set() if patterns else set(candidates)
-        for pattern in patterns:
-            if not isinstance(pattern, str) or (
-                self._graph.named(pattern) is not None and is_stored(self._graph.find(pattern))
-            ):
-                matched = [self._exact(self._graph.find(pattern))]
-            else:
-                matched = [
-                    variable
-                    for variable in candidates
-                    if any(fnmatch.fnmatchcase(path, dotted(pattern)) for path in paths[variable])
-                ]
-            if not matched:
-                examples = sorted({path for names in paths.values() for path in names})
-                shown = ", ".join(map(repr, examples[:: max(1, len(examples) // 4)]))
-                raise GraphError(
-                    f"{pattern!r} matches none of the graph's {len(candidates)} {what}; their paths include {shown}"
-                )
-            found.update(matched)
-        return [variable for variable in self._graph.variables.values() if variable in found]
+        return matching(self._graph, patterns, {variable: self.paths(variable) for variable in candidates}, what)
 
-    def _exact(self, variable: Variable) -> Variable:
-        if not is_stored(variable) or not dtypes.is_float(variable.dtype):
-            raise GraphError(f"expected a stored float tensor, got {variable!r}")
-        self._graph.require_changeable(variable)
-        return variable
+
+def matching(
+    graph: GraphData, patterns: Sequence[str | Variable], paths: Mapping[Variable, set[str]], what: str
+) -> list[Variable]:
+    """The keys of `paths` that any pattern matches. An exact name picks a float even if it is not among them."""
+    if not patterns and not paths:
+        raise GraphError(f"the graph has no {what}")
+    found = set() if patterns else set(paths)
+    for pattern in patterns:
+        if not isinstance(pattern, str) or (graph.named(pattern) is not None and is_stored(graph.find(pattern))):
+            matched = [graph.find(pattern)]
+            if matched[0] not in paths:
+                _require_trainable(matched[0])
+        else:
+            matched = [
+                item for item in paths if any(fnmatch.fnmatchcase(path, dotted(pattern)) for path in paths[item])
+            ]
+        if not matched:
+            examples = sorted({path for names in paths.values() for path in names})
+            shown = ", ".join(map(repr, examples[:: max(1, len(examples) // 4)]))
+            raise GraphError(
+                f"{pattern!r} matches none of the graph's {len(paths)} {what}; their paths include {shown}"
+            )
+        found.update(matched)
+    return [variable for variable in graph.variables.values() if variable in found]
+
+
+def _require_trainable(variable: Variable) -> None:
+    if not is_stored(variable) or not dtypes.is_float(variable.dtype):
+        raise GraphError(f"expected a stored float tensor, got {variable!r}")
+    graph_of(variable).require_changeable(variable)
 
 
 def _is_learned(node: Node, role: Role) -> bool:

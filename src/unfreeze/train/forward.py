@@ -16,6 +16,7 @@ from unfreeze.ops.nn.tuning import dropout_site
 from unfreeze.passes import modes
 from unfreeze.passes.casts import in_float32, is_half, widened
 from unfreeze.passes.lora import factor_adapters
+from unfreeze.passes.masters import multiply_in_float32
 
 _HALVES = {"float16": (2.0**-11, 2.0**-25, 65504.0), "bfloat16": (2.0**-8, 2.0**-134, 255 * 2.0**120)}
 """The relative and the absolute error of rounding to each, and its largest number."""
@@ -37,6 +38,7 @@ class Forward:
         counter = graph_of(config.losses[0]).run_counter if drops else None
         self.fed, self.graph, self.twins = cut_out(feeds, [*config.losses, *([] if counter is None else [counter])])
         factor_adapters(self.graph)
+        multiply_in_float32(self.graph)
         self._masters: dict[Variable, tuple[Variable, Variable]] = {}
         """For the twin of a narrow parameter: where it is stored, and where its master is."""
         if any(MASTER in slots for slots in config.state.values()) or _has_narrow_gradients(config.losses, parameters):

@@ -4,6 +4,7 @@ from tests.ops.samples import f32, floats, sample
 from unfreeze.ops.images.image_files import decode_image
 from unfreeze.ops.nn.losses import nll_loss
 from unfreeze.ops.nn.normalization import moving_average
+from unfreeze.ops.quantized.masters import master_levels, nearest_level, stretched_scale, trained
 from unfreeze.ops.quantized.packed_blocks import decode_blocks
 from unfreeze.ops.quantized.quantization import (
     accumulator,
@@ -43,3 +44,17 @@ sample(
     rows=2,
     columns=3,
 )
+sample(trained, lambda original, value: value, u8([1, 2]), f32([0.5, 3]))
+sample(nearest_level, f32([-2, 2, 3]), f32([-9, 0.7, 1.3]), f32(0.5), f32(1), low=-2, high=3, smooth=False)
+sample(
+    master_levels,
+    f32([[0, 3], [2, 1]]),
+    f32([[-5, 2.2], [3.9, 0]]),
+    f32([1, 4]),
+    u8([1, 1]),
+    low=0,
+    high=7,
+    axis=0,
+    smooth=False,
+)
+sample(stretched_scale, lambda x, s, reach: s * np.exp(x / abs(s) / reach), f32([0.1, -0.2]), f32([0.5, -2]), reach=7.5)

@@ -21,6 +21,7 @@ from unfreeze.core.variable import (
     trace_of,
     type_of,
 )
+from unfreeze.ops.quantized.masters import as_in_file
 
 
 class NodeState(NamedTuple):
@@ -59,7 +60,7 @@ def if_unedited(imported: ImportedNode, graph: GraphData) -> ImportedNode | None
     for node, op, operands, attributes in imported.nodes:
         if node.op is not op or node.attributes is not attributes or _layout(node.operands) != _layout(operands):
             return None
-        for old, new in zip(flatten(operands), node.inputs, strict=True):
+        for old, new in zip(map(as_in_file, flatten(operands)), map(as_in_file, node.inputs), strict=True):
             if now.setdefault(old, new) is not new:
                 return None
             if old is not new and not (old in sources and _may_stand_in(imported, old, new)):

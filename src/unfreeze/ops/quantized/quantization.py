@@ -10,13 +10,14 @@ from typing import Annotated, Any, TypeAlias
 
 import numpy as np
 
+from unfreeze.core.types import normalize_axis
 from unfreeze._util.errors import OpError
 from unfreeze.core import assumptions, dtypes
 from unfreeze.core.dtypes import DType
 from unfreeze.core.op import composite
 from unfreeze.core.schema import DTypeLike, Float, Integer, Role, Tensor
 from unfreeze.core.traits import Trait
-from unfreeze.core.variable import Variable, map_operands, producer, rank, sizes_of
+from unfreeze.core.variable import Variable, map_operands, producer, rank, sizes_of, type_of
 from unfreeze.ops._precision import widened
 from unfreeze.ops._rules import require_broadcasts_to
 from unfreeze.ops.elementwise.arithmetic import maximum, minimum
@@ -28,7 +29,7 @@ from unfreeze.ops.quantized.narrowing import narrow_cast
 from unfreeze.ops.reductions import reductions
 from unfreeze.ops.shapes.coordinates import along
 from unfreeze.ops.shapes.creation import cast, iota, size, stop_gradient
-from unfreeze.ops.shapes.shapes import reshape
+from unfreeze.ops.shapes.shapes import broadcast_to, reshape
 
 __all__: list[str] = []
 
@@ -45,21 +46,32 @@ def _as(x: Tensor, dtype: DType) -> Tensor:
     return x if x.dtype == dtype else cast(x, dtype)
 
 
-def _spread(setting: Tensor, x: Tensor, dtype: DType, axis: int | None, block_size: int) -> Tensor:
+def spread(setting: Tensor, x: Tensor, dtype: DType, axis: int | None, block_size: int) -> Tensor:
     """A scale or zero point as `dtype`, ready to broadcast to `x`."""
     setting = _as(setting, dtype)
     if rank(setting) <= 1 and all(assumptions.are_equal(extent, 1) for extent in sizes_of(setting)):
         return reshape(setting, ()) if rank(setting) else setting
     if axis is not None and block_size:
         assumptions.require_equal(rank(setting), rank(x), "the ranks of x and of its blocked scales and zero points")
+        axis = normalize_axis(axis, rank(x))
         blocks = (sizes_of(x)[axis] + block_size - 1) // block_size
         assumptions.require_equal(sizes_of(setting)[axis], blocks, "the number of scales and that of blocks")
-        setting = take(setting, iota(size(x, axis)) // block_size, axis)
+        setting = _repeated(setting, x, axis, block_size)
     elif axis is not None and rank(setting) == 1 and rank(x) > 1:
         assumptions.require_at_least(rank(x), max(axis + 1, -axis), f"the rank of x, for axis {axis},")
         setting = along(setting, axis, rank(x))
     require_broadcasts_to(sizes_of(setting), sizes_of(x))
     return setting
+
+
+def _repeated(setting: Tensor, x: Tensor, axis: int, block_size: int) -> Tensor:
+    counts, extent = type_of(setting).static_shape, sizes_of(x)[axis]
+    if counts is None or counts[axis] * block_size != extent or 0 in counts:
+        return take(setting, iota(size(x, axis)) // block_size, axis)
+    # Whole blocks need no look-up, and so their gradient is a plain sum.
+    before, after = counts[: axis + 1], counts[axis + 1 :]
+    blocks = broadcast_to(reshape(setting, (*before, 1, *after)), (*before, block_size, *after))
+    return reshape(blocks, (*before[:-1], extent, *after))
 
 
 @composite()
@@ -78,8 +90,8 @@ def quantize(
     A vector of scales lies along `axis`, or with `block_size` each scale serves so many elements along it. Without
     an axis, the scales broadcast.
     """
-    ratio = widened(x / _spread(scale, x, x.dtype, axis, block_size))
-    shift = None if zero is None else _spread(zero, x, ratio.dtype, axis, block_size)
+    ratio = widened(x / spread(scale, x, x.dtype, axis, block_size))
+    shift = None if zero is None else spread(zero, x, ratio.dtype, axis, block_size)
     twin = ratio if shift is None else ratio + shift
     if dtypes.is_float(dtype):
         import ml_dtypes
@@ -114,8 +126,8 @@ def dequantize(
     """`(levels - zero) * scale` as `dtype`; see `quantize`."""
     wide = dtypes.FLOAT32 if dtypes.is_narrow_float(dtype) else dtype
     x = _as(levels, wide)
-    x = x if zero is None else x - _spread(zero, x, wide, axis, block_size)
-    return _as(x if scale is None else x * _spread(scale, x, wide, axis, block_size), dtype)
+    x = x if zero is None else x - spread(zero, x, wide, axis, block_size)
+    return _as(x if scale is None else x * spread(scale, x, wide, axis, block_size), dtype)
 
 
 @composite()
