@@ -10,13 +10,13 @@ from typing import Annotated, Any, TypeAlias
 
 import numpy as np
 
-from unfreeze.core.types import normalize_axis
 from unfreeze._util.errors import OpError
 from unfreeze.core import assumptions, dtypes
 from unfreeze.core.dtypes import DType
 from unfreeze.core.op import composite
 from unfreeze.core.schema import DTypeLike, Float, Integer, Role, Tensor
 from unfreeze.core.traits import Trait
+from unfreeze.core.types import normalize_axis
 from unfreeze.core.variable import Variable, map_operands, producer, rank, sizes_of, type_of
 from unfreeze.ops._precision import widened
 from unfreeze.ops._rules import require_broadcasts_to
