@@ -1,7 +1,8 @@
 """Builds the package, installs it outside the checkout with no extras, and has it fine-tune a model.
 
 The wheel is built from the sdist. A second install comes from a git URL, and so holds the last commit.
-With --lowest, each dependency is the oldest that pyproject.toml allows. It needs `build`, and a package index.
+With --lowest, it tries the wheel alone, with the oldest dependencies that pyproject.toml allows.
+It needs `build`, and a package index.
 """
 
 import argparse
@@ -58,14 +59,18 @@ def main():
         run(sys.executable, "-m", "venv", "--without-pip", "venv", folder=folder)
         python = folder / "venv" / ("Scripts" if os.name == "nt" else "bin") / "python"
         pip = [sys.executable, "-m", "pip", "--python", python]
-        for label, source in [("the wheel", wheel), ("git", f"git+{ROOT.as_uri()}")]:
+        sources = [("the wheel", wheel), ("git", f"git+{ROOT.as_uri()}")]
+        for label, source in sources[:1] if pins else sources:
             run(*pip, "install", "--no-compile", source, *pins, folder=folder)
             work = Path(tempfile.mkdtemp(dir=folder))
             result = run(python, "-I", ROOT / "tools" / "first_use.py", folder=work)
             print(f"installed from {label}: {result}", end="", flush=True)
             run(*pip, "uninstall", "--yes", "unfreeze", folder=folder)
 
-        run(*pip, "install", "--no-compile", f"{ROOT}[hub,text]", *pins, folder=folder)
+        if pins:
+            print(f"with {' '.join(pins)}")
+            return
+        run(*pip, "install", "--no-compile", f"{ROOT}[hub,text]", folder=folder)
         run(python, "-I", "-c", "import huggingface_hub, tokenizers, unfreeze", folder=folder)
         print("installed from the checkout, with the README's extras")
 

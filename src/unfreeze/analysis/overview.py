@@ -5,14 +5,14 @@ from __future__ import annotations
 import math
 import os
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 
 from unfreeze._util.errors import FeedError, GraphError, OpError, UnsupportedOpError
 from unfreeze.analysis import costs, gradient_paths, pairing
 from unfreeze.analysis.samples import Shapes, Sizes
-from unfreeze.api.graph import Graph, data_of, load
+from unfreeze.api.graph import CutInputs, Graph, data_of, load
 from unfreeze.core import dtypes, sizes
 from unfreeze.core.types import TensorType
 from unfreeze.core.variable import is_stored, is_unnamed, type_of
@@ -98,20 +98,31 @@ def _overview(source: Outline, weights: Mapping[str, TensorType]) -> Overview:
 
 
 def inspect(
-    model: Graph | str | os.PathLike[str], sizes: Sizes | None = None, *, signature: str | None = None
+    model: Graph | str | os.PathLike[str],
+    sizes: Sizes | None = None,
+    *,
+    signature: str | None = None,
+    inputs: CutInputs = (),
+    outputs: str | Iterable[str] = (),
 ) -> Overview:
-    """Describes a graph or a file, even one with unsupported ops. FLOPs are for `sizes`, as in `sample_feeds`."""
+    """Describes a graph or a file, even one with unsupported ops. FLOPs are for `sizes`, as in `sample_feeds`.
+
+    `signature`, `inputs` and `outputs` say what to read of a file, as in `load`.
+    """
     if isinstance(model, Graph):
         return _of_graph(model, Outline("graph", ops=Counter(node.op for node in model.nodes)), sizes)
     try:
-        graph = load(model, signature=signature)
+        graph = load(model, signature=signature, inputs=inputs, outputs=outputs)
     except UnsupportedOpError as error:
         source = outline(model, signature=signature)
         floats = {name: type for name, type in source.stored.items() if dtypes.is_float(type.dtype) and type.sizes}
         result = _overview(source, floats)
         result.unsupported_ops, result.refusal = tuple(filter(None, error.ops)), str(error)
         return result
-    return _of_graph(graph, outline(model, signature=signature), sizes)
+    source = outline(model, signature=signature)
+    if inputs or outputs:  # the file's counts are those of the whole
+        source.ops = Counter(node.op for node in graph.nodes)
+    return _of_graph(graph, source, sizes)
 
 
 def _of_graph(graph: Graph, source: Outline, wanted: Sizes | None) -> Overview:

@@ -346,12 +346,27 @@ def find_all(graph: Graph, keys: Keys | None) -> list[Variable]:
     return graph.outputs if keys is None else [graph[key] for key in as_list(keys)]
 
 
-def load(path: str | os.PathLike[str], *, signature: str | None = None) -> Graph:
+CutInputs: TypeAlias = str | Iterable[str] | Mapping[str, tuple[Any, DeclaredShape] | None]
+
+
+def load(
+    path: str | os.PathLike[str],
+    *,
+    signature: str | None = None,
+    inputs: CutInputs = (),
+    outputs: str | Iterable[str] = (),
+) -> Graph:
     """Opens a model file, whose format is told from its content. Its weights are constants until `unfreeze`.
 
     Of a TensorFlow SavedModel it opens one `signature`: by default the only one, or else "serving_default".
+
+    With `inputs` or `outputs`, only the part between those tensors is read, and other ops need not be supported.
+    `inputs` may map each name to its `(dtype, shape)`, or to None to leave that to the file.
     """
-    return graph_around(formats.load(path, signature=signature))
+    stated = inputs if isinstance(inputs, Mapping) else dict.fromkeys([inputs] if isinstance(inputs, str) else inputs)
+    types = {name: None if type is None else _declared_type(name, *type) for name, type in stated.items()}
+    ends = (outputs,) if isinstance(outputs, str) else tuple(dict.fromkeys(outputs))
+    return graph_around(formats.load(path, formats.Cut(types, ends) if types or ends else None, signature=signature))
 
 
 def _flat(patterns: Sequence[Key]) -> list[Key]:

@@ -55,7 +55,7 @@ def command(
 
     if threads is not None:
         set_threads(threads)
-    graph = load_model(model, signature)
+    graph = load_model(model, signature, outputs)
     given = arrays.read_feeds(graph, inputs)
     feeds = analysis.sample_feeds(graph, sizes, given=given, outputs=outputs or None, seed=seed)
     arrays.note_generated(feeds, given)

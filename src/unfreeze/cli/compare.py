@@ -58,7 +58,7 @@ def command(
     from unfreeze.cli import arrays
 
     takers = [source for source in (first, second) if signature and has_signatures(source)] or [first]
-    ours, theirs = (load_model(source, signature if source in takers else None) for source in (first, second))
+    ours, theirs = (load_model(source, signature if source in takers else None, outputs) for source in (first, second))
     if not all("=" in pair for pair in pairs):
         raise click.BadParameter("expected a name in FIRST, an equals sign, and a name in SECOND", param_hint="--pair")
     settings["pairs"] = dict(arrays.named_part(ours, pair) or ("", "") for pair in pairs)

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import re
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import click
 
@@ -11,10 +12,22 @@ from unfreeze._util.errors import GraphError
 from unfreeze._util.text import counted
 from unfreeze.cli.options import Sizes, outputs_option, size_option
 from unfreeze.cli.output import json_option, note, print_json, print_table, say, shown_shape, status
-from unfreeze.cli.sources import load_model, signature_option
+from unfreeze.cli.sources import load_model, local_path, signature_option
 
 if TYPE_CHECKING:
     from unfreeze.api.graph import Graph
+
+
+def _types(ctx: click.Context, param: click.Parameter, values: tuple[str, ...]) -> dict[str, Any]:
+    types = {}
+    for value in values:
+        if (found := re.fullmatch(r"(.+)=(\w+)(?::([0-9]+(?:x[0-9]+)*))?", value)) is None:
+            raise click.BadParameter(
+                f"expected a name, a dtype and perhaps a shape, as in ids=int64:1x8, got {value!r}"
+            )
+        name, dtype, shape = found.groups()
+        types[name] = dtype, shape and tuple(map(int, shape.split("x")))
+    return types
 
 
 @click.command(short_help="Save a model in another format, cut, resized or in another dtype.")
@@ -22,6 +35,9 @@ if TYPE_CHECKING:
 @click.argument("target", type=click.Path(dir_okay=False, path_type=Path))
 @click.option(
     "--input", "inputs", multiple=True, metavar="NAME", help="Cut here: this tensor becomes an input. Repeatable."
+)
+@click.option(
+    "--input-type", "types", multiple=True, metavar="NAME=TYPE", callback=_types, help="Cut here, as in ids=int64:1x8."
 )
 @outputs_option
 @size_option
@@ -38,6 +54,7 @@ def command(
     model: str,
     target: Path,
     inputs: tuple[str, ...],
+    types: dict[str, Any],
     outputs: tuple[str, ...],
     sizes: Sizes,
     dynamic_batch: bool,
@@ -57,7 +74,7 @@ def command(
       unfreeze convert frozen.pb features.onnx --output pool --dynamic-batch --dtype float16
     """
     from unfreeze.analysis.overview import tensor_info
-    from unfreeze.api.graph import data_of
+    from unfreeze.api.graph import data_of, load
     from unfreeze.core.dtypes import as_dtype
     from unfreeze.core.variable import type_of
     from unfreeze.formats import writers
@@ -65,7 +82,12 @@ def command(
 
     if target.suffix.lower() not in writers():
         raise click.BadParameter(f"expected the extension {' or '.join(writers())}", param_hint="TARGET")
-    graph = load_model(model, signature)
+    stated = dict.fromkeys(inputs) | types
+    inputs = tuple(stated)
+    if types:
+        graph = load(local_path(model), signature=signature, inputs=stated, outputs=outputs)
+    else:
+        graph = load_model(model, signature, outputs, inputs)
     with status("Converting"):
         if inputs or outputs:
             graph = _cut(graph, inputs, outputs)

@@ -69,7 +69,7 @@ def command(
     from unfreeze.finetune.explaining import Explainer
     from unfreeze.finetune.running import explain_example
 
-    graph, inputs = load_model(model, signature), Inputs(**data)
+    graph, inputs = load_model(model, signature, [of] if of else ()), Inputs(**data)
     index = _target(graph, target)
     start = arrays.read_feeds(graph, baseline)
     explainer = Explainer(graph, method, index, of, steps, start, {"wrt": wrt, "engine": engine, "device": device})

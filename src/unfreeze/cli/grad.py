@@ -60,7 +60,7 @@ def command(
 
     if target is not None and cotangents:
         raise click.UsageError("expected either --target or --cotangent")
-    graph, inputs = load_model(model, signature), Inputs(**data)
+    graph, inputs = load_model(model, signature, of), Inputs(**data)
     seeds = arrays.read_feeds(graph, cotangents)
     outputs = list(dict.fromkeys(graph[name] for name in (*of, *seeds))) or _floats(graph.outputs)
     if not outputs:

@@ -58,7 +58,7 @@ def command(
     from unfreeze.finetune.running import ranked, run_examples, score_rows
     from unfreeze.finetune.tasks.task import task_named
 
-    graph, inputs = load_model(model, signature), Inputs(**data)
+    graph, inputs = load_model(model, signature, outputs), Inputs(**data)
     wanted = [graph[name].name for name in outputs or graph.outputs]
     if not wanted:
         raise DataError("the model has no outputs; name a tensor with --output")

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import glob
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path, PurePosixPath
 from typing import TYPE_CHECKING, Any
@@ -12,12 +12,12 @@ from urllib.parse import unquote
 
 import click
 
-from unfreeze._util.errors import ModelFileError
+from unfreeze._util.errors import ModelFileError, UnsupportedOpError
 from unfreeze._util.extras import import_extra
 from unfreeze.cli.output import status
 
 if TYPE_CHECKING:
-    from unfreeze.api.graph import Graph
+    from unfreeze.api.graph import CutInputs, Graph
 
 _HUB = "hf://"
 _HUB_FILE = re.compile(
@@ -37,12 +37,22 @@ _REFUSALS = {
 signature_option = click.option("--signature", metavar="NAME", help="Which signature of a SavedModel to open.")
 
 
-def load_model(source: str, signature: str | None = None) -> Graph:
+def load_model(source: str, signature: str | None = None, outputs: Sequence[str] = (), inputs: CutInputs = ()) -> Graph:
+    """The whole model, or if that has unsupported ops, its part between `inputs` and `outputs`."""
     path = local_path(source)
     with status(f"Loading {path.name}"):
         from unfreeze.api.graph import load
+        from unfreeze.finetune import description
 
-        return load(path, signature=signature)
+        try:
+            return load(path, signature=signature)
+        except UnsupportedOpError:
+            if not inputs and not outputs:
+                raise
+        graph = load(path, signature=signature, inputs=inputs, outputs=outputs)
+        for key in (description.LABELS_KEY, description.TASK_KEY):  # they describe the whole model
+            graph.metadata.pop(key, None)
+        return graph
 
 
 def has_signatures(source: str) -> bool:

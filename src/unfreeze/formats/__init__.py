@@ -7,21 +7,42 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from unfreeze._util.errors import ModelFileError
+from unfreeze._util.errors import ModelFileError, UnsupportedOpError
 from unfreeze.core import mapped
 from unfreeze.core.graph import GraphData
-from unfreeze.core.variable import Variable, stored_value
+from unfreeze.core.types import TensorType
+from unfreeze.core.variable import Variable, stored_value, type_of
+from unfreeze.formats.cutting import Cut, finish
 from unfreeze.formats.files import as_path, loading
 from unfreeze.formats.format import Outline
 from unfreeze.formats.registry import FORMATS, format_of, writers
+from unfreeze.passes import copying
 from unfreeze.passes.finishing import finished
 
-__all__ = ["Outline", "as_path", "format_of", "load", "outline", "save", "writers"]
+__all__ = ["Cut", "Outline", "as_path", "format_of", "load", "outline", "save", "writers"]
 
 _ATTEMPTS = 8
 
 
-def load(path: str | os.PathLike[str], **options: Any) -> GraphData:
+def load(path: str | os.PathLike[str], cut: Cut | None = None, **options: Any) -> GraphData:
+    if cut is None:
+        return _read(path, options)
+    inputs = {name: type or _inferred_type(path, name, options) for name, type in cut.inputs.items()}
+    return finish(_read(path, options, Cut(inputs, cut.outputs)), cut)
+
+
+def _inferred_type(path: str | os.PathLike[str], name: str, options: dict[str, Any]) -> TensorType | None:
+    """What the part of the file before a tensor says of it, if that part can be read."""
+    front = Cut(outputs=(name,))
+    try:
+        graph = _read(path, options, front)
+    except UnsupportedOpError:
+        return None
+    found = graph.find(name)
+    return type_of(copying.extract(graph, [found], [found]).find(name))
+
+
+def _read(path: str | os.PathLike[str], options: dict[str, Any], cut: Cut | None = None) -> GraphData:
     """Starts again if the file changes meanwhile: a save may remove the data file of the model that it replaces."""
     path, options = as_path(path), _given(options)
     for _ in range(_ATTEMPTS):
@@ -31,7 +52,7 @@ def load(path: str | os.PathLike[str], **options: Any) -> GraphData:
                 format = format_of(path)
                 if foreign := sorted(options.keys() - format.read_options):
                     raise _misplaced(foreign[0], path)
-                graph = format.read(path, **options)
+                graph = format.read(path, **options, **({"cut": cut} if cut and format.cuts else {}))
         except ModelFileError:
             if _stamp(path) == before:
                 raise

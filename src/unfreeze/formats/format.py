@@ -47,6 +47,8 @@ class Format:
     outline: Callable[..., Outline]
     """`(path, **options)`, with the options of `read`."""
     read_options: tuple[str, ...] = ()
+    cuts: bool = False
+    """Whether `read` takes a `cut` of `cutting.py`. If not, the whole file is read, and then cut."""
     data_files: Callable[[Path], list[str]] | None = None
     """The other files that a model names, relative to its folder. A download fetches them too."""
 

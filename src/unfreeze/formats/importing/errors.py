@@ -76,4 +76,7 @@ def require_support(missing: Sequence[tuple[str, str]]) -> None:
         f"\n  {op} node {first[op]!r}" + (f" and {count - 1} more" if count > 1 else "")
         for op, count in sorted(counts.items())
     )
-    raise UnsupportedOpError(f"expected supported ops only, but these are not:{lines}", tuple(sorted(counts)))
+    advice = (
+        "If you need only a part without them, cut it out with load(path, inputs=, outputs=) or `unfreeze convert`."
+    )
+    raise UnsupportedOpError(f"expected supported ops only, but these are not:{lines}\n{advice}", tuple(sorted(counts)))

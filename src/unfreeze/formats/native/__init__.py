@@ -19,6 +19,7 @@ FORMAT = Format(
     sniff=_is_native,
     read=lazy(f"{__name__}.reader:read"),
     outline=lazy(f"{__name__}.outline:outline"),
+    cuts=True,
     write=lazy(f"{__name__}.writer:write"),
     extensions=(".ufz",),
     holds_whole_graphs=True,

@@ -22,22 +22,26 @@ from unfreeze.core.registry import OPS, USER_OPS
 from unfreeze.core.training import MASTER, TrainingConfig
 from unfreeze.core.types import TensorType
 from unfreeze.core.variable import Node, Variable, is_stored, map_operands, type_of
+from unfreeze.formats.cutting import Cut
 from unfreeze.formats.files import MISFITS, open_file
 from unfreeze.formats.native import layout
 from unfreeze.formats.native.archive import GRAPH, OPTIMIZER, WEIGHTS, Archive
+from unfreeze.formats.native.cutting import CUT_INPUT, cut_document
 from unfreeze.formats.native.origins import restore_origin
 from unfreeze.formats.native.tensors import Tensors
 from unfreeze.formats.native.values import Decoder, dtype_name
 
 
-def read(path: Path) -> GraphData:
+def read(path: Path, cut: Cut | None = None) -> GraphData:
     refusal, document = f"cannot read {str(path)!r}", None
     try:
         with open_file(path) as file:
             archive = Archive(file)
             document = archive.document(GRAPH)
+            if cut is not None:
+                document = cut_document(document, cut)
             _require_ops(document, refusal, archive.writer)
-            return _graph(document, archive)
+            return _graph(document, archive, cut)
     except (UnsupportedOpError, RecursionError):
         raise
     except ModelFileError as error:
@@ -72,14 +76,14 @@ def _require_ops(document: Any, refusal: str, writer: str) -> None:
         )
 
 
-def _graph(document: Any, archive: Archive) -> GraphData:
+def _graph(document: Any, archive: Archive, cut: Cut | None) -> GraphData:
     decoder = Decoder(document["arrays"], Tensors(archive.content(WEIGHTS)))
     for entry in document["bodies"]:
         inner = _computation(entry, decoder)[0].variables
         decoder.bodies.append(Body(*([inner[name] for name in entry[side]] for side in ("inputs", "outputs"))))
         if any(not is_stored(variable) for variable in decoder.bodies[-1].program.stored):
             raise ValueError("a body reads a placeholder that is not among its inputs")
-    graph, nodes = _computation(document, decoder)
+    graph, nodes = _computation(document, decoder, cut)
 
     def found(names: list[str]) -> list[Variable]:
         return [graph.variables[name] for name in names]
@@ -100,7 +104,8 @@ def _graph(document: Any, archive: Archive) -> GraphData:
         graph.eager = EagerValues(graph)
         examples = decoder.decode_each(document["examples"])
         graph.eager.examples = {graph.variables[name]: example for name, example in examples.items()}
-    restore_origin(graph, document["origin"], decoder, nodes)
+    if cut is None:
+        restore_origin(graph, document["origin"], decoder, nodes)
     metadata = document.get("metadata", graph.metadata)
     graph.metadata = {key: value for key, value in metadata.items() if isinstance(key, str) and isinstance(value, str)}
     if document["training"] is not None:
@@ -108,12 +113,14 @@ def _graph(document: Any, archive: Archive) -> GraphData:
     return graph
 
 
-def _computation(part: Any, decoder: Decoder) -> tuple[GraphData, list[Node]]:
+def _computation(part: Any, decoder: Decoder, cut: Cut | None = None) -> tuple[GraphData, list[Node]]:
     """The graph, and the node for each of the file's."""
     graph, order = GraphData(), [entry["name"] for entry in part["variables"]]
     graph.reserved_names = set(order)
     for entry in part["variables"]:
-        if entry["kind"] != "result":
+        if cut is not None and entry["kind"] == CUT_INPUT:
+            graph.add_placeholder(entry["name"], cut.type_of(entry["name"], None))
+        elif entry["kind"] != "result":
             _add_source(graph, entry, decoder)
     nodes = [_add_node(graph, entry, decoder) for entry in part["nodes"]]
     graph.variables = {name: graph.variables[name] for name in order} | graph.variables

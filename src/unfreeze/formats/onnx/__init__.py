@@ -8,6 +8,7 @@ FORMAT = Format(
     sniff=lambda path, head: True,
     read=lazy(f"{__name__}.reader:read"),
     outline=lazy(f"{__name__}.outline:outline"),
+    cuts=True,
     data_files=lazy(f"{__name__}.data_files:locations"),
     write=lazy(f"{__name__}.writer:write"),
     extensions=(".onnx",),

@@ -13,10 +13,12 @@ from unfreeze._util import limits
 from unfreeze.core import dtypes
 from unfreeze.core.graph import GraphData
 from unfreeze.core.variable import Variable, array_of, graph_of, is_stored, wrapped_seed
+from unfreeze.formats.cutting import Cut
 from unfreeze.formats.files import loading
 from unfreeze.formats.importing.errors import blaming, explaining, require_support
 from unfreeze.formats.importing.provenance import ImportedNode, NodeState
 from unfreeze.formats.onnx import channel_blocks, functions, hoisting, parsing, protos, tensors
+from unfreeze.formats.onnx.cutting import cut_graph
 from unfreeze.formats.onnx.import_rules import lookup
 from unfreeze.formats.onnx.origin import OnnxOrigin
 from unfreeze.formats.onnx.translation import SEED_INPUT, Scope
@@ -24,10 +26,10 @@ from unfreeze.formats.onnx.translation import SEED_INPUT, Scope
 _STREAM_DISTANCE = 0xA0761D6478BD642F
 
 
-def read(path: Path) -> GraphData:
+def read(path: Path, cut: Cut | None = None) -> GraphData:
     with explaining(repr(str(path))):
         model, raw = parsing.parse(path)
-        return _Reader(model, path).read(raw)
+        return _Reader(model, path).read(raw, cut)
 
 
 def read_model(model: onnx.ModelProto) -> GraphData:
@@ -73,15 +75,21 @@ class _Reader:
         self._constant_nodes: dict[Variable, str] = {}
         self._weights_are_initializers = False
 
-    def read(self, raw: parsing.RawData) -> GraphData:
+    def read(self, raw: parsing.RawData, cut: Cut | None = None) -> GraphData:
         """`raw` holds the bytes that were kept out of the model."""
         source, graph = self._model.graph, self._graph
+        with blaming("the names of its ops"):
+            if cut is None and source.output and unsupported_nodes(self._model):  # perhaps no output needs them
+                cut = Cut()
+            needed = None if cut is None else cut_graph(source, cut)
         scope = self._scope = replace(self._scope, channel_block=channel_blocks.block_of(source))
         if scope.functions:
             scope.require_bounded(source.node)
         self._require_support()
         graph.reserved_names = {name for node in source.node for name in node.output}
         for place, (name, tensor) in enumerate(tensors.initializers(source)):
+            if needed is not None and name not in needed:
+                continue
             with blaming(f"initializer {name!r}"):
                 array = scope.files.array(tensor, raw.pop(place, None))
                 scope.values[name] = stored = graph.add_stored(name, "constant", array)

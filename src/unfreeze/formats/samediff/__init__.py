@@ -21,6 +21,7 @@ FORMAT = Format(
     sniff=starts(_FLATBUFFER + rb"|SDNB|PK\x03\x04.{26}[^\0]*?\.sdnb"),
     read=lazy(f"{__name__}.reader:read"),
     outline=lazy(f"{__name__}.outline:outline"),
+    cuts=True,
     write=lazy(f"{__name__}.writer:write"),
     extensions=(".fb",),
     holds_whole_graphs=True,

@@ -22,6 +22,7 @@ from unfreeze.core.dtypes import Array
 from unfreeze.core.graph import GraphData
 from unfreeze.core.types import TensorType
 from unfreeze.core.variable import Variable, graph_of, open_body, type_of
+from unfreeze.formats.cutting import Cut
 from unfreeze.formats.importing.constants import NotConstantError
 from unfreeze.formats.importing.conversions import as_dtype
 from unfreeze.formats.importing.dataflow import Dataflow
@@ -29,6 +30,7 @@ from unfreeze.formats.importing.deferred import Recipe, deferred_node
 from unfreeze.formats.importing.effects import Cell, Effects, Outcome, Value, token_for, varied_by_iteration
 from unfreeze.formats.importing.errors import NodeError, blaming, explaining
 from unfreeze.formats.samediff import SameDiffOrigin, arrays, calls, containers, records, training
+from unfreeze.formats.samediff.cutting import cut_graph
 from unfreeze.formats.samediff.links import LIST_WRITES, Links
 from unfreeze.formats.samediff.records import FlatGraph, FlatNode, FlatVariable
 from unfreeze.formats.samediff.settings import seeding
@@ -36,21 +38,24 @@ from unfreeze.formats.samediff.table import DTYPE_NAMES, dtype_of
 from unfreeze.ops.control.lists import list_sizes
 
 
-def read(path: Path) -> GraphData:
+def read(path: Path, cut: Cut | None = None) -> GraphData:
     with explaining(f"{str(path)!r} as a SameDiff file"):
-        return _build(*containers.unpack(path))
+        return _build(*containers.unpack(path), cut)
 
 
-def _build(flat: FlatGraph, values: Mapping[str, Array]) -> GraphData:
+def _build(flat: FlatGraph, values: Mapping[str, Array], cut: Cut | None) -> GraphData:
     limits.require_nodes(len(flat.nodes))
+    if cut is not None and {*cut.inputs, *cut.outputs} <= {variable.name for variable in flat.variables}:
+        flat, outputs = cut_graph(flat, cut, _own_metadata(flat)[0])
+        cut = Cut(cut.inputs, tuple(outputs))
     links = Links(flat)
     try:
-        return _Reader(flat, links, values, keep_sizes=True).read()
+        return _Reader(flat, links, values, cut, keep_sizes=True).read()
     except NodeError as error:
         if isinstance(error, NotImplementedError):
             raise
         try:  # ND4J never checks the sizes that placeholders declare
-            graph = _Reader(flat, links, values, keep_sizes=False).read()
+            graph = _Reader(flat, links, values, cut, keep_sizes=False).read()
         except NodeError:
             raise error from None
         message = f"the sizes that the file declares for its placeholders do not fit, so they are left open: {error}"
@@ -94,10 +99,14 @@ def _own_metadata(flat: FlatGraph) -> tuple[list[str] | None, dict[str, list[Any
 
 
 class _Reader:
-    def __init__(self, flat: FlatGraph, links: Links, values: Mapping[str, Array], keep_sizes: bool) -> None:
+    def __init__(
+        self, flat: FlatGraph, links: Links, values: Mapping[str, Array], cut: Cut | None, keep_sizes: bool
+    ) -> None:
         self.graph = GraphData()
         self._flat, self._links, self._values, self._keep_sizes = flat, links, values, keep_sizes
         self._outputs, self._shapes, self._literals, self.graph.metadata = _own_metadata(flat)
+        self._cut = cut or Cut()
+        self._outputs = list(self._cut.outputs) or self._outputs
 
     def read(self) -> GraphData:
         graph, links = self.graph, self._links
@@ -125,7 +134,8 @@ class _Reader:
         name = variable.name
         array = self._values.get(name) if variable.array is None else arrays.from_flat(variable.array)
         if variable.kind == records.PLACEHOLDER:
-            self.graph.add_placeholder(name, TensorType(dtype_of(variable.dtype), self._shape(variable, array)))
+            declared = TensorType(dtype_of(variable.dtype), self._shape(variable, array))
+            self.graph.add_placeholder(name, self._cut.inputs.get(name) or declared)
         elif array is None:
             raise ValueError("the file holds no value for it")
         else:

@@ -34,6 +34,7 @@ GRAPH_DEF = Format(
     sniff=starts(TEXT_GRAPH + b"|" + _BINARY_GRAPH),
     read=lazy(f"{__name__}.reader:read"),
     outline=lazy(f"{__name__}.outline:of_graph_def"),
+    cuts=True,
     origin=TensorFlowOrigin.restored,
     translate_deferred=lazy(f"{__name__}.translation:translate_deferred"),
 )
@@ -43,5 +44,6 @@ SAVED_MODEL = Format(
     sniff=_is_saved_model,
     read=lazy(f"{__name__}.saved_model:read"),
     outline=lazy(f"{__name__}.outline:of_saved_model"),
+    cuts=True,
     read_options=("signature",),
 )

@@ -16,10 +16,12 @@ from unfreeze._util.errors import OpError
 from unfreeze.core.dtypes import Array
 from unfreeze.core.graph import GraphData
 from unfreeze.core.variable import Variable, type_of
+from unfreeze.formats.cutting import Cut
 from unfreeze.formats.files import head_of, read_bytes
 from unfreeze.formats.importing.dataflow import Walk
 from unfreeze.formats.importing.errors import explaining, require_support
 from unfreeze.formats.tensorflow import TEXT_GRAPH, TensorFlowOrigin, schemas, stateful, tensor_arrays, tensors  # noqa: F401  # these register rules
+from unfreeze.formats.tensorflow.cutting import cut_nodes
 from unfreeze.formats.tensorflow.library import ROLES, Library, NodeSet, by_name, node_name
 from unfreeze.formats.tensorflow.source import RULES
 from unfreeze.formats.tensorflow.statistics import mark_statistics
@@ -33,9 +35,9 @@ _BOOKKEEPING = {
 _LEFT_BY_FREEZING = "unused_control_flow_input"
 
 
-def read(path: Path) -> GraphData:
+def read(path: Path, cut: Cut | None = None) -> GraphData:
     with explaining(repr(str(path))):
-        return _read(graph_def(path))
+        return _read(graph_def(path), cut)
 
 
 def graph_def(path: Path) -> Any:
@@ -80,13 +82,16 @@ def start(
     return translation, walk
 
 
-def _read(source: Any) -> GraphData:
+def _read(source: Any, cut: Cut | None) -> GraphData:
     if not source.node:
         raise ValueError("expected a TensorFlow graph with nodes, found an empty one or another format")
     every = NodeSet(by_name(source.node))
     used = {node_name(reference) for node in every.nodes.values() for reference in node.input}
-    nodes = NodeSet(_without_bookkeeping(every.nodes, used))
-    translation, walk = start(source, nodes, lambda name: _initial_value(nodes, name))
+    kept = _without_bookkeeping(every.nodes, used)
+    if cut is not None:
+        kept = cut_nodes(kept, cut, cut.outputs or [name for name in kept if name not in used])
+    nodes = NodeSet(kept)
+    translation, walk = start(source, nodes, lambda name: _initial_value(every, name))
     graph, flow = translation.graph, nodes.flow
     graph.outputs = []
     for name, node in nodes.nodes.items():

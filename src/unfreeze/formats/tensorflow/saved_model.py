@@ -13,19 +13,21 @@ from unfreeze._util import limits
 from unfreeze.core.dtypes import Array
 from unfreeze.core.graph import GraphData
 from unfreeze.core.variable import Variable
+from unfreeze.formats.cutting import Cut
 from unfreeze.formats.importing.errors import explaining
 from unfreeze.formats.tensorflow import reader, schemas, tensors
 from unfreeze.formats.tensorflow.checkpoint import Checkpoint
-from unfreeze.formats.tensorflow.library import Library, NodeSet, ancestors, by_name
+from unfreeze.formats.tensorflow.cutting import cut_nodes
+from unfreeze.formats.tensorflow.library import Library, NodeSet, ancestors, by_name, node_name
 
 _DEFAULT_SIGNATURE = "serving_default"
 _DEEPEST_RESTORE = 8
 
 
-def read(path: Path, signature: str | None = None) -> GraphData:
+def read(path: Path, signature: str | None = None, cut: Cut | None = None) -> GraphData:
     with explaining(repr(str(path))):
         meta, file = meta_graph(path)
-        return _read(meta, chosen_signature(meta.signature_def, signature), file)
+        return _read(meta, chosen_signature(meta.signature_def, signature), file, cut)
 
 
 def meta_graph(path: Path) -> tuple[Any, Path]:
@@ -58,10 +60,15 @@ def _tensor_names(side: Mapping[str, Any]) -> dict[str, str]:
     return {key: side[key].name for key in sorted(side, key=lambda key: (len(key), key))}
 
 
-def _read(meta: Any, signature: Any, file: Path) -> GraphData:
+def _read(meta: Any, signature: Any, file: Path, cut: Cut | None) -> GraphData:
     source, every = meta.graph_def, by_name(meta.graph_def.node)
     inputs, outputs = _tensor_names(signature.inputs), _tensor_names(signature.outputs)
-    nodes = NodeSet(ancestors(_cut_at(every, signature.inputs), [*inputs.values(), *outputs.values()]))
+    kept: Mapping[str, Any] = _cut_at(every, signature.inputs)
+    if cut is not None:
+        if cut.outputs and all(name in outputs or node_name(name) in every for name in cut.outputs):
+            outputs = {name: outputs.get(name, name) for name in cut.outputs}
+        kept = cut_nodes(kept, cut, [*inputs.values(), *outputs.values()])
+    nodes = NodeSet(ancestors(kept, [*inputs.values(), *outputs.values()]))
     restoring = NodeSet(ancestors(every, [meta.saver_def.restore_op_name]))
     (library := Library(source.library)).require_bounded(restoring.nodes.values())
     keys = dict(_restored(restoring, library, {}, 0))

@@ -55,3 +55,9 @@ def output_types(node: Any, fallback: DType) -> tuple[TensorType, ...]:
         else TensorType(fallback if name is None else tensors.dtype_named(name), None)
         for _, name in _outputs(node)
     )
+
+
+def first_dtype(node: Any) -> DType | None:
+    """None if neither the table nor the node tells."""
+    name = next((name for _, name in _outputs(node)), None)
+    return None if name is None else tensors.dtype_named(name)

@@ -38,9 +38,15 @@ def type_name(number: int) -> str:
 
 
 def dtype_named(name: str) -> DType:
-    if name.startswith("q") or name in ("resource", "variant"):
+    """A quantised integer is a plain one, as other tensors hold its range."""
+    if name in ("resource", "variant"):
         raise NotImplementedError(f"tensors of dtype {name} are not supported here")
-    return dtypes.as_dtype(name)
+    return dtypes.as_dtype(name.removeprefix("q"))
+
+
+def number_of(dtype: DType) -> int:
+    name = "string" if dtype == dtypes.STRING else dtype.name
+    return [type_name(number) for number in range(1, len(DATA_TYPES))].index(name) + 1
 
 
 def dtype_of(number: int) -> DType:
