@@ -8,6 +8,7 @@ from click.testing import CliRunner
 import unfreeze as uf
 from tests.formats.tensorflow import tensorflow_text as text
 from unfreeze.cli.convert import command
+from unfreeze.core.registry import USER_OPS
 
 
 @pytest.fixture(params=["onnx", "pbtxt"])
@@ -60,3 +61,15 @@ def test_a_cut_input_has_the_type_that_the_part_before_it_gives(suffix, tmp_path
     assert part.run({"a": [-1, 2]})["b"].tolist() == [-2, 6]
     with pytest.raises(uf.UnfreezeError, match="absent"):
         uf.load(path, outputs="absent")
+
+
+def test_a_ufz_file_is_cut_before_its_own_ops_are_looked_up(tmp_path):
+    @uf.op
+    def doubled_for_cutting(x):
+        return x * 2
+
+    graph = uf.Graph()
+    (-doubled_for_cutting(graph.placeholder("x", "float32", (2,))).rename("b")).rename("y")
+    graph.save(path := tmp_path / "model.ufz")
+    del USER_OPS["doubled_for_cutting"]
+    assert uf.load(path, inputs={"b": ("float32", (2,))}).run({"b": [1, 2]})["y"].tolist() == [-1, -2]

@@ -314,3 +314,16 @@ def test_attention_gives_its_scores():
     model = model_of([node], {"q": TOKENS}, {"k": normal(2, 4, 32), "v": normal(2, 4, 32)}, ["y", "scores"])
     model.graph.output[1].type.tensor_type.elem_type = onnx.TensorProto.FLOAT
     assert_agrees(uf.onnx.from_model(model), model, {"q": TOKENS})
+
+
+def test_sparse_attention_is_attention_under_a_mask_of_blocks():
+    parts, caches = dict(zip("qkv", normal(3, 1, 48, 16), strict=True)), np.zeros((1, 2, 48, 8), f32)
+    stored = {"c": caches, "r": i32([[0, 1, 2, 4]]), "i": i32([[0, 1, 0, 2]]), "t": i32(48), "n": i32([48])}
+    settings = {"domain": MICROSOFT, "num_heads": 2}
+    node = helper.make_node(
+        "SparseAttention", list("qkvccritn"), ["y"], kv_num_heads=2, sparse_block_size=16, **settings
+    )
+    graph = uf.onnx.from_model(model_of([node], parts, stored, ["y"]))
+    mask = np.tril(np.kron([[1, 0, 0], [0, 1, 0], [1, 0, 1]], np.ones((16, 16))))
+    node = helper.make_node("MultiHeadAttention", [*"qkv", "", "m"], ["y"], **settings)
+    assert_agrees(graph, model_of([node], parts, {"m": i32([mask])}, ["y"]), parts)

@@ -183,3 +183,11 @@ def test_a_damaged_checkpoint_is_refused(model, file, damage, message):
     path.unlink()
     with pytest.raises(uf.ModelFileError, match="missing"):
         uf.load(model)
+
+
+def test_a_signature_is_cut_at_its_keys_or_at_inner_tensors(model):
+    whole, feeds = uf.load(model), {"features": [[1, 1]]}
+    for name in ("scores", whole.nodes[0].outputs[0].name):
+        part = uf.load(model, inputs=["features"], outputs=[name])
+        assert [item.name for item in (*part.inputs, *part.outputs)] == ["features", name]
+        assert_array_equal(part.run(feeds)[name], whole.run(feeds, name)[name])
