@@ -38,7 +38,8 @@ def _mfcc(node: Source, power: Variable, rate: Variable) -> Any:
     limits.reserve(8 * bands * count, "the cosine transform of an Mfcc")
     step = ops.cast(rate, "float64") / 2 / ops.cast(ops.size(power, 2) - 1, "float64")
     bins = ops.cast(ops.iota(ops.size(power, 2)), "float64")[:, None]
-    edges = np.linspace(*(1127 * np.log1p(np.array([low, high]) / 700)), bands + 2)
+    first, last = 1127 * np.log1p(np.array([low, high]) / 700)
+    edges = np.linspace(first, last, bands + 2)
     triangles = ops.maximum(1 - ops.abs(_mel(bins * step) - edges[1:-1]) / (edges[1] - edges[0]), 0)
     is_used = (bins >= ops.floor(1.5 + low / step)) & (bins <= ops.floor(high / step))
     is_silent = power <= 0  # where the root has no finite slope
