@@ -61,6 +61,8 @@ def buffers_of(step: Step) -> list[Buffer]:
 
 
 class _NoRegisterTiles:
+    lanes, byte_dot, has_saturating_dot = 1, None, False
+
     def tile(self, dtype: DType, rows: Size, columns: Size) -> tuple[int, int]:
         return 1, 1
 

@@ -12,7 +12,6 @@ import numpy as np
 from unfreeze.core import dtypes, sizes
 from unfreeze.core.sizes import Size
 from unfreeze.engine.compiler.ir import values
-from unfreeze.engine.compiler.ir.encodings import Encoding
 from unfreeze.engine.compiler.ir.loops import Apply, Buffer, Const, Counter, Expr, Index, Load, flat_offset, guarded
 from unfreeze.engine.compiler.ir.plans import Product
 from unfreeze.engine.compiler.ir.values import Cost, Plan, Read, Shape, Value
@@ -164,7 +163,6 @@ def _implicit(x: Value, y: Value, batch: Shape) -> Value:
         left=lambda read, at, row, k: [element(read, at, k, row, True)],
         right=lambda read, at, k, column: element(read, at, k, column, False),
         right_is_packed=False,
-        encodings=(Encoding.plain(x.dtype), Encoding.plain(y.dtype)),
     )
     product = Value(x.dtype, (parts, *batch, rows, columns), (left[-1], right[-1]), plan=plan)
     return values.reshape(values.reduce("add", product, [0]), (*batch, rows, columns))

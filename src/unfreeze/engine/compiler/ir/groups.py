@@ -23,7 +23,7 @@ from unfreeze.engine.compiler.ir.loops import (
     flat_offset,
     walk,
 )
-from unfreeze.engine.compiler.ir.plans import Product
+from unfreeze.engine.compiler.ir.plans import Contraction
 from unfreeze.engine.compiler.ir.values import Plan, Read, Shape, Value
 
 _LARGEST_GROUP = 24
@@ -136,7 +136,7 @@ class Group:
         if self.anchor is None:
             return self._accepts_by_rows(stage)
         return (
-            isinstance(self.anchor.plan, Product)
+            isinstance(self.anchor.plan, Contraction)
             and not stage.reduces
             and sizes.product(stage.shape) == self.anchor.size
             and self.anchor.plan.columns in (1, *stage.shape[-1:])

@@ -10,7 +10,6 @@ from typing import Any, Literal, TypeAlias
 from unfreeze.core import dtypes, sizes
 from unfreeze.core.dtypes import Array, DType
 from unfreeze.core.sizes import Atom, Size, Symbol
-from unfreeze.engine.compiler.ir.encodings import Encoding
 
 Index: TypeAlias = tuple[Size, ...]
 Bounds: TypeAlias = tuple[tuple[Size, Size], ...]
@@ -109,6 +108,8 @@ class Position(Expr):
 
 @dataclass(eq=False)
 class Load(Expr):
+    """A dtype wider than the buffer's reads several of its elements as one word."""
+
     buffer: Buffer
     offset: Size
 
@@ -193,12 +194,11 @@ class Tile:
     """Multiplies a few rows by one packed panel, with the sums held in registers.
 
     Each of `rows` is a load, or a guard around one with zeros outside. Rows and `panel` depend on `tap` and `depth`.
+    Integer sums take a word of the rows' elements in each step of the depth.
     """
 
     rows: list[Expr]
     panel: Load
-    encodings: tuple[Encoding, Encoding]
-    """Of the rows, and of the panel."""
     width: int
     tap: Counter
     taps: tuple[Size, Size]
@@ -213,6 +213,27 @@ class Tile:
     prefetch_start: Size | None = None
     """How many elements past the panel to start prefetching, moving on by `prefetch_step` for every four rows of it."""
     prefetch_step: Size = 0
+    widened: tuple[Counter, Expr] | None = None
+    """If the panel is narrow: a counter across it, and the element that is multiplied there."""
+
+
+@dataclass
+class FieldDots:
+    """The dot products of one row with a few columns of packed fields, stored side by side from `target`.
+
+    `row` and `columns` are loads of the first elements. The scales and zero points depend on `block`.
+    """
+
+    row: Expr
+    columns: list[Expr]
+    scales: list[Expr]
+    zeros: list[Expr]
+    zero_is_whole: bool
+    block: Counter
+    block_size: int
+    bits: int
+    depth: int
+    target: Load
 
 
 @dataclass
@@ -223,7 +244,7 @@ class Prefetch:
     offset: Size
 
 
-Statement: TypeAlias = Let | Store | Require | Loop | Tile | Prefetch
+Statement: TypeAlias = Let | Store | Require | Loop | Tile | FieldDots | Prefetch
 
 
 @dataclass

@@ -11,7 +11,6 @@ from unfreeze.core.dtypes import Array
 from unfreeze.core.op import Op
 from unfreeze.core.sizes import Size
 from unfreeze.core.variable import Attributes, Node, Operands, flatten
-from unfreeze.engine.compiler.ir.encodings import Encoding
 from unfreeze.engine.compiler.ir.loops import Buffer, Expr, Index
 from unfreeze.engine.compiler.ir.values import Plan, Read, Shape
 
@@ -27,15 +26,21 @@ class Panels(Plan):
     width: int
 
 
+class Contraction(Plan):
+    """A product of matrices, whose kernel can apply element-wise work to the result as it stores it."""
+
+    kind = "product"
+    needs_addresses = True
+
+    columns: Size
+
+
 @dataclass
-class Product(Plan):
+class Product(Contraction):
     """`(*batch, rows, taps * depth)` times `(*batch, taps * depth, columns)`.
 
     A row of the left operand is contiguous within one tap only, which lets a convolution read its input in place.
     """
-
-    kind = "product"
-    needs_addresses = True
 
     batch: Shape
     rows: Size
@@ -49,12 +54,35 @@ class Product(Plan):
     right: Callable[[Read, Index, Size, Size], Expr]
     """`(read, batch index, k, place)` -> where row `k` of panel `place` starts, or if unpacked, that element."""
     right_is_packed: bool
-    encodings: tuple[Encoding, Encoding]
-    """Of what `left` and `right` read."""
+    widen: Callable[[Read, Index, Size, Size], Expr] | None = None
+    """`(read, batch index, k, column)` -> the element that the tile multiplies by, if the panels are narrow."""
+    run: int = 1
+    """An unpacked right operand is best read so many rows at a time, down each panel."""
+    word: int = 1
+    """How many integers each step of the depth multiplies and adds."""
 
     @property
     def operations(self) -> Size:
-        return 2 * self.taps * self.depth * sizes.product((*self.batch, self.rows, self.columns))
+        return 2 * self.word * self.taps * self.depth * sizes.product((*self.batch, self.rows, self.columns))
+
+
+@dataclass
+class FieldProduct(Contraction):
+    """A few rows of floats times fields of `bits` bits. The inputs start with those rows and the fields' bytes."""
+
+    rows: Size
+    depth: int
+    columns: Size
+    bits: int
+    block_size: int
+    scale: Callable[[Read, Size, Size], Expr]
+    """`(read, k, column)` -> a float32 that serves a whole block, as `zero` does."""
+    zero: Callable[[Read, Size, Size], Expr]
+    zero_is_whole: bool
+
+    @property
+    def operations(self) -> Size:
+        return 2 * self.rows * self.depth * self.columns
 
 
 @dataclass

@@ -102,6 +102,9 @@ def _statement_lines(body: Sequence[Statement], spell: _Speller, indent: str) ->
             case loops.Tile():
                 operands = f"{spell(item.rows[0])} @ {spell(item.panel)}"
                 yield f"{indent}{spell(item.target)} += {len(item.rows)}x{item.width} tile of {operands}"
+            case loops.FieldDots():
+                operands = f"{spell(item.row)} @ {item.bits}-bit fields of {spell(item.columns[0])}"
+                yield f"{indent}{spell(item.target)} = {len(item.columns)} dots of {operands}"
             case loops.Loop():
                 stop = item.counter.extent if item.stop is None else item.stop
                 yield f"{indent}for {_sizes(item.counter.size())} in range({_sizes(item.start, stop, item.lanes)}):"

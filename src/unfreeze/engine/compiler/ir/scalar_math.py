@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from unfreeze.core import dtypes
 from unfreeze.core.dtypes import BOOL, FLOAT32, INT32, DType
 from unfreeze.engine.compiler.ir.loops import Apply, Const, Expr
 
@@ -19,6 +20,9 @@ C_LIBRARY = (
     *("sinh", "cosh", "tanh", "asinh", "acosh", "atanh"),
 )
 """The functions that keep their names in C."""
+NARROW = ("float16", "bfloat16", "int4", "uint4", "int2", "uint2")
+"""Dtypes without arithmetic that generated code can move and widen. It can also round to the floats."""
+_UINT8, _UINT16 = np.dtype("uint8"), np.dtype("uint16")
 
 
 class Term:
@@ -216,9 +220,69 @@ def _shift(function: str, x: Term, count: Term) -> Term:
     return shifted if function == "shift_right" and x.dtype.kind == "i" else outside.select(0, shifted)
 
 
+def converted(x: Expr, dtype: DType) -> Expr:
+    """A cast. Narrow dtypes go by way of float32."""
+    if x.dtype != dtype and FLOAT32 not in (x.dtype, dtype) and (x.dtype.name in NARROW or dtype.name in NARROW):
+        x = Apply(FLOAT32, "cast", (x,))
+    return x if x.dtype == dtype else Apply(dtype, "cast", (x,))
+
+
+def _bits(x: Term) -> Term:
+    unsigned = {1: _UINT8, 2: _UINT16, 4: INT32}[x.dtype.itemsize]
+    return x.call("bitcast", dtype=unsigned).call("cast", dtype=INT32)
+
+
+def _from_bits(bits: Term, dtype: DType) -> Term:
+    return (bits if dtype.itemsize == 4 else bits.call("cast", dtype=_UINT16)).call("bitcast", dtype=dtype)
+
+
+def _widened(x: Term) -> Term:
+    bits = _bits(x)
+    if x.dtype.name == "bfloat16":
+        return _from_bits(bits.call("shift_left", 16), FLOAT32)
+    if x.dtype.name != "float16":
+        spare = 32 - int(x.dtype.name[-1])
+        signed = bits.call("shift_left", spare).call("shift_right", spare)
+        whole = signed if dtypes.kind(x.dtype) == "i" else bits.call("bitwise_and", 2 ** (32 - spare) - 1)
+        return whole.call("cast", dtype=FLOAT32)
+    size = bits.call("bitwise_and", 0x7FFF).call("shift_left", 13)
+    subnormal = _bits(_from_bits(size + (113 << 23), FLOAT32) - 2.0**-14)
+    normal = size + (size < 31 << 23).select(size.like(112 << 23), 224 << 23)
+    sign = bits.call("bitwise_and", 0x8000).call("shift_left", 16)
+    return _from_bits((size < 1 << 23).select(subnormal, normal).call("bitwise_or", sign), FLOAT32)
+
+
+def _rounded(x: Term, dtype: DType) -> Term:
+    """A float32 as the nearest float16 or bfloat16, with ties to even."""
+    size, dropped = _bits(x.call("abs")), 13 if dtype.name == "float16" else 16
+    odd = size.call("shift_right", dropped).call("bitwise_and", 1)
+    kept = (size + odd + (2 ** (dropped - 1) - 1)).call("shift_right", dropped)
+    if dtype.name == "float16":
+        subnormal = _bits(x.call("abs") + 0.5) - 0x3F000000
+        kept = (size < 113 << 23).select(subnormal, (size < 143 << 23).select(kept - (112 << 10), 0x7C00))
+    kept = x.equals(x).select(kept, 0x7E00 if dtype.name == "float16" else 0x7FC0)
+    return _from_bits(kept.call("bitwise_or", _bits(x).call("shift_right", 16).call("bitwise_and", 0x8000)), dtype)
+
+
+def _clamped(x: Term, low: Term, high: Term) -> Term:
+    """NaN gives `low`, which makes each bound one instruction."""
+    raised = (x > low).select(x, low)
+    return (raised < high).select(raised, high)
+
+
+def _to_level(ratio: Term, zero: Term) -> Term:
+    """`round(ratio) + zero`, saturated in the dtype of `zero`. NaN gives 0."""
+    shift = zero.call("cast", dtype=FLOAT32)
+    low, high = (limit - shift for limit in dtypes.integer_limits(zero.dtype))
+    level = _bits(_clamped(ratio, low, high) + _ROUNDER) + zero.call("cast", dtype=INT32)
+    level = level if zero.dtype.kind == "u" else ratio.equals(ratio).select(level, 0)
+    return level.call("cast", dtype=zero.dtype)
+
+
 _ANY_DTYPE: dict[str, Callable[..., Term]] = {
     "left_shift": lambda x, count: _shift("shift_left", x, count),
     "right_shift": lambda x, count: _shift("shift_right", x, count),
+    "to_level": _to_level,
     "maximum": _maximum,
     "minimum": _minimum,
     "sign": _sign,
@@ -232,5 +296,9 @@ _FLOAT32: dict[str, Callable[..., Term]] = {**_ANY_DTYPE, "exp": _exp, "log": _l
 
 def expand(call: Apply) -> Expr | None:
     """`call` in simpler functions, or None if the back end must provide it."""
+    if call.function == "cast" and call.args[0].dtype.name in NARROW:
+        return _widened(Term(call.args[0])).expr
+    if call.function == "cast" and call.dtype.name in NARROW:
+        return _rounded(Term(call.args[0]), call.dtype).expr
     expansion = (_FLOAT32 if call.dtype == FLOAT32 else _ANY_DTYPE).get(call.function)
     return expansion(*map(Term, call.args)).expr if expansion else None

@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 
 from unfreeze.core import sizes
-from unfreeze.engine.compiler.ir.encodings import Encoding
 from unfreeze.engine.compiler.ir.loops import Buffer, Const, Expr, Kernel, LoadedIndex
 
 
@@ -21,7 +20,7 @@ def signature(kernel: Kernel) -> tuple[Hashable, list[Buffer]]:
         if isinstance(part, sizes.Polynomial):
             # An index that is read from memory names its buffer, so such a kernel equals no other.
             return object() if any(isinstance(atom, LoadedIndex) for atom in sizes.atoms(part)) else part
-        if part is None or isinstance(part, int | str | np.dtype | Encoding):
+        if part is None or isinstance(part, int | str | np.dtype):
             return part
         if isinstance(part, list | tuple):
             return tuple(map(describe, part))

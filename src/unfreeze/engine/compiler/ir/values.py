@@ -7,7 +7,7 @@ import itertools
 from collections.abc import Callable, Hashable, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from typing import Any, ClassVar, Literal, TypeAlias
+from typing import Any, ClassVar, Literal, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -15,7 +15,6 @@ from unfreeze.core import assumptions, dtypes, sizes
 from unfreeze.core.dtypes import Array, DType
 from unfreeze.core.sizes import Size
 from unfreeze.core.variable import Node
-from unfreeze.engine.compiler.ir.encodings import Encoding
 from unfreeze.engine.compiler.ir.loops import (
     Apply,
     Bounds,
@@ -84,6 +83,20 @@ class Plan:
         return 0
 
 
+class Encoded(NamedTuple):
+    """Stands for `(levels - zero) * scale`. All have one rank, and the settings broadcast to the levels."""
+
+    levels: Value
+    scale: Value | None = None
+    zero: Value | None = None
+
+    def map(self, function: Callable[[Value], Value]) -> Encoded:
+        return Encoded(function(self.levels), self.scale and function(self.scale), self.zero and function(self.zero))
+
+    def is_even_along(self, *axes: int) -> bool:
+        return all(setting.shape[axis] == 1 for setting in (self.scale, self.zero) if setting for axis in axes)
+
+
 @dataclass(eq=False)
 class Value:
     dtype: DType
@@ -99,8 +112,8 @@ class Value:
     buffer: Buffer | None = None
     constant: Array | None = None
     plan: Plan | None = None
-    encoding: Encoding | None = None
-    """Set if the value only decodes its one input."""
+    encoded: Encoded | None = None
+    """Set if the value only decodes a narrow one."""
     view: tuple[str, Any] | None = None
     """What a view of one input does, for the rewrites that look through it."""
     transposed: Callable[[], Value] | None = None
@@ -240,13 +253,6 @@ def broadcast(x: Value, shape: Sequence[Size]) -> Value:
 
 def copy(x: Value) -> Value:
     return Value(x.dtype, x.shape, (x,), lambda read, index: read(x, index))
-
-
-def decoded(x: Value, encoding: Encoding) -> Value:
-    def element(read: Read, index: Index) -> Expr:
-        return encoding.decode(read(x, index))
-
-    return Value(encoding.compute, x.shape, (x,), element, Cost.CHEAP, encoding=encoding)
 
 
 def adjacent(x: Value) -> Value:

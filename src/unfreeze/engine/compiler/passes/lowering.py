@@ -29,18 +29,20 @@ from unfreeze.core.variable import (
     type_of,
 )
 from unfreeze.engine.compiler.ir import references, values
-from unfreeze.engine.compiler.ir.encodings import DECODERS, Encoding
 from unfreeze.engine.compiler.ir.loops import Buffer
 from unfreeze.engine.compiler.ir.plans import KernelCall
 from unfreeze.engine.compiler.ir.references import derive
 from unfreeze.engine.compiler.ir.values import Value
 from unfreeze.engine.compiler.passes.pipeline import Compilation
+from unfreeze.engine.compiler.rules.decoding import is_decodable
 from unfreeze.engine.compiler.rules.movement import size_table
-from unfreeze.engine.compiler.rules.registry import Rule, Site, Tiling
+from unfreeze.engine.compiler.rules.registry import NARROW_RULES, Rule, Site, Tiling
 from unfreeze.ops.control.flow_nodes import ControlFlow, cond_node
 
 _FOLDED_GROWTH = 4096
 """Folding may make a constant larger than its operands only up to this many elements."""
+_DECODERS = ("cast", "dequantize", "unpack_fields")
+_VIEWS = ("reshape", "expand_dims", "squeeze", "transpose", "slice")
 
 
 class StageBreakError(Exception):
@@ -58,6 +60,8 @@ class _Lowering(Trace):
         self._tiling, self._rules = tiling, rules
         self._values: dict[Variable, Value] = {}
         self._seen: dict[Hashable, tuple[Variable, ...]] = {}
+        self._unfolded: dict[Variable, tuple[Op, Operands, Attributes]] = {}
+        """Constants that stay narrow, with the calls that would fold them."""
 
     def bind(self, type: TensorType, value: Value) -> Variable:
         variable = Variable(self, "result", type)
@@ -92,12 +96,34 @@ class _Lowering(Trace):
             return tuple(attributes["then" if taken[0] else "otherwise"].replay(self, operands[1]))
         key = (op, operands, self.node if op.name == "barrier" else repr(attributes))
         if key not in self._seen:
-            if isinstance(op, Composite):
-                shortcut = op.name in self._rules and self._by_rule(op, operands, attributes)
-                self._seen[key] = shortcut or op.expand(operands, attributes)
-            else:
-                self._seen[key] = self._lower(op, operands, attributes)
+            self._seen[key] = (self._expand if isinstance(op, Composite) else self._lower)(op, operands, attributes)
         return self._seen[key]
+
+    def _expand(self, op: Op, operands: Operands, attributes: Attributes) -> tuple[Variable, ...]:
+        """A rule gives the first result. Any others come from the body."""
+        assert isinstance(op, Composite)
+        shortcut = (op.name in self._rules and self._by_rule(op, operands, attributes)) or ()
+        if shortcut and not op.schema.returns_many:
+            return shortcut
+        return (*shortcut, *op.expand(operands, attributes)[len(shortcut) :])
+
+    def _is_constant(self, operands: Operands) -> bool:
+        return all(x in self._unfolded or is_stored(x) for x in flatten(operands))
+
+    def _stays_narrow(self, op: Op, operands: Operands, result: TensorType) -> bool:
+        """Whether to leave the widening of a weight to the kernels that read it, on a back end that has such."""
+        if op.name != "cast" or "dequantize" not in self._rules or result.dtype != dtypes.FLOAT32:
+            return False
+        (x,) = operands
+        is_weight = is_stored(x) and result.ndim > 1 and array_of(x).size > _FOLDED_GROWTH
+        return is_weight and x.dtype.itemsize <= 2 and is_decodable(x.dtype)
+
+    def _folded(self, x: Variable) -> Variable:
+        if x not in self._unfolded:
+            return x
+        op, operands, attributes = self._unfolded[x]
+        arrays = map_operands(lambda operand: array_of(self._folded(operand)), operands)
+        return self.literal(references.fold(op, arrays, attributes)[0])
 
     def _by_rule(
         self, op: Op, operands: Operands, attributes: Attributes, results: Sequence[TensorType] = ()
@@ -105,12 +131,18 @@ class _Lowering(Trace):
         types = map_operands(type_of, operands)
         results = results or op.infer(types, attributes)
         dtypes_used = [item.dtype for item in (*flatten(types), *results)]
-        if op.name not in self._rules or not all(map(values.has_arithmetic, dtypes_used)):
+        is_served = is_decodable if op.name in NARROW_RULES else values.has_arithmetic
+        if op.name not in self._rules or not all(map(is_served, dtypes_used)):
             return None
         value = self._rules[op.name](
             Site(results[0], types, self.node, self._tiling), *map_operands(self.value, operands), **attributes
         )
-        return None if value is None else (self.bind(results[0], value),)
+        if value is None:
+            return None
+        result = self.bind(results[0], value)
+        if op.name in (*_DECODERS, *_VIEWS) and self._is_constant(operands):
+            self._unfolded[result] = op, operands, attributes
+        return (result,)
 
     def _lower(self, op: Op, operands: Operands, attributes: Attributes) -> tuple[Variable, ...]:
         types = map_operands(type_of, operands)
@@ -121,9 +153,11 @@ class _Lowering(Trace):
             raise DataDependentSizeError
         if all(result.contents is not None for result in results) and not isinstance(op, ControlFlow):
             return tuple(map(self._from_contents, results))
-        if op.name == "cast" and (pair := (operands[0].dtype, results[0].dtype)) in DECODERS:
-            return (self.bind(results[0], values.decoded(self.value(operands[0]), Encoding(*pair, DECODERS[pair]))),)
-        if not isinstance(op, ControlFlow) and self._can_fold(op, operands, results):
+        # Arithmetic on weights alone is done once, and a loop's body or a NumPy kernel needs floats.
+        if op.name not in self._rules or (op.name not in _VIEWS and self._is_arithmetic_on_weights(op, operands)):
+            operands = self._with_folded_values(op, operands)
+        can_fold = not isinstance(op, ControlFlow) and self._can_fold(op, operands, results)
+        if can_fold and not self._stays_narrow(op, operands, results[0]):
             return tuple(map(self.literal, references.fold(op, map_operands(_array_or_zeros, operands), attributes)))
         if lowered := self._by_rule(op, operands, attributes, results):
             return lowered
@@ -136,6 +170,14 @@ class _Lowering(Trace):
             self.bind(result, Value(buffer.dtype, buffer.shape, (call,), buffer=buffer))
             for result, buffer in zip(results, buffers, strict=True)
         )
+
+    def _is_arithmetic_on_weights(self, op: Op, operands: Operands) -> bool:
+        read = tuple(x for role, x in op.schema.paired(operands) if role.use != "type")
+        return self._is_constant(read)
+
+    def _with_folded_values(self, op: Op, operands: Operands) -> Operands:
+        read = {x for role, x in op.schema.paired(operands) if role.use != "type"}
+        return map_operands(lambda x: self._folded(x) if x in read else x, operands)
 
     def _from_contents(self, type: TensorType) -> Variable:
         array = type.contents_array()

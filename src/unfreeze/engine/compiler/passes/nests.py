@@ -62,6 +62,7 @@ def interleaved(loop: Loop, native_lanes: int) -> Loop:
     atoms = {atom for part in parts for size in loops.indices(part) for atom in sizes.atoms(size)}
     uneven = any(loop.counter in sizes.atoms(arg) for atom in atoms for arg in atom.args)
     chains = sum(isinstance(x, Reduce) or (_is_polynomial(x) and x.dtype == dtypes.FLOAT32) for x in parts)
+    chains += sum(isinstance(x, Apply) and x.function == "to_level" for x in parts)
     if uneven or not 0 < chains <= _MOST_INTERLEAVED_CHAINS:
         return loop
     return replace(loop, at_once=max(_INTERLEAVED_VECTORS * native_lanes // loop.lanes, 1))
@@ -90,6 +91,8 @@ def pointwise_body(
 
 
 def group_kernel(group: Group, placement: Placement, lanes: int) -> Kernel:
+    if (last := group.stages[-1].buffer.dtype).itemsize <= 2 and last.kind in "iu":
+        lanes *= 2  # or the last results would fill only part of a vector
     if not group.is_one_loop():
         return _row_by_row(group, placement, lanes)
     if not group.stages[0].counters:

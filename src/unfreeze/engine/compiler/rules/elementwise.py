@@ -6,9 +6,10 @@ import functools
 
 from unfreeze.core import dtypes
 from unfreeze.engine.compiler.ir import values
-from unfreeze.engine.compiler.ir.scalar_math import C_LIBRARY
-from unfreeze.engine.compiler.ir.values import Value
+from unfreeze.engine.compiler.ir.scalar_math import C_LIBRARY, NARROW
+from unfreeze.engine.compiler.ir.values import Encoded, Value
 from unfreeze.engine.compiler.rules import rewrites
+from unfreeze.engine.compiler.rules.decoding import decoded
 from unfreeze.engine.compiler.rules.registry import Site, rule
 
 _SCALAR_FUNCTIONS = (
@@ -27,9 +28,17 @@ for _name in _SCALAR_FUNCTIONS:
     rule(_name)(functools.partial(mapped, _name))
 
 
-@rule("cast")
-def _cast(site: Site, x: Value, dtype: dtypes.DType) -> Value:
-    return x if x.dtype == dtype else mapped("cast", site, x)
+@rule("cast", narrow=True)
+def _cast(site: Site, x: Value, dtype: dtypes.DType) -> Value | None:
+    if x.dtype == dtype:
+        return x
+    if dtype.name in NARROW and (x.dtype == dtypes.FLOAT64 or not dtypes.is_float(dtype)):
+        return None  # by way of float32, the first would round twice
+    if (x.dtype.name in NARROW or x.constant is not None) and dtype in (dtypes.FLOAT32, dtypes.FLOAT64):
+        return decoded(Encoded(x), dtype)
+    if dtypes.FLOAT32 not in (x.dtype, dtype) and (x.dtype.name in NARROW or dtype.name in NARROW):
+        x = rewrites.elementwise("cast", [x], dtypes.FLOAT32, x.shape)
+    return mapped("cast", site, x)
 
 
 @rule("logical_and")

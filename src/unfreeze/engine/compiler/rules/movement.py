@@ -62,17 +62,17 @@ def size_table(type: TensorType) -> Value:
     return values.reshape(Value(type.dtype, (len(contents),), (), element, Cost.FREE), type.shape)
 
 
-@rule("reshape", "expand_dims", "squeeze", "check_shape")
+@rule("reshape", "expand_dims", "squeeze", "check_shape", narrow=True)
 def _reshape(site: Site, x: Value, *others: Value, **attributes: Any) -> Value:
     return values.reshape(x, site.result.shape)
 
 
-@rule("transpose")
+@rule("transpose", narrow=True)
 def _transpose(site: Site, x: Value, axes: Sequence[int] | None) -> Value:
     return values.transpose(x, permutation(axes, len(x.shape)))
 
 
-@rule("slice")
+@rule("slice", narrow=True)
 @in_operands_order
 def _slice(site: Site, x: Value, starts: Value, stops: Value, **where: Any) -> Value:
     taken = tuple(spans(*site.types, **where))
@@ -104,7 +104,7 @@ def _unslice(site: Site, x: Value, like: Value, starts: Value, stops: Value, **w
     return values.view(x, like.shape, ("unslice", taken), locate)
 
 
-@rule("concatenate")
+@rule("concatenate", narrow=True)
 @in_operands_order
 def _concatenate(site: Site, tensors: Sequence[Value], axis: int) -> Value:
     axis %= site.result.ndim
@@ -142,7 +142,7 @@ def _check_indices(site: Site, indices: Value, like: Value, axis: int) -> Value:
     return mapped("cast", site, checked_indices(site, indices, like.shape[axis], from_end=False))
 
 
-@rule("take")
+@rule("take", narrow=True)
 @in_operands_order
 def _take(site: Site, x: Value, indices: Value, axis: int) -> Value:
     axis %= len(x.shape)

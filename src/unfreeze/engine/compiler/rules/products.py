@@ -3,28 +3,33 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
 from unfreeze.core import dtypes, sizes
-from unfreeze.core.dtypes import Array
+from unfreeze.core.dtypes import Array, DType
 from unfreeze.core.mapped import aligned_bytes
 from unfreeze.core.sizes import Size
 from unfreeze.engine.compiler.ir import values
-from unfreeze.engine.compiler.ir.encodings import Encoding
 from unfreeze.engine.compiler.ir.loops import Buffer, Const, Counter, Expr, Guard, Index, Load, flat_offset, rewrite
 from unfreeze.engine.compiler.ir.plans import Panels, Product
 from unfreeze.engine.compiler.ir.references import derive
 from unfreeze.engine.compiler.ir.values import Read, Shape, Value
 from unfreeze.engine.compiler.rules import rewrites
-from unfreeze.engine.compiler.rules.registry import Site, Tiling, rule
+from unfreeze.engine.compiler.rules.registry import Site, Tiling
 
 _FEW_ROWS = 512
 
 
-@rule("matmul")
-def _matmul(site: Site, x: Value, y: Value) -> Value:
-    return lower_matmul(site, x, y, lambda left, right, batch: matmul(left, right, batch, site.tiling))
+class Right(NamedTuple):
+    """How a product reads its right operand; see `Product`."""
+
+    read: Callable[[Read, Index, Size, Size], Expr]
+    sources: tuple[Value, ...]
+    is_packed: bool = False
+    widen: Callable[[Read, Index, Size, Size], Expr] | None = None
+    run: int = 1
 
 
 def lower_matmul(site: Site, x: Value, y: Value, multiply: Callable[[Value, Value, values.Shape], Value]) -> Value:
@@ -33,18 +38,6 @@ def lower_matmul(site: Site, x: Value, y: Value, multiply: Callable[[Value, Valu
     x = values.reshape(x, (1, *x.shape)) if len(x.shape) == 1 else x
     y = values.reshape(y, (*y.shape, 1)) if len(y.shape) == 1 else y
     return values.reshape(multiply(x, y, batch), site.result.shape)
-
-
-def _as_stored(x: Value) -> tuple[Value, Encoding]:
-    """An operand as it lies in memory. That is another value if `x` shows one that is only decoded."""
-    if x.encoding is not None:
-        return x.inputs[0], x.encoding
-    if x.view and x.view[0] in ("reshape", "transpose"):
-        stored, encoding = _as_stored(x.inputs[0])
-        if stored is not x.inputs[0]:
-            is_reshape = x.view[0] == "reshape"
-            return values.reshape(stored, x.shape) if is_reshape else values.transpose(stored, x.view[1]), encoding
-    return x, Encoding.plain(x.dtype)
 
 
 def panels(x: Value, width: int) -> Value:
@@ -134,18 +127,36 @@ def matmul(x: Value, y: Value, batch: Shape, tiling: Tiling) -> Value:
         total = rewrites.reduce("add", rewrites.elementwise("multiply", pairs, x.dtype, space), [len(space) - 2])
         return values.reshape(total, (*batch, rows, columns))
 
-    height, width = tiling.tile(x.dtype, rows, columns)
-    (stored_x, left_encoding), (stored_y, right_encoding) = _as_stored(x), _as_stored(y)
+    tile = tiling.tile(x.dtype, rows, columns)
     # Panels that only one task will use are packed by that task, and never leave its cache.
-    right_is_packed = stored_y.constant is not None or (
-        len(y.shape) == 2 and not (isinstance(rows, int) and rows <= _FEW_ROWS)
-    )
-    right = _batched(panels(stored_y, width), batch, 3) if right_is_packed else _batched(stored_y, batch, 2)
-    left = _batched(stored_x, batch, 2)
-    depth = _run_length(left, (*batch, rows, inner), any_step=len(x.shape) > 2)
+    if y.constant is not None or (len(y.shape) == 2 and not (isinstance(rows, int) and rows <= _FEW_ROWS)):
+        right = packed_right(panels(y, tile[1]), batch)
+    else:
+        chain = _batched(y, batch, 2)
+        right = Right(lambda read, at, k, column: read_through(chain, read, (*at, k, column)), (chain[-1],))
+    result = product(x, right, batch, columns, tile, x.dtype)
+    # The gradient of a right operand reads both of its own across, so its transpose costs no more.
+    left_is_packed = result.inputs[0] is not views(x)[-1]
+    if (left_is_packed and len(y.shape) == 2) or (batch and _is_read_across(x)):
+        result.transposed = lambda: matmul(swapped(y), swapped(x), batch, tiling)
+    return result
+
+
+def packed_right(packed: Value, batch: Shape) -> Right:
+    chain = _batched(packed, batch, 3)
+    return Right(lambda read, at, k, panel: read_through(chain, read, (*at, panel, k, 0)), (chain[-1],), True)
+
+
+def product(x: Value, right: Right, batch: Shape, columns: Size, tile: tuple[int, int], dtype: DType) -> Value:
+    """`dtype` is that of the sums. If `x` is narrower, each row of `right` has words of as many elements as fit."""
+    (rows, inner), (height, width), word = x.shape[-2:], tile, dtype.itemsize // x.dtype.itemsize
+    left = _batched(x, batch, 2)
+    depth = _run_length(left, (*batch, rows, inner), any_step=len(x.shape) > 2 and word == 1)
+    if word > 1 and (depth is None or depth % word != 0):
+        left, depth = _batched(x.derived.setdefault("rows", values.copy(x)), batch, 2), inner
     in_place = depth is not None
     if depth is None:
-        left, depth = _batched(panels(swapped(stored_x), height), batch, 3), inner
+        left, depth = _batched(panels(swapped(x), height), batch, 3), inner
 
     def read_left(read: Read, at: Index, tile: Size, k: Size) -> list[Expr]:
         if not in_place:
@@ -155,21 +166,17 @@ def matmul(x: Value, y: Value, batch: Shape, tiling: Tiling) -> Value:
         wanted = [tile * height + row for row in range(height)]
         # Each row is the very expression that `_run_length` approved. Made anew, it might simplify less.
         counters = _row_counters((*batch, rows, inner))
-        element = read_through(left, read, (*(counter.size() for counter in counters), k))
-        places = [(*at, row if last is None else sizes.minimum(row, last)) for row in wanted]
-        return [rewrite(element, dict(zip(counters, place, strict=True))) for place in places]
+        tap, along = Counter("tap", taps), Counter("depth", depth)
+        position = along.size() + (0 if taps == 1 else tap.size() * depth)
+        element = read_through(left, read, (*(counter.size() for counter in counters), position))
+        which, step = (0, k) if taps == 1 else (k // steps, k % steps)
+        places = [(*at, row if last is None else sizes.minimum(row, last), which, step * word) for row in wanted]
+        return [rewrite(element, dict(zip((*counters, tap, along), place, strict=True))) for place in places]
 
-    def read_right(read: Read, at: Index, k: Size, place: Size) -> Expr:
-        return read_through(right, read, (*at, place, k, 0) if right_is_packed else (*at, k, place))
-
-    taps = 1 if depth == inner else inner // depth
-    encodings = left_encoding, right_encoding
-    plan = Product(batch, rows, taps, depth, columns, height, width, read_left, read_right, right_is_packed, encodings)
-    product = Value(x.dtype, (*batch, rows, columns), (left[-1], right[-1]), plan=plan)
-    # The gradient of a right operand reads both of its own across, so its transpose costs no more.
-    if (not in_place and len(y.shape) == 2) or (batch and _is_read_across(x)):
-        product.transposed = lambda: matmul(swapped(y), swapped(x), batch, tiling)
-    return product
+    taps, steps = 1 if depth == inner else inner // depth, depth // word
+    how = right.read, right.is_packed, right.widen, right.run, word
+    plan = Product(batch, rows, taps, steps, columns, height, width, read_left, *how)
+    return Value(dtype, (*batch, rows, columns), (left[-1], *right.sources), plan=plan)
 
 
 def _is_read_across(x: Value) -> bool:

@@ -17,6 +17,20 @@ from unfreeze.engine.compiler.ir.values import Value
 
 
 class Tiling(Protocol):
+    """What rules need to know of the processor."""
+
+    @property
+    def lanes(self) -> int:
+        """Of float32 in a vector."""
+
+    @property
+    def byte_dot(self) -> DType | None:
+        """If an instruction adds four products of bytes, the dtype that it multiplies int8 by."""
+
+    @property
+    def has_saturating_dot(self) -> bool:
+        """Whether an instruction multiplies uint8 by int8, and adds pairs of those in 16 bits."""
+
     def tile(self, dtype: DType, rows: Size, columns: Size) -> tuple[int, int]:
         """The rows and columns of the result that one register tile should hold."""
 
@@ -34,11 +48,14 @@ class Site:
 
 Rule: TypeAlias = Callable[..., Value | None]
 RULES: dict[str, Rule] = {}
+NARROW_RULES: set[str] = set()
+"""The ops whose rules also take the dtypes of `scalar_math.NARROW`."""
 
 
-def rule(*names: str) -> Callable[[Rule], Rule]:
+def rule(*names: str, narrow: bool = False) -> Callable[[Rule], Rule]:
     def register(function: Rule) -> Rule:
         RULES.update(dict.fromkeys(names, function))
+        NARROW_RULES.update(names if narrow else ())
         return function
 
     return register

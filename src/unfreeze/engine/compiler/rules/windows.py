@@ -30,7 +30,11 @@ def _padded(x: Value, axes: Sequence[Sweep], fill: float) -> Value:
 
 @rule("windows")
 def _windows(site: Site, x: Value, fill: float, **geometry: Any) -> Value:
-    axes = tuple(sweeps(x.shape, **geometry))
+    return windows(x, sweeps(x.shape, **geometry), fill, geometry["ceil_mode"])
+
+
+def windows(x: Value, axes: Sequence[Sweep], fill: float = 0.0, ceil_mode: bool = False) -> Value:
+    shape = (x.shape[0], *(axis.places for axis in axes), *(axis.taps for axis in axes), x.shape[-1])
 
     def locate(index: Index) -> tuple[Index, Bounds]:
         places, taps = index[1 : 1 + len(axes)], index[1 + len(axes) : -1]
@@ -38,26 +42,24 @@ def _windows(site: Site, x: Value, fill: float, **geometry: Any) -> Value:
             place * axis.stride + tap * axis.dilation - axis.before
             for axis, place, tap in zip(axes, places, taps, strict=True)
         ]
-        padded = [axis.before != 0 or axis.after != 0 or geometry["ceil_mode"] for axis in axes]
+        padded = [axis.before != 0 or axis.after != 0 or ceil_mode for axis in axes]
         bounds = tuple(
             bound for bound, needed in zip(zip(spatial, x.shape[1:-1], strict=True), padded, strict=True) if needed
         )
         return (index[0], *spatial, index[-1]), bounds
 
     if all((axis.taps, axis.stride, axis.before, axis.after) == (1, 1, 0, 0) for axis in axes):
-        return values.reshape(x, site.result.shape)
+        return values.reshape(x, shape)
     x = values.adjacent(x)
     if (
         isinstance(x.shape[-1], int)
         and x.shape[-1] <= _FEW_CHANNELS
-        and not geometry["ceil_mode"]
+        and not ceil_mode
         and any(axis.before != 0 or axis.after != 0 for axis in axes)
     ):
         x = _padded(x, axes, fill)
         axes = tuple(axis._replace(before=0, after=0) for axis in axes)
-    return values.view(
-        x, site.result.shape, ("windows", (axes, fill)), locate, repeats=True, fill=fill_value(fill, x.dtype)
-    )
+    return values.view(x, shape, ("windows", (tuple(axes), fill)), locate, repeats=True, fill=fill_value(fill, x.dtype))
 
 
 @rule("overlap_add")

@@ -17,7 +17,7 @@ from unfreeze.engine.compiler.ir.loops import Apply, Const, Expr, Index, guarded
 from unfreeze.engine.compiler.ir.references import derive
 from unfreeze.engine.compiler.ir.values import Cost, Read, Value
 from unfreeze.engine.compiler.rules import products, rewrites
-from unfreeze.engine.compiler.rules.registry import Site, Tiling, rule
+from unfreeze.engine.compiler.rules.registry import Site, Tiling
 from unfreeze.ops.nn.windows import Sweep, sweeps
 
 _FEWEST_CHANNELS = 32
@@ -25,12 +25,11 @@ _FEWEST_CHANNELS = 32
 _LARGEST_TRAINED_KERNEL = 256 * 256
 """A weight that changes is transformed in every call, which for a large one costs more than it saves."""
 _ALONG_ONE_AXIS = np.array([[1, 0, 0], [0.5, 0.5, 0.5], [0.5, -0.5, 0.5], [0, 0, 1]])
-_WEIGHT_TRANSFORM = np.kron(_ALONG_ONE_AXIS, _ALONG_ONE_AXIS).astype(np.float32)
+WEIGHT_TRANSFORM = np.kron(_ALONG_ONE_AXIS, _ALONG_ONE_AXIS).astype(np.float32)
 _F32 = dtypes.FLOAT32
 
 
-@rule("conv")
-def _conv(site: Site, x: Value, weight: Value, bias: Value | None, groups: int, **geometry: Any) -> Value | None:
+def conv(site: Site, x: Value, weight: Value, bias: Value | None, groups: int, **geometry: Any) -> Value | None:
     filters, channels, *window = weight.shape
     if not (isinstance(filters, int) and isinstance(channels, int) and (window, groups, x.dtype) == ([3, 3], 1, _F32)):
         return None
@@ -43,10 +42,10 @@ def _conv(site: Site, x: Value, weight: Value, bias: Value | None, groups: int, 
     if any((axis.stride, axis.dilation) != (1, 1) for axis in axes):
         return None
 
-    tiles = _transformed_input(values.adjacent(image), axes)
+    tiles = transformed_input(values.adjacent(image), axes)
     rows = values.reshape(tiles, (16, sizes.product(tiles.shape[2:5]), channels))
     mixed = products.matmul(rows, _transformed_weight(weight, site.tiling), (16,), site.tiling)
-    result = _transformed_output(values.reshape(mixed, (*tiles.shape[:5], filters)), axes)
+    result = transformed_output(values.reshape(mixed, (*tiles.shape[:5], filters)), axes)
     if bias is not None:
         result = rewrites.elementwise("add", (result, bias), _F32, result.shape)
     return values.transpose(result, (0, 3, 1, 2))
@@ -56,18 +55,21 @@ def _transformed_weight(weight: Value, tiling: Tiling) -> Value:
     filters, channels = weight.shape[:2]
     by_tap = values.reshape(values.transpose(weight, (2, 3, 1, 0)), (9, channels * filters))
     if by_tap.constant is not None:
-        transformed = values.constant(derive(np.einsum, "ab,bc->ac", _WEIGHT_TRANSFORM, by_tap.constant))
+        transformed = values.constant(derive(np.einsum, "ab,bc->ac", WEIGHT_TRANSFORM, by_tap.constant))
     else:
-        transformed = products.matmul(values.constant(_WEIGHT_TRANSFORM), by_tap, (), tiling)
+        transformed = products.matmul(values.constant(WEIGHT_TRANSFORM), by_tap, (), tiling)
     return values.reshape(transformed, (16, channels, filters))
 
 
 def _plus_or_minus(first: Expr, second: Expr, adds_at_zero: Size) -> Expr:
-    sign = guarded(((adds_at_zero, 1),), Const(_F32, 1), Const(_F32, -1))
+    dtype = first.dtype
+    sign = guarded(((adds_at_zero, 1),), Const(dtype, 1), Const(dtype, -1))
+    if dtype != _F32:
+        return Apply(dtype, "add", (first, Apply(dtype, "multiply", (sign, second))))
     return Apply(_F32, "multiply_add", (sign, second, first))
 
 
-def _transformed_input(image: Value, axes: Sequence[Sweep]) -> Value:
+def transformed_input(image: Value, axes: Sequence[Sweep]) -> Value:
     """`(4, 4, batch, tile rows, tile columns, channels)`. Along each axis: d0 - d2, d1 + d2, d2 - d1 and d1 - d3."""
 
     def along(which: Size, tap: Callable[[Size], Expr]) -> Expr:
@@ -79,25 +81,25 @@ def _transformed_input(image: Value, axes: Sequence[Sweep]) -> Value:
         def pixel(down: Size, across: Size) -> Expr:
             y, x = 2 * row + down - axes[0].before, 2 * column + across - axes[1].before
             return guarded(
-                ((y, image.shape[1]), (x, image.shape[2])), read(image, (example, y, x, channel)), Const(_F32, 0)
+                ((y, image.shape[1]), (x, image.shape[2])), read(image, (example, y, x, channel)), Const(image.dtype, 0)
             )
 
         return along(a, lambda down: along(b, lambda across: pixel(down, across)))
 
     shape = (4, 4, image.shape[0], *(sizes.ceildiv(axis.places, 2) for axis in axes), image.shape[3])
-    return Value(_F32, shape, (image,), element, Cost.STORED, "repeated")
+    return Value(image.dtype, shape, (image,), element, Cost.STORED, "repeated")
 
 
-def _transformed_output(mixed: Value, axes: Sequence[Sweep]) -> Value:
+def transformed_output(mixed: Value, axes: Sequence[Sweep]) -> Value:
     """`(batch, rows, columns, filters)`. Along each axis: m0 + m1 + m2, and m1 - m2 - m3."""
 
     def along(position: Size, term: Callable[[Size], Expr]) -> Expr:
         odd = position % 2
-        return _plus_or_minus(term(odd), Apply(_F32, "add", (term(odd + 1), term(odd + 2))), odd)
+        return _plus_or_minus(term(odd), Apply(mixed.dtype, "add", (term(odd + 1), term(odd + 2))), odd)
 
     def element(read: Read, index: Index) -> Expr:
         example, y, x, channel = index
         return along(y, lambda a: along(x, lambda b: read(mixed, (a, b, example, y // 2, x // 2, channel))))
 
     shape = (mixed.shape[2], *(axis.places for axis in axes), mixed.shape[5])
-    return Value(_F32, shape, (mixed,), element, Cost.COSTLY, "repeated")
+    return Value(mixed.dtype, shape, (mixed,), element, Cost.COSTLY, "repeated")

@@ -7,10 +7,11 @@ import math
 from collections.abc import Callable, Sequence
 
 from unfreeze._util.errors import EngineError
-from unfreeze.core import sizes
+from unfreeze.core import dtypes, sizes
 from unfreeze.core.dtypes import DType
 from unfreeze.core.sizes import Atom, Call, Size
 from unfreeze.engine.compiler.ir.scalar_math import C_LIBRARY
+from unfreeze.engine.cpu.codegen import words
 from unfreeze.engine.cpu.codegen.builder import Builder, Register, constant, mangled, scalar_type
 
 # For floats, signed integers, and unsigned integers or bools.
@@ -55,6 +56,10 @@ def apply(code: Builder, function: str, args: Sequence[Register], source: DType,
             return code.select(*args)
         case "cast":
             return cast(code, x, source, result)
+        case "widen_pairs":
+            return words.widen_pairs(code, x)
+        case "subtract_from_pairs":
+            return words.subtract_from_pairs(code, *args)
         case "bitcast":
             return code.convert("bitcast", x, scalar_type(result))
         case "logical_not":
@@ -108,8 +113,22 @@ def cast(code: Builder, x: Register, source: DType, result: DType) -> Register:
         return code.convert(("sitofp" if signed else "uitofp") if result.kind == "f" else to_integer, x, scalar)
     if result.kind == "f":
         return code.convert("fpext" if widens else "fptrunc", x, scalar)
+    if result.itemsize < 4:  # LLVM would saturate lane by lane
+        low, high = (constant(x.scalar, limit, x.lanes) for limit in dtypes.integer_limits(result))
+        if result.kind == "i":
+            x = code.select(code.binary("fcmp ord", x, x), x, constant(x.scalar, 0, x.lanes))
+        x = code.select(code.binary("fcmp ogt", x, low), x, low)
+        x = code.select(code.binary("fcmp olt", x, high), x, high)
+        return code.convert("trunc", code.convert("fptosi", x, "i32"), scalar)
     name = f"llvm.fpto{'s' if result.kind == 'i' else 'u'}i.sat.{mangled(x._replace(scalar=scalar))}.{mangled(x)}"
     return code.call(name, scalar, x.lanes, x)
+
+
+def float16_cast(code: Builder, x: Register) -> Register:
+    """Between float32 and the bits of float16, on a processor that has an instruction for it."""
+    if x.scalar == "float":
+        return code.convert("bitcast", code.convert("fptrunc", x, "half"), "i16")
+    return code.convert("fpext", code.convert("bitcast", x, "half"), "float")
 
 
 def polynomial(code: Builder, size: Size, lanes: int, atom_value: Callable[[Atom], Register]) -> Register:

@@ -63,12 +63,18 @@ def _bound(cut: Cut, limit: int) -> int:
     return cut.block if isinstance(cut.block, int) else limit
 
 
-def choose_blocking(plan: Product) -> Blocking:
+def run_of(plan: Product) -> int:
+    """How many rows of the right operand a task packs at once."""
+    return plan.run if plan.depth % plan.run == 0 else 1
+
+
+def choose_blocking(plan: Product, itemsize: int) -> Blocking:
     # A task that packs its own panels takes less depth, to keep them in cache, and more rows, to spread the cost.
     depth_limit = DEPTH_BLOCK if plan.right_is_packed else DEPTH_BLOCK // 4
     row_limit = _ROW_BLOCK if plan.right_is_packed else 3 * _ROW_BLOCK
 
-    depth = Cut.even(plan.depth, depth_limit)
+    run = run_of(plan)
+    depth = Cut(plan.depth, Cut.even(plan.depth // run, depth_limit // run).block * run)
     tap_limit = max(depth_limit // _bound(depth, depth_limit), 1)
     taps = Cut.even(plan.taps, tap_limit)
     most_terms = _bound(depth, depth_limit) * _bound(taps, tap_limit)
@@ -77,7 +83,7 @@ def choose_blocking(plan: Product) -> Blocking:
     tiles = Cut.even(ceildiv(plan.rows, plan.height), tile_limit)
     few_rows = minimum(maximum(tile_limit + 1 - tiles.total, 0), 1) if plan.right_is_packed else 0
 
-    panel_bytes = max(most_terms, 256) * plan.width * plan.encodings[1].stored.itemsize
+    panel_bytes = max(most_terms, 256) * plan.width * itemsize
     most_panels = max(_PANEL_BLOCK_BYTES // panel_bytes, 1)
     # With few rows, narrower blocks keep every thread busy.
     row_tasks = maximum(tiles.blocks * sizes.product(plan.batch), 1)

@@ -130,6 +130,13 @@ class Builder:
     def lane(self, x: Register, number: int) -> Register:
         return x if x.lanes == 1 else self.value(x.scalar, 1, f"extractelement {x}, i64 {number}")
 
+    def shuffle(self, x: Register, picks: Sequence[int], more: Register | None = None) -> Register:
+        """Those lanes of `x`, after which the lanes of `more` count on."""
+        if x.lanes == 1 or len(picks) == 1:
+            return self.splat(self.lane(x, picks[0]), len(picks))
+        numbers = f"<{len(picks)} x i32> <{', '.join(f'i32 {pick}' for pick in picks)}>"
+        return self.value(x.scalar, len(picks), f"shufflevector {x}, {more or f'{x.type} poison'}, {numbers}")
+
     def address(self, scalar: str, base: Register, offset: Register) -> Register:
         # Not `inbounds`: a masked access may start outside its buffer.
         return self.value("ptr", offset.lanes, f"getelementptr {scalar}, {base}, {offset}")
@@ -140,8 +147,9 @@ class Builder:
     def store(self, x: Register, address: Register) -> None:
         self.do(f"store {x}, {address}, align 1")
 
-    def prefetch(self, address: Register) -> None:
-        self.call("llvm.prefetch.p0", "void", 1, address, *(constant("i32", flag) for flag in (0, 2, 1)))
+    def prefetch(self, address: Register, near: bool = False) -> None:
+        """Into the second-level cache, or if `near` the first."""
+        self.call("llvm.prefetch.p0", "void", 1, address, *(constant("i32", flag) for flag in (0, 3 if near else 2, 1)))
 
     def cell(self, type: str) -> Register:
         """Stack memory, which the optimiser turns into a register where it can."""

@@ -24,6 +24,7 @@ from unfreeze.engine.compiler.ir.loops import (
     Const,
     Counter,
     Expr,
+    FieldDots,
     Guard,
     Kernel,
     Let,
@@ -39,8 +40,9 @@ from unfreeze.engine.compiler.ir.loops import (
     Temp,
     Tile,
 )
-from unfreeze.engine.cpu.codegen import arithmetic, reductions, tiles
+from unfreeze.engine.cpu.codegen import arithmetic, field_dots, reductions, tiles, words
 from unfreeze.engine.cpu.codegen.builder import Builder, Register, constant, integer, mangled, memory_type, scalar_type
+from unfreeze.engine.cpu.codegen.target import Target
 from unfreeze.engine.cpu.codegen.vectors import Vector, is_multiple
 
 
@@ -54,10 +56,10 @@ class KernelCode:
 
 
 class Emitter:
-    def __init__(self, lanes: int) -> None:
+    def __init__(self, target: Target) -> None:
         self.local: dict[Buffer, Register] = {}
         self.code = Builder()
-        self.native_lanes = lanes
+        self.target, self.native_lanes = target, target.lanes
         self.buffers: dict[Buffer, Register] = {}
         self.sizes: dict[Atom, Register] = {}
         self._known: ChainMap[Hashable, Register] = ChainMap({THREAD: Register("i64", 1, "%thread")})
@@ -148,19 +150,19 @@ class Emitter:
             if isinstance(atom, Call):
                 return arithmetic.size_call(code, atom, [self._indices(arg) for arg in atom.args])
             if isinstance(atom, LoadedIndex):
-                return self._load(atom.buffer, atom.args[0])
+                return self._load(atom.buffer, atom.args[0], atom.buffer.dtype)
             return code.binary("add", code.splat(self._atom(atom), lanes), self._lane_numbers())
 
         if self.vector.stride(size) == 0:
             return code.splat(self.index(size), lanes)
         return self._remember((size, "lanes"), lambda: arithmetic.polynomial(code, size, lanes, atom_value))
 
-    def _load(self, buffer: Buffer, offset: Size) -> Register:
-        code, (lanes, mask), scalar = self.code, (self.vector.lanes, self.vector.mask), memory_type(buffer.dtype)
+    def _load(self, buffer: Buffer, offset: Size, dtype: DType) -> Register:
+        code, (lanes, mask), scalar = self.code, (self.vector.lanes, self.vector.mask), memory_type(dtype)
         stride, zeros = self.vector.stride(offset), constant(scalar, 0, lanes)
         if stride == 0 and not self.vector.may_be_idle:
             return code.splat(code.load(scalar, 1, self.address(buffer, self.index(offset))), lanes)
-        if stride == 1:
+        if stride == dtype.itemsize // buffer.dtype.itemsize:
             address = self.address(buffer, self.index(offset))
             if mask is None:
                 return code.load(scalar, lanes, address)
@@ -169,7 +171,8 @@ class Emitter:
             )
         if stride is not None and mask is None:
             first, step = self.address(buffer, self.index(offset)), self.index(stride)
-            addresses = [code.address(scalar, first, code.binary("mul", step, integer(lane))) for lane in range(lanes)]
+            unit = memory_type(buffer.dtype)
+            addresses = [code.address(unit, first, code.binary("mul", step, integer(lane))) for lane in range(lanes)]
         else:
             every = self.address(buffer, self._indices(offset))
             if mask is not None:  # idle lanes read a harmless place, which is quicker than a branch for each
@@ -207,7 +210,7 @@ class Emitter:
             case Position():
                 return self._indices(expr.index)
             case Load():
-                value = self._load(expr.buffer, expr.offset)
+                value = self._load(expr.buffer, expr.offset, expr.dtype)
                 return (
                     self.code.binary("icmp ne", value, constant("i8", 0, value.lanes))
                     if expr.dtype.kind == "b"
@@ -221,6 +224,10 @@ class Emitter:
         return reductions.emit_reduction(self, expr)
 
     def _apply(self, call: Apply, args: Sequence[Register]) -> Register:
+        if call.function == "cast" and self.target.converts_float16 and "float16" in (call.dtype, call.args[0].dtype):
+            return arithmetic.float16_cast(self.code, args[0])
+        if call.function == "multiply_wide":
+            return words.multiply_wide(self.code, self.target, *args)
         if (simpler := scalar_math.expand(call)) is None:
             return arithmetic.apply(self.code, call.function, args, call.args[0].dtype, call.dtype)
         return self.expr(simpler)
@@ -316,12 +323,14 @@ class Emitter:
                     self.code.leave_if(failed, "void")
                 case Prefetch():
                     self.code.prefetch(self.address(statement.buffer, self.index(statement.offset)))
+                case FieldDots():
+                    field_dots.emit_field_dots(self, statement)
                 case Tile():
                     tiles.emit_tile(self, statement)
 
 
-def emit_kernel(kernel: Kernel, lanes: int) -> KernelCode:
-    emitter = Emitter(lanes)
+def emit_kernel(kernel: Kernel, target: Target) -> KernelCode:
+    emitter = Emitter(target)
     code = emitter.code
     with (
         code.loop(Register("i64", 1, "%begin"), Register("i64", 1, "%end")) as task,

@@ -39,7 +39,7 @@ from unfreeze.engine.compiler.ir.loops import (
 from unfreeze.engine.compiler.ir.plans import Product
 from unfreeze.engine.compiler.ir.values import Read
 from unfreeze.engine.compiler.passes import nests
-from unfreeze.engine.cpu.codegen.blocking import Cut, Span, choose_blocking
+from unfreeze.engine.cpu.codegen.blocking import Cut, Span, choose_blocking, run_of
 
 _CACHE_LINE = 64
 _ROWS_AHEAD = 16
@@ -67,7 +67,7 @@ class _Nest:
 
     def __init__(self, plan: Product, result: Buffer, read: Read, lanes: int) -> None:
         self.plan, self.result, self.read, self.lanes = plan, result, read, lanes
-        self.blocking = blocking = choose_blocking(plan)
+        self.blocking = blocking = choose_blocking(plan, result.dtype.itemsize)
 
         # Columns vary fastest, so that a thread keeps to the rows that it had in the kernel before.
         self.task, place = nests.grid(*plan.batch, blocking.tiles.blocks, blocking.panels.blocks)
@@ -124,7 +124,7 @@ class _Nest:
             assert isinstance(start, Load)
             return [], start
 
-        packed, first = loops.scratch(plan.encodings[1].stored, blocking.most_panels * blocking.most_terms * plan.width)
+        packed, first = loops.scratch(self.result.dtype, blocking.most_panels * blocking.most_terms * plan.width)
         row = self.depth.size() - self.depths.start
         if plan.taps != 1:
             row += (self.tap.size() - self.taps.start) * self.depths.length
@@ -132,11 +132,20 @@ class _Nest:
 
         lane = Counter("j", plan.width)
         element = nests.padded_element(right, panel, lane, plan.columns)
-        copy_row = Loop(lane, [Store(packed, offset + lane.size(), element)], lanes=self.lanes)
-        body: list[Statement] = [*self._prefetch_rows(element, lane), copy_row]
+        # Rows that are unpacked from one word are copied together, so that it is read once.
+        run = run_of(plan)
+        runs = Counter("run", plan.depth // run)
+        places: list[dict[Atom, Size]] = [{self.depth: runs.size() * run + place} for place in range(run)]
+        stores: list[Statement] = [
+            Store(packed, sizes.substitute(offset, place) + lane.size(), loops.rewrite(element, place))
+            for place in places
+        ]
+        hints = [Prefetch(h.buffer, sizes.substitute(h.offset, places[0])) for h in self._prefetch_rows(element, lane)]
+        body: list[Statement] = [*hints, Loop(lane, stores, lanes=self.lanes)]
         # The innermost loop follows the source's memory.
-        down, across = [(self.depth, self.depths), (self.tap, self.taps)], [(self.panel, self.panels)]
-        for counter, span in down + across if nests.reads_along(element, self.depth) else across + down:
+        depths = Span(self.depths.start // run, self.depths.stop // run)
+        down, across = [(runs, depths), (self.tap, self.taps)], [(self.panel, self.panels)]
+        for counter, span in down + across if plan.run > 1 or nests.reads_along(element, self.depth) else across + down:
             body = [Loop(counter, body, *span)]
         return body, Load(packed.dtype, packed, offset)
 
@@ -155,7 +164,6 @@ class _Nest:
         tile = Tile(
             rows=plan.left(self.read, self.matrix, self.tile.size(), self.k),
             panel=panel_row,
-            encodings=plan.encodings,
             width=plan.width,
             tap=self.tap,
             taps=self.taps,
@@ -166,6 +174,10 @@ class _Nest:
             accumulate=self.step_number,
             wanted_rows=None if plan.rows % plan.height == 0 else plan.rows - self.tile.size() * plan.height,
         )
+        if plan.widen is not None:
+            lane = Counter("j", plan.width)
+            column = self.panel.size() * plan.width + lane.size()
+            tile.widened = lane, plan.widen(self.read, self.matrix, self.k, column)
         if few_rows != 0:  # each tile fetches its share of the next panel
             next_panel = plan.taps * plan.depth * plan.width
             share = (self.tile.size() - self.tiles.start) * (self.depths.length * plan.width // tile_count)

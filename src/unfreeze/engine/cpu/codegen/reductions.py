@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from unfreeze.core import dtypes
 from unfreeze.engine.compiler.ir.loops import Apply, Counter, Reduce
 from unfreeze.engine.cpu.codegen import arithmetic
-from unfreeze.engine.cpu.codegen.builder import Builder, Register, constant, integer, scalar_type
+from unfreeze.engine.cpu.codegen.builder import Register, constant, integer, scalar_type
 
 if TYPE_CHECKING:
     from unfreeze.engine.cpu.codegen.emitter import Emitter
@@ -55,12 +55,6 @@ def emit_reduction(emitter: Emitter, reduction: Reduce) -> Register:
     nest(reduction.counters)
     result = code.load(scalar, lanes, total)
     while along_row and result.lanes > 1:
-        result = combine(*(_lanes_of(code, result, start, result.lanes // 2) for start in (0, result.lanes // 2)))
+        half = result.lanes // 2
+        result = combine(*(code.shuffle(result, range(start, start + half)) for start in (0, half)))
     return arithmetic.cast(code, result, dtype, reduction.dtype)
-
-
-def _lanes_of(code: Builder, x: Register, start: int, count: int) -> Register:
-    if count == 1:
-        return code.lane(x, start)
-    picks = ", ".join(f"i32 {lane}" for lane in range(start, start + count))
-    return code.value(x.scalar, count, f"shufflevector {x}, {x.type} poison, <{count} x i32> <{picks}>")

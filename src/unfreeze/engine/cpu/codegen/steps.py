@@ -12,7 +12,16 @@ from unfreeze.core.variable import Node, Variable, map_operands
 from unfreeze.engine.compiler.ir import printing
 from unfreeze.engine.compiler.ir.groups import Group, Placement, Stage, counters_over, reader
 from unfreeze.engine.compiler.ir.loops import THREADS, Buffer, Kernel
-from unfreeze.engine.compiler.ir.plans import Fallback, IndexCheck, KernelCall, Panels, Product, RowScatter, ScatterAdd
+from unfreeze.engine.compiler.ir.plans import (
+    Fallback,
+    FieldProduct,
+    IndexCheck,
+    KernelCall,
+    Panels,
+    Product,
+    RowScatter,
+    ScatterAdd,
+)
 from unfreeze.engine.compiler.ir.signature import signature
 from unfreeze.engine.compiler.passes import nests
 from unfreeze.engine.compiler.passes.chains import Chainer
@@ -20,7 +29,9 @@ from unfreeze.engine.compiler.passes.memory import Arena, plan_arena
 from unfreeze.engine.compiler.passes.pipeline import Compilation
 from unfreeze.engine.compiler.passes.short_rows import short_rows_kernel
 from unfreeze.engine.cpu.codegen.emitter import KernelCode, emit_kernel
+from unfreeze.engine.cpu.codegen.field_dots import field_kernel
 from unfreeze.engine.cpu.codegen.matmul import product_kernel
+from unfreeze.engine.cpu.codegen.target import Target
 
 
 @dataclass
@@ -48,7 +59,7 @@ Step: TypeAlias = Launch | Fallback | Commit
 
 @dataclass(eq=False, repr=False)
 class CpuCompilation(Compilation):
-    lanes: int
+    target: Target
     threads: int
     invariant: Collection[Variable]
     """If the program is the body of a loop, the inputs that are the same in each iteration."""
@@ -88,13 +99,15 @@ def _steps(group: Group, work: CpuCompilation) -> list[Step]:
 
 
 def _kernels(group: Group, work: CpuCompilation) -> list[Kernel]:
-    value, placement, lanes = group.anchor, work.placement, work.lanes
+    value, placement, lanes = group.anchor, work.placement, work.target.lanes
     if value is None:
         return [short_rows_kernel(group, placement, lanes) or nests.group_kernel(group, placement, lanes)]
     target, read = work.homes[value], reader(work.homes)
     match plan := value.plan:
         case Product():
             return [product_kernel(plan, group.stages, target, read, placement, lanes)]
+        case FieldProduct():
+            return [field_kernel(value, group.stages, target, read, placement, lanes)]
         case Panels():
             return [nests.panels_kernel(value, target, read, lanes)]
         case IndexCheck():
@@ -141,7 +154,7 @@ def emit_code(work: CpuCompilation) -> None:
             continue
         key, buffers = signature(step.kernel)
         if (found := written.get(key)) is None:
-            found = written[key] = emit_kernel(step.kernel, work.lanes), buffers
+            found = written[key] = emit_kernel(step.kernel, work.target), buffers
         code, own = found[0], dict(zip(found[1], buffers, strict=True))
         work.codes.append(KernelCode(code.text, [own.get(buffer, buffer) for buffer in code.buffers], code.sizes))
 

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import functools
 from dataclasses import dataclass
+from typing import Literal
 
 import llvmlite.binding as llvm
+import numpy as np
 
 from unfreeze.core.dtypes import DType
 from unfreeze.core.sizes import Size
@@ -18,10 +20,18 @@ _TILES = {16: ((6, 2), (4, 3), (8, 1)), 32: ((8, 3), (6, 4), (8, 2), (8, 1))}
 class Target:
     vector_bytes: int
     registers: int
+    family: Literal["x86", "arm"] | None = None
+    """Whose integer instructions to use by name. Without one, the code is portable."""
+    converts_float16: bool = False
+    byte_dot: DType | None = None
 
     @property
     def lanes(self) -> int:
         return self.vector_bytes // 4
+
+    @property
+    def has_saturating_dot(self) -> bool:
+        return self.family == "x86" and self.vector_bytes >= 32
 
     def tile(self, dtype: DType, rows: Size, columns: Size) -> tuple[int, int]:
         lanes = self.vector_bytes // dtype.itemsize
@@ -39,8 +49,16 @@ class Target:
 @functools.cache
 def host() -> Target:
     features = llvm.get_host_cpu_features()
+    triple = llvm.get_process_triple()
+    if triple.startswith(("aarch64", "arm64")):
+        return Target(16, 32, "arm", True, np.dtype("int8") if features.get("dotprod") else None)
+    if not triple.startswith("x86"):
+        return Target(16, 32)
     if features.get("avx512f"):
-        return Target(64, 32)
-    if features.get("avx"):
-        return Target(32, 16)
-    return Target(16, 16 if llvm.get_process_triple().startswith("x86") else 32)
+        vectors, has_integers, has_vnni = (64, 32), features.get("avx512bw"), features.get("avx512vnni")
+    elif features.get("avx"):
+        vectors, has_integers, has_vnni = (32, 16), features.get("avx2"), features.get("avxvnni")
+    else:
+        vectors, has_integers, has_vnni = (16, 16), True, False
+    byte_dot = np.dtype("uint8") if has_integers and has_vnni else None
+    return Target(*vectors, "x86" if has_integers else None, bool(features.get("f16c")), byte_dot)

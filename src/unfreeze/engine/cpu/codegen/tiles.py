@@ -8,10 +8,12 @@ from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from unfreeze.core import sizes
-from unfreeze.engine.compiler.ir.encodings import Encoding
-from unfreeze.engine.compiler.ir.loops import Const, Guard, Load, Tile
+from unfreeze.core.dtypes import DType
+from unfreeze.engine.compiler.ir.loops import Const, Counter, Expr, Guard, Load, Tile
+from unfreeze.engine.cpu.codegen import words
 from unfreeze.engine.cpu.codegen.blocking import DEPTH_BLOCK
 from unfreeze.engine.cpu.codegen.builder import Builder, Register, constant, integer, memory_type, scalar_type
+from unfreeze.engine.cpu.codegen.vectors import Vector
 
 if TYPE_CHECKING:
     from unfreeze.engine.cpu.codegen.emitter import Emitter
@@ -78,7 +80,7 @@ def _prefetcher(emitter: Emitter, tile: Tile, panel: Register) -> Callable[[], N
 def _emit(emitter: Emitter, tile: Tile) -> None:
     code, scalar = emitter.code, scalar_type(tile.target.dtype)
     lanes = emitter.native_lanes * 4 // tile.target.dtype.itemsize
-    left, right = tile.encodings
+    left, add = tile.rows[0].dtype, "add" if scalar == "i32" else "fadd"
     columns = range(0, tile.width, lanes)
     # A single row waits on memory, which serves several streams faster than one. So each step of the unrolled loop
     # works on its own quarter of the depth, with its own sums.
@@ -87,27 +89,42 @@ def _emit(emitter: Emitter, tile: Tile) -> None:
         [[code.variable(constant(scalar, 0, lanes)) for _ in columns] for _ in tile.rows] for _ in range(ways)
     )
 
-    def load(
-        encoding: Encoding, count: int, start: Register, step: Register, position: Register, ahead: int, extra: int = 0
+    def address(
+        dtype: DType, start: Register, step: Register, position: Register, ahead: int, extra: int = 0
     ) -> Register:
-        """`count` elements of an operand, decoded, from `extra` places into row `position + ahead` of its depth."""
-        stored = memory_type(encoding.stored)
-        moving = code.address(stored, start, code.binary("mul nsw", position, step))
+        """Of the element `extra` places into row `position + ahead` of an operand's depth."""
+        moving = code.address(memory_type(dtype), start, code.binary("mul nsw", position, step))
         fixed = code.binary("add", code.binary("mul", step, integer(ahead)), integer(extra))
-        elements = code.load(stored, count, code.address(stored, moving, fixed))
-        return emitter.applied(encoding.decode, encoding.stored, elements)
+        return code.address(memory_type(dtype), moving, fixed)
 
+    def widened(lane: Counter, element: Expr, position: Register, ahead: int, column: int) -> Register:
+        depth = code.binary("add nuw", code.binary("add nuw", position, first_depth), integer(ahead))
+        with emitter.scope(Vector(lane, lanes, lanes), (tile.depth, depth)):
+            emitter.bind([(lane, integer(column))])
+            return emitter.expr(element)
+
+    def multiply_add(factor: Register, vector: Register, total: Register) -> Register:
+        if scalar == "i32":
+            return words.add_dot(code, emitter.target, left, total, factor, vector)
+        return code.intrinsic("fmuladd", factor, vector, total)
+
+    first_depth = emitter.index(tile.depths[0])
     first_tap, end_tap = map(emitter.index, tile.taps)
     with code.loop(first_tap, end_tap) as tap, emitter.scope(counter=(tile.tap, tap)):
         rows = [_row_start(emitter, tile, row) for row in tile.rows]
         panel, panel_step = _start(emitter, tile, tile.panel)
 
         def multiply(position: Register, ahead: int, way: int = 0) -> None:
-            vectors = [load(right, lanes, panel, panel_step, position, ahead, column) for column in columns]
+            vectors = [
+                widened(*tile.widened, position, ahead, column)
+                if tile.widened
+                else code.load(scalar, lanes, address(tile.panel.dtype, panel, panel_step, position, ahead, column))
+                for column in columns
+            ]
             for (start, step), cells in zip(rows, [sums, *spare][way], strict=True):
-                factor = code.splat(load(left, 1, start, step, position, ahead), lanes)
+                factor = code.splat(code.load(scalar, 1, address(left, start, step, position, ahead)), lanes)
                 for vector, cell in zip(vectors, cells, strict=True):
-                    code.store(code.intrinsic("fmuladd", factor, vector, code.load(scalar, lanes, cell)), cell)
+                    code.store(multiply_add(factor, vector, code.load(scalar, lanes, cell)), cell)
 
         length = emitter.index(tile.depths[1] - tile.depths[0])
         unrolled = code.binary("and", length, integer(-_UNROLL))
@@ -127,7 +144,7 @@ def _emit(emitter: Emitter, tile: Tile) -> None:
 
     for (cells,) in spare:
         for total, part in zip(sums[0], cells, strict=True):
-            code.store(code.binary("fadd", code.load(scalar, lanes, total), code.load(scalar, lanes, part)), total)
+            code.store(code.binary(add, code.load(scalar, lanes, total), code.load(scalar, lanes, part)), total)
     corner = emitter.address(tile.target.buffer, emitter.index(tile.target.offset))
     places = [
         (cell, code.address(scalar, corner, emitter.index(row * tile.target_stride + column)))
@@ -137,6 +154,6 @@ def _emit(emitter: Emitter, tile: Tile) -> None:
     if tile.accumulate != 0:
         with code.when(code.binary("icmp ne", emitter.index(tile.accumulate), integer(0))):
             for cell, place in places:
-                code.store(code.binary("fadd", code.load(scalar, lanes, cell), code.load(scalar, lanes, place)), cell)
+                code.store(code.binary(add, code.load(scalar, lanes, cell), code.load(scalar, lanes, place)), cell)
     for cell, place in places:
         code.store(code.load(scalar, lanes, cell), place)
