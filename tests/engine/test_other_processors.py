@@ -7,11 +7,14 @@ import numpy as np
 import pytest
 
 import unfreeze as uf
+from tests.engine.test_narrow import four_bits, whole
 from tests.support.small_models import tokens, transformer
+from unfreeze import ops
 from unfreeze.core.registry import OPS
 from unfreeze.engine.compiler.ir.scalar_math import C_LIBRARY
 from unfreeze.engine.cpu.codegen import target
 from unfreeze.engine.cpu.runtime import jit, plan, pool
+from unfreeze.ops.quantized.quantization import dequantize
 
 
 @pytest.fixture
@@ -54,6 +57,29 @@ def test_a_model_compiles_to_vector_code(triple, cpu, vectors, multiply_add, tmp
     graph = uf.load(transformer(tmp_path / "a.onnx"))
     code = assembly(triple, cpu, target.Target(*vectors), lambda: graph.explain(tokens(2, 9)))
     assert len(re.findall(multiply_add, code)) > 100
+
+
+@pytest.mark.parametrize(
+    ("triple", "cpu", "host", "instructions"),
+    [
+        ("x86_64-linux-gnu", "alderlake", (32, 16, "x86", True, np.dtype("uint8")), "vpdpbusd.*ymm vcvtph2ps"),
+        ("x86_64-linux-gnu", "cascadelake", (64, 32, "x86", True, np.dtype("uint8")), "vpdpbusd.*zmm vpdpwssd.*zmm"),
+        ("x86_64-linux-gnu", "skylake-avx512", (64, 32, "x86", True), "vpmaddubsw.*zmm vpmaddwd.*zmm"),
+        ("arm64-apple-darwin", "apple-m1", (16, 32, "arm", True, np.dtype("int8")), "sdot fcvtl"),
+    ],
+    ids=["AVX-VNNI", "AVX-512 VNNI", "AVX-512", "NEON"],
+)
+def test_narrow_layers_compile_to_the_instructions_that_are_made_for_them(triple, cpu, host, instructions, assembly):
+    graph, feeds = uf.Graph(), {"levels": np.ones((7, 256), np.uint8), "x": np.ones((1, 256), np.float32)}
+    levels, x = (graph.placeholder(name, array.dtype, array.shape) for name, array in feeds.items())
+    real = dequantize(levels, np.float32(0.1), np.uint8(3), dtype="float32")
+    outputs = [x @ ops.transpose(four_bits(graph)), x @ ops.cast(np.eye(256, dtype=np.float16), "float32")]
+    for weight, zero in ((whole("int8", 256, 64) // 2, None), (whole("uint8", 256, 64), np.uint8(9))):
+        outputs.append(
+            real @ dequantize(graph.constant(weight.dtype.name, weight), np.float32(2), zero, dtype="float32")
+        )
+    code = assembly(triple, cpu, target.Target(*host), lambda: graph.explain(feeds, outputs))
+    assert all(re.search(instruction, code) for instruction in instructions.split())
 
 
 _BOTH_WIDTHS = "acos acosh asin asinh atan atan2 atanh cos cosh erf erfc exp expm1 floor fmod log log1p pow rint sin"

@@ -1,4 +1,4 @@
-"""The compiler's seams: printed passes, encoded operands and blueprints."""
+"""The compiler's seams: printed passes and blueprints."""
 
 import gc
 import pickle
@@ -12,10 +12,7 @@ import unfreeze as uf
 from tests.engine.test_compiled_engine import in_new_process
 from tests.support.helpers import assert_matches, normal
 from unfreeze import ops
-from unfreeze.core.dtypes import FLOAT32, as_dtype
 from unfreeze.core.program import Program
-from unfreeze.engine.compiler.ir.encodings import DECODERS
-from unfreeze.engine.compiler.ir.loops import Apply, Const
 from unfreeze.engine.compiler.ir.references import References
 from unfreeze.engine.cpu import pipeline
 from unfreeze.engine.cpu.runtime.plan import Plan
@@ -117,36 +114,3 @@ def test_what_a_packed_weight_was_made_from_is_not_kept():
     pipeline.make_blueprint(program, SHAPES, references, ())
     gc.collect()
     assert [array() for function, array in made if function is np.einsum] == [None]
-
-
-def widen_int8(element):
-    return Apply(FLOAT32, "cast", (element,))
-
-
-def widen_bfloat16(element):
-    short, long = np.dtype("uint16"), np.dtype("uint32")
-    bits = Apply(long, "cast", (Apply(short, "bitcast", (element,)),))
-    return Apply(FLOAT32, "bitcast", (Apply(long, "shift_left", (bits, Const(long, 16))),))
-
-
-@pytest.mark.parametrize(("name", "decoder"), [("int8", widen_int8), ("bfloat16", widen_bfloat16)])
-def test_one_decoder_lets_products_read_a_narrow_dtype_as_it_is_stored(name, decoder, monkeypatch):
-    dtype, graph = as_dtype(name), uf.Graph()
-    monkeypatch.setitem(DECODERS, (dtype, FLOAT32), decoder)
-    weight = (40 * normal(37, 300)).clip(-127, 127).astype(dtype)
-    x, narrow = normal(7, 300, seed=1), weight[:9].copy()
-    inputs = [graph.placeholder("x", "float32", ("rows", 300)), graph.placeholder("narrow", dtype, (9, 300))]
-    constant, fed = (ops.cast(item, "float32") for item in (graph.constant("w", weight), inputs[1]))
-    outputs = [inputs[0] @ ops.transpose(constant), inputs[0] @ ops.transpose(fed), fed @ ops.transpose(constant)]
-    program = Program(inputs, outputs)
-
-    references = References(program)
-    blueprint = pipeline.make_blueprint(program, [x.shape, narrow.shape], references, ())
-    assert {references.find(array).dtype for array in blueprint.array_words.values()} == {dtype}
-    assert {step.kind for step in blueprint.kernels.values()} <= {"product", "pack"}
-    assert not blueprint.fallbacks
-    plan = Plan(blueprint, references, None)
-    for rows in (x, x[:1]):
-        wide = [array.astype(np.float64) for array in (rows, narrow, weight)]
-        for got, (left, right) in zip(plan([rows, narrow]), ((0, 2), (0, 1), (1, 2)), strict=True):
-            assert_matches(got, (wide[left] @ wide[right].T).astype(np.float32))

@@ -13,6 +13,7 @@ import pytest
 import unfreeze as uf
 from tests.engine.cuda.emulator.fixtures import cupy as cupy
 from tests.engine.cuda.emulator.fixtures import machine as machine
+from tests.engine.differential import narrow_layers
 from tests.support.helpers import assert_matches, normal, run_in_onnxruntime
 from tests.support.small_models import residual_network, tokens, transformer
 from unfreeze import ops
@@ -370,3 +371,11 @@ def test_the_gradient_of_a_large_table_and_a_tall_sum(cupy):
         return [*uf.grad(ops.take(table, ids, axis=0), [table], [cotangent]), ops.sum(cotangent, axis=0)]
 
     compare(gradients, normal(8200, 32), np.arange(1100) % 700 * 11, normal(1100, 32, seed=1))
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_narrow_layers_run_widened(seed, cupy):
+    layers, results = narrow_layers.draw(seed)
+    got = layers.graph.run(layers.feeds, [variable for variable, _, _ in results], device="cuda")
+    for variable, want, allowed in results:
+        assert (np.abs(got[variable.name] - want) <= allowed).all()

@@ -5,10 +5,12 @@ from __future__ import annotations
 import operator
 import weakref
 from collections import ChainMap
-from collections.abc import Callable, Iterator, MutableMapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, MutableMapping, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any, TypeAlias
+
+import numpy as np
 
 from unfreeze.core.body import Body
 from unfreeze.core.dtypes import Array
@@ -54,6 +56,20 @@ def _each(function: Callable[[Any], Any], thing: Any) -> Any:
     return type(thing)(map(function, thing)) if type(thing) in (tuple, list) else thing
 
 
+def _spelled(name: Name) -> Hashable:
+    """Equal for names that mean the same in one program."""
+    if isinstance(name, Recipe):
+        return name.function, _spelled(name.arguments)
+    if isinstance(name, np.ndarray | np.generic):
+        return name.dtype, name.shape, name.tobytes()
+    if type(name) in (tuple, list, dict):
+        return tuple(map(_spelled, name.items() if isinstance(name, dict) else name))
+    return name if isinstance(name, Part) else repr(name)
+
+
+_shared: weakref.WeakKeyDictionary[Program, MutableMapping[Hashable, Array]] = weakref.WeakKeyDictionary()
+
+
 class References:
     """A name means the same in every program that was built in the same way, in whatever process."""
 
@@ -62,6 +78,8 @@ class References:
         self._names = {id(thing): name for name, thing in self._things.items()}
         self._derived: dict[int, tuple[weakref.ref[Array], Recipe]] = {}
         """By id. Weak, as most are only a stage on the way to a packed weight."""
+        self.shared = _shared.setdefault(program, weakref.WeakValueDictionary())
+        """What any plan of the program has made with `derive_once`, and still holds."""
 
     def name(self, thing: Any, keep: bool = True) -> Name:
         """With `keep`, a derived array stays, so that `find` does not make it again."""
@@ -98,6 +116,16 @@ def derive(function: Callable[..., Any], *arguments: Any) -> Array:
     references = current.get()
     result: Array = function(*arguments)
     references.note(result, Recipe(function, references.name(arguments, keep=False)))
+    return result
+
+
+def derive_once(function: Callable[..., Any], *arguments: Any) -> Array:
+    """`derive` for a packed weight, of which all the plans of a program share one."""
+    references = current.get()
+    recipe = Recipe(function, references.name(arguments, keep=False))
+    if (result := references.shared.get(key := _spelled(recipe))) is None:
+        result = references.shared[key] = function(*arguments)
+    references.note(result, recipe)
     return result
 
 

@@ -163,7 +163,7 @@ def _divided(x: Value, step: Value) -> Value:
     parts = encoded(x)
     if parts and parts.levels.dtype == INT32 and parts.scale and parts.scale.constant is not None:
         scale, divisor = parts.scale.constant, values.uniform_value(step)
-        if divisor is not None and scale.dtype == FLOAT32 and 2.0**-60 < abs(divisor) and abs(scale).max() < 2.0**60:
+        if divisor is not None and scale.dtype == FLOAT32 and abs(divisor) > 2.0**-60 and abs(scale).max() < 2.0**60:
             return decoded(parts._replace(scale=values.constant(derive(np.divide, scale, divisor))), FLOAT32)
     return rewrites.elementwise("divide", (x, step), FLOAT32, x.shape)
 

@@ -14,7 +14,7 @@ from unfreeze.core.sizes import Size
 from unfreeze.engine.compiler.ir import values
 from unfreeze.engine.compiler.ir.loops import Buffer, Const, Counter, Expr, Guard, Index, Load, flat_offset, rewrite
 from unfreeze.engine.compiler.ir.plans import Panels, Product
-from unfreeze.engine.compiler.ir.references import derive
+from unfreeze.engine.compiler.ir.references import derive_once
 from unfreeze.engine.compiler.ir.values import Read, Shape, Value
 from unfreeze.engine.compiler.rules import rewrites
 from unfreeze.engine.compiler.rules.registry import Site, Tiling
@@ -47,7 +47,7 @@ def panels(x: Value, width: int) -> Value:
         packed = (
             Value(x.dtype, shape, (x,), access="moved", plan=Panels(width))
             if x.constant is None
-            else values.leaf(Buffer(x.dtype, shape, "array", derive(_packed, x.constant, width)))
+            else values.leaf(Buffer(x.dtype, shape, "array", derive_once(_packed, x.constant, width)))
         )
         x.derived["panels", width] = packed
     return x.derived["panels", width]

@@ -37,7 +37,9 @@ def multiply_wide(code: Builder, target: Target, x: Register, y: Register) -> Re
         first, second = (code.shuffle(item, range(start, start + step)) for item in (x, y))
         for mask in (0xFFFF, -0x10000):
             half = code.binary("and", as_lanes(code, second, "i32"), constant("i32", mask, target.lanes))
-            parts.append(code.call(_PAIR_PRODUCTS[target.lanes], "i32", target.lanes, first, as_lanes(code, half, "i16")))
+            parts.append(
+                code.call(_PAIR_PRODUCTS[target.lanes], "i32", target.lanes, first, as_lanes(code, half, "i16"))
+            )
     while len(parts) > 1:
         parts = [code.shuffle(a, range(2 * a.lanes), b) for a, b in zip(parts[::2], parts[1::2], strict=True)]
     order = [lane // step * step + lane % 2 * target.lanes + lane % step // 2 for lane in range(x.lanes)]
