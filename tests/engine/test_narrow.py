@@ -89,7 +89,8 @@ def test_arithmetic_on_a_narrow_weight_alone_is_still_done_once():
 
 
 SPELLINGS = {
-    "QDQ": "a = DequantizeLinear(x, s, z)\nb = DequantizeLinear(w, s, v)\nc = MatMul(a, b)\ny = QuantizeLinear(c, t, z)",
+    "QDQ": "a = DequantizeLinear(x, s, z)\nb = DequantizeLinear(w, s, v)\n"
+    "c = MatMul(a, b)\ny = QuantizeLinear(c, t, z)",
     "QLinearMatMul": "y = QLinearMatMul(x, s, z, w, s, v, t, z)",
     "MatMulInteger": "c = MatMulInteger(x, w, z, v)\nd = Cast<to=1>(c)\ne = Mul(d, s)\ny = QuantizeLinear(e, u, z)",
     "dynamic": "a = DequantizeLinear(x, s, z)\nq, r, p = DynamicQuantizeLinear(a)\nc = MatMulInteger(q, w, p, v)\n"

@@ -73,13 +73,16 @@ def test_narrow_layers_compile_to_the_instructions_that_are_made_for_them(triple
     graph, feeds = uf.Graph(), {"levels": np.ones((7, 256), np.uint8), "x": np.ones((1, 256), np.float32)}
     levels, x = (graph.placeholder(name, array.dtype, array.shape) for name, array in feeds.items())
     real = dequantize(levels, np.float32(0.1), np.uint8(3), dtype="float32")
-    outputs = [x @ ops.transpose(four_bits(graph)), x @ ops.cast(np.eye(256, dtype=np.float16), "float32")]
+    outputs = [
+        x @ ops.transpose(four_bits(graph)),
+        x @ ops.cast(graph.constant("h", np.eye(256, dtype=np.float16)), "float32"),
+    ]
     for weight, zero in ((whole("int8", 256, 64) // 2, None), (whole("uint8", 256, 64), np.uint8(9))):
         outputs.append(
             real @ dequantize(graph.constant(weight.dtype.name, weight), np.float32(2), zero, dtype="float32")
         )
     code = assembly(triple, cpu, target.Target(*host), lambda: graph.explain(feeds, outputs))
-    assert all(re.search(instruction, code) for instruction in instructions.split())
+    assert [item for item in instructions.split() if not re.search(item, code)] == []
 
 
 _BOTH_WIDTHS = "acos acosh asin asinh atan atan2 atanh cos cosh erf erfc exp expm1 floor fmod log log1p pow rint sin"

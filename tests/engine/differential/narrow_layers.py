@@ -44,7 +44,7 @@ def correlated(x, weight, groups, strides, padding, dilations):
 
 
 class Layers:
-    """A tensor is a pair: a variable, and its exact value. Each kind of layer gives such pairs with an allowed error."""
+    """A tensor is a variable and its exact value. Each kind of layer gives such pairs, with an allowed error."""
 
     def __init__(self, seed):
         self.graph, self.pick, self.numbers = uf.Graph(), random.Random(seed).choice, np.random.default_rng(seed)

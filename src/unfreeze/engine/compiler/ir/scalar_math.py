@@ -22,7 +22,7 @@ C_LIBRARY = (
 """The functions that keep their names in C."""
 NARROW = ("float16", "bfloat16", "int4", "uint4", "int2", "uint2")
 """Dtypes without arithmetic that generated code can move and widen. It can also round to the floats."""
-_UINT8, _UINT16 = np.dtype("uint8"), np.dtype("uint16")
+_UINT16 = np.dtype("uint16")
 
 
 class Term:
@@ -228,7 +228,7 @@ def converted(x: Expr, dtype: DType) -> Expr:
 
 
 def _bits(x: Term) -> Term:
-    unsigned = {1: _UINT8, 2: _UINT16, 4: INT32}[x.dtype.itemsize]
+    unsigned = INT32 if x.dtype.itemsize == 4 else np.dtype(f"u{x.dtype.itemsize}")
     return x.call("bitcast", dtype=unsigned).call("cast", dtype=INT32)
 
 

@@ -99,7 +99,7 @@ def _suits_winograd(kernel: Encoded, axes: Sequence[Sweep], tiling: Tiling) -> b
 
 
 def _by_winograd(image: Encoded, kernel: Encoded, axes: Sequence[Sweep], tiling: Tiling) -> Value:
-    """With the weights' transform doubled along each axis all is whole, and the result is exactly four times the sums."""
+    """The weights' transform is doubled along each axis to be whole, so the result is four times the sums."""
     tiles = winograd.transformed_input(values.adjacent(integers.centred(image)), axes)
     rows = values.reshape(tiles, (16, sizes.product(tiles.shape[2:5]), tiles.shape[5]))
     weight = values.constant(derive(_transformed_weight, integers.centred(kernel).constant))

@@ -2,7 +2,7 @@
 
 A *word* holds neighbouring elements of the depth, and one instruction adds the products of two words. Most processors
 can do that exactly for pairs of int16, which also have room to take the zero points off first. Some can for four bytes.
-Plain x86 multiplies bytes too, but saturates each pair's sum, so it does that only for weights that cannot reach the limit.
+Plain AVX2 multiplies bytes too, but saturates each pair's sum, so it gets only weights that cannot reach the limit.
 """
 
 from __future__ import annotations
