@@ -1,7 +1,8 @@
 """Opens a model file as a graph that you can run, differentiate, edit, fine-tune and save.
 
 The names here, and those in `ops`, `init`, `losses`, `optim`, `schedules`, `metrics`, `callbacks`, `tuning`,
-`quantization`, `analysis`, `attribution`, `pictures`, `onnx` and `nd4j`, are the public interface. All else may change.
+`quantization`, `analysis`, `attribution`, `pictures`, `sequences`, `onnx` and `nd4j`,
+are the public interface. All else may change.
 """
 
 import importlib
@@ -50,6 +51,7 @@ if TYPE_CHECKING:
         pictures,
         quantization,
         schedules,
+        sequences,
         tuning,
     )
     from unfreeze import onnx as onnx
@@ -84,6 +86,7 @@ else:
         "pictures",
         "quantization",
         "schedules",
+        "sequences",
         "tuning",
     )
     _HOMES = {
@@ -168,6 +171,7 @@ __all__ = [
     "profile",
     "quantization",
     "schedules",
+    "sequences",
     "set_threads",
     "tuning",
 ]

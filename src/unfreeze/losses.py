@@ -23,11 +23,13 @@ from unfreeze.ops import (
     pairwise_mse_loss,
     poisson_loss,
 )
+from unfreeze.ops.nn.losses import Reduction, reduce_losses
 from unfreeze.passes.scores import undone
 
 __all__ = [
     "binary_cross_entropy",
     "binary_cross_entropy_with_logits",
+    "contrastive_loss",
     "cosine_distance_loss",
     "cross_entropy",
     "ctc_loss",
@@ -58,3 +60,29 @@ def _on_logits(op: _Loss, activation: Literal["softmax", "sigmoid"]) -> _Loss:
 binary_cross_entropy_with_logits = _on_logits(ops.binary_cross_entropy_with_logits, "sigmoid")
 cross_entropy = _on_logits(ops.cross_entropy, "softmax")
 soft_cross_entropy = _on_logits(ops.soft_cross_entropy, "softmax")
+
+_FAR_BELOW = -1e9
+"""A score whose exponential is 0, and which unlike -inf has no NaN in its gradient."""
+
+
+def contrastive_loss(
+    queries: Any,
+    candidates: Any,
+    matches: Any = None,
+    weights: Any = None,
+    *,
+    scale: float = 20.0,
+    reduction: Reduction = "mean",
+) -> Any:
+    """The cross-entropy of picking each query's match among all candidates, by `scale` times their dot product.
+
+    `queries` are `(n, width)` and `candidates` `(m, width)`, usually unit vectors. Candidate `i` is the match of query
+    `i`, and all others are wrong for it. Where a batch may hold a text twice, give `matches`: `(n, m)` booleans that
+    mark every right candidate.
+    """
+    scores = ops.matmul(queries, ops.transpose(candidates))
+    wide = scale * (ops.cast(scores, "float32") if scores.dtype.itemsize < 4 else scores)
+    if matches is None:
+        matches = ops.equal(ops.expand_dims(ops.iota(ops.size(wide, 0)), 1), ops.iota(ops.size(wide, 1)))
+    losses = ops.logsumexp(wide, -1) - ops.logsumexp(ops.where(matches, wide, _FAR_BELOW), -1)
+    return reduce_losses(losses, weights, reduction, scores)

@@ -12,13 +12,13 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 import unfreeze as uf
 from tests.finetune.tuning_cases import Tuned, blobs, invoke, mlp, random_weights, save_model, value, write_table
 from unfreeze.finetune.batching import split
-from unfreeze.finetune.data.modality import Source
+from unfreeze.finetune.data.modality import Labelled, Source
 from unfreeze.finetune.data.reading import read_examples
-from unfreeze.finetune.data.table_files import Table
+from unfreeze.finetune.data.table import Table
 from unfreeze.finetune.data.texts import text_examples
 from unfreeze.finetune.description import Description
 from unfreeze.finetune.tasks.classification import Classification
-from unfreeze.finetune.tasks.task import Task
+from unfreeze.finetune.tasks.task import Context, Task
 
 X, CLASSES = blobs()
 X32, NAMES = X.astype(np.float32), np.array(["cat", "ant", "bee"])[CLASSES]
@@ -263,9 +263,8 @@ def test_other_formats_hold_the_description(tmp_path, model, table, suffix):
 )
 def test_classes_and_their_indices(cells, head, names, indices):
     table = Table("table", {"y": cells.split()}, range(9))
-    targets = Classification.of(
-        Task.read_column(table, "y", print), SimpleNamespace(count=head, say=print), Description(), False
-    )
+    data = Labelled(None, Task.read_column(table, "y", print), Description())
+    targets = Classification.of(data, Context(SimpleNamespace(count=head, say=print), Description(), False))
     assert (targets.names, targets.values.tolist()) == (names.split(), indices)
 
 

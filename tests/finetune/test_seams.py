@@ -29,8 +29,8 @@ class Tags(Task):
         return np.array([[tag in cell for tag in ("red", "round")] for cell in table.cells(column)], np.float32)
 
     @classmethod
-    def of(cls, labels, ending, stored, is_named):
-        return cls(labels)
+    def of(cls, data, context):
+        return cls(data.labels)
 
     def fit_head(self, ending):
         return ending.renew(2, None, "logits")
@@ -45,7 +45,8 @@ class Tags(Task):
         description.details["tags"] = ["red", "round"]
 
     @classmethod
-    def predictions(cls, stored, scores, names, top):
+    def predictions(cls, stored, scores, examples, top):
+        names = examples.names
         tags = np.array(stored.details["tags"])
         return [{"example": name, "tags": " ".join(tags[row > 0])} for name, row in zip(names, scores, strict=True)]
 

@@ -59,7 +59,7 @@ def read(path, content=None):
         path.write_bytes(content if isinstance(content, bytes) else content.encode())
     table = read_table(path, ["kind"])
     kind = table.require("kind")
-    numbers = [table.numbers(column) for column in table.columns if column != kind]
+    numbers = [table.numbers(column).tolist() for column in table.columns if column != kind]
     return [*numbers, Task.read_column(table, kind, print).tolist()]
 
 
@@ -89,10 +89,10 @@ def test_what_is_unclear_is_refused_with_its_row(tmp_path, message):
 )
 def test_quotes_and_separators_in_texts(tmp_path, content, texts):
     (tmp_path / "data.tsv").write_text(content)
-    assert read_table(tmp_path / "data.tsv", ["text"]).cells("text") == texts
+    assert list(read_table(tmp_path / "data.tsv", ["text"]).cells("text")) == texts
 
 
 def test_numbers_need_no_header(tmp_path):
     (tmp_path / "data.csv").write_text("1.5,2\n3,4\n")
     table = read_table(tmp_path / "data.csv")
-    assert [table.numbers(column) for column in table.columns] == [[1.5, 3], [2, 4]]
+    assert [table.numbers(column).tolist() for column in table.columns] == [[1.5, 3], [2, 4]]

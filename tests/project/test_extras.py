@@ -21,6 +21,7 @@ PACKAGE = Path(uf.__file__).parent
 EXTRAS = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"]
 PROVIDES = {
     "cuda": {"cuda": "cuda-bindings", "cupy": "cupy-cuda"},
+    "excel": {"openpyxl": "openpyxl"},
     "hub": {"huggingface_hub": "huggingface_hub"},
     "images": {"PIL": "pillow"},
     "parquet": {"pyarrow": "pyarrow"},

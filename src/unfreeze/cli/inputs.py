@@ -20,8 +20,9 @@ from unfreeze.core.feeds import checked_feeds, needed_feeds
 from unfreeze.finetune.data import reading
 from unfreeze.finetune.data.examples import Examples, inputs_of
 from unfreeze.finetune.data.modality import Source
-from unfreeze.finetune.data.texts import takes_strings, text_examples
+from unfreeze.finetune.data.texts import takes_strings
 from unfreeze.finetune.description import Description
+from unfreeze.finetune.tasks.task import Task, task_named
 
 
 @dataclass
@@ -36,6 +37,7 @@ class Inputs:
     random: bool
     sizes: Sizes
     seed: int
+    has_header: bool | None = None
 
     def examples(self, graph: Graph, model: str) -> Examples | None:
         """None if the inputs are arrays."""
@@ -49,21 +51,21 @@ class Inputs:
             raise click.UsageError("expected either texts, a table or images, or else arrays and generated inputs")
         if missing := [item for item in files if not arrays.exists(item) and not item.startswith("hf://")]:
             raise DataError(f"there is no file {missing[0]!r}; give values as NAME=VALUES, and a text with --text")
-        if not files:
-            return text_examples(graph, self.texts, self.tokenizer_file(graph, model))
-        if len(self.texts) > 1:
-            raise click.UsageError("with a table, --text names the one column that holds the texts")
-        paths, text = list(map(local_path, files)), next(iter(self.texts), None)
-        tokenizer = self.tokenizer_file(graph, model)
-        source = Source(paths, text=text, tokenizer=tokenizer, ignore=self.ignore, pixels=self.pixels)
-        return reading.read_examples(graph, source, note)
-
-    def tokenizer_file(self, graph: Graph, model: str) -> Path | None:
-        """For a model that holds none, by default the one that was published with it."""
         stored = Description.of(graph)
-        if self.tokenizer is None and self.texts and not (stored and stored.tokenizer):
-            self.tokenizer = None if takes_strings(inputs_of(graph)) else _tokenizer_beside(model)
-        return None if self.tokenizer is None else local_path(self.tokenizer)
+        tokenizer = tokenizer_file(graph, model, self.tokenizer, bool(self.texts))
+        if not files:
+            return (task_named(stored.task) if stored else Task).typed(graph, self.texts, tokenizer)
+        if len(self.texts) > max(len(stored.text_columns) if stored else 2, 1):
+            raise click.UsageError("with a table, --text names the column that holds the texts, or the two of a pair")
+        source = Source(
+            list(map(local_path, files)),
+            texts=self.texts,
+            tokenizer=tokenizer,
+            ignore=self.ignore,
+            pixels=self.pixels,
+            has_header=self.has_header,
+        )
+        return reading.read_examples(graph, source, note)
 
     def feeds(self, graph: Graph, outputs: Keys) -> dict[str, Any]:
         given = arrays.read_feeds(graph, self.inputs)
@@ -77,6 +79,14 @@ class Inputs:
         except FeedError as error:
             raise FeedError(f"{error}\nGive NAME=FILE.npy or NAME=VALUES, or generate them with --random.") from None
         return given
+
+
+def tokenizer_file(graph: Graph, model: str, given: str | None, has_texts: bool) -> Path | None:
+    """For a model that holds none, by default the one that was published with it."""
+    stored = Description.of(graph)
+    if given is None and has_texts and not (stored and stored.tokenizer) and not takes_strings(inputs_of(graph)):
+        given = _tokenizer_beside(model)
+    return None if given is None else local_path(given)
 
 
 def _tokenizer_beside(model: str) -> str | None:

@@ -44,6 +44,14 @@ outputs_option = click.option(
 )
 
 
+header_option = click.option(
+    "--header/--no-header",
+    "has_header",
+    default=None,
+    help="Whether a table's first row names its columns; by default told from the table. Otherwise they count from 1.",
+)
+
+
 def engine_options(command: F) -> F:
     engines = click.Choice(["auto", "compiled", "reference"])
     command = click.option("--device", default="cpu", metavar="NAME", help="cpu (default), cuda or cuda:N.")(command)
@@ -69,6 +77,7 @@ def data_options(command: F) -> F:
         click.option("--text", "texts", multiple=True, metavar="TEXT", help=text),
         click.option("--tokenizer", metavar="FILE", help="A tokenizer.json. By default that in or beside the model."),
         click.option("--ignore", multiple=True, metavar="COLUMN", help="A column that is no input. Repeatable."),
+        header_option,
         click.option("--pixels", type=click.Choice(PIXEL_RANGES), help="The range that the model expects of images."),
         click.option("--random", is_flag=True, help="Generate the inputs that are not given; --size does so too."),
         size_option,

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import io
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -27,7 +27,10 @@ _LONGEST_TEXT = 60
 @outputs_option
 @click.option("--top", type=click.IntRange(1), metavar="K", help="List the K highest classes of each example.")
 @click.option("--batch-size", type=click.IntRange(1), default=32, metavar="N", help="For examples; by default 32.")
-@save_option((".npz", ".npy", ".csv"), "Write the outputs to .npz or .npy, or a row for each example to .csv.")
+@save_option(
+    (".npz", ".npy", ".csv", ".png"),
+    "Write the outputs to .npz or .npy, a row for each example to .csv, or masks to .png.",
+)
 @engine_options
 @signature_option
 @json_option
@@ -56,13 +59,18 @@ def command(
     from unfreeze.cli.inputs import Inputs
     from unfreeze.finetune.description import Description
     from unfreeze.finetune.running import ranked, run_examples, score_rows
-    from unfreeze.finetune.tasks.task import task_named
+    from unfreeze.finetune.tasks.task import Task, task_named
 
     graph, inputs = load_model(model, signature, outputs), Inputs(**data)
     wanted = [graph[name].name for name in outputs or graph.outputs]
     if not wanted:
         raise DataError("the model has no outputs; name a tensor with --output")
-    stored = Description.of(graph) if wanted[:1] == [item.name for item in graph.outputs[:1]] else None
+    stored = Description.of(graph)
+    described = stored.scores_of(graph) if stored else None
+    if described is None or described.name not in (wanted[:1] if outputs else wanted):
+        stored = None
+    scores = described.name if stored and described is not None else wanted[0]
+    task = task_named(stored.task) if stored else Task
     graph.outputs = wanted  # examples need only feed what these depend on
 
     def run(feeds: Mapping[str, Any]) -> dict[str, Array]:
@@ -74,14 +82,18 @@ def command(
             results = run(feeds)
     else:
         results = run_examples(graph, examples, run, batch_size, lambda starts: progress(starts, "Running"))
-        names = examples.names if inputs.inputs else inputs.texts
+        names = examples.names
     found = arrays.tensors(results)
     predictions = None
     if stored is not None:
-        predictions = task_named(stored.task).predictions(stored, results[wanted[0]], names, top)
+        predictions = task.predictions(stored, results[scores], examples, top)
     elif top:
-        predictions = ranked(*score_rows(results[wanted[0]], names, is_batch=False), top)
-    if save is not None:
+        predictions = ranked(*score_rows(results[scores], names, is_batch=False), top)
+    if save is not None and save.suffix.lower() == ".png":
+        _save_pictures(
+            save, task.pictures(stored or Description(), results[scores], examples), names, len(results[scores])
+        )
+    elif save is not None:
         if save.suffix.lower() == ".csv":
             _save_csv(save, _prediction_rows(predictions) if predictions else _value_rows(found, names))
         else:
@@ -95,7 +107,7 @@ def command(
         for name, array in () if save else found.items():
             say("", f"{name} =", *arrays.shown_values(array))
     elif save is None:
-        print_table([list(map(_cell, row)) for row in _prediction_rows(predictions)])
+        print_table([[_shortened(_cell(row[0])), *map(_cell, row[1:])] for row in _prediction_rows(predictions)])
 
 
 def _prediction_rows(predictions: list[dict[str, Any]]) -> list[list[Any]]:
@@ -105,9 +117,28 @@ def _prediction_rows(predictions: list[dict[str, Any]]) -> list[list[Any]]:
 
 def _cell(value: Any) -> str:
     if isinstance(value, list):
-        return ", ".join(map(_cell, value))
-    text = f"{value:.6g}" if isinstance(value, float) else str(value)
+        return ", ".join(map(_cell, value)) or "none"
+    if getattr(value, "ndim", 0):
+        return f"{', '.join(f'{number:.3f}' for number in value[:3])}, ... ({len(value)} numbers)"
+    return f"{value:.6g}" if isinstance(value, float) else str(value)
+
+
+def _shortened(text: str) -> str:
     return text if len(text) <= _LONGEST_TEXT else f"{text[:30]}...{text[-27:]}"
+
+
+def _save_pictures(path: Path, pictures: Iterable[Any], names: Sequence[str] | None, count: int) -> None:
+    """With several examples, each file gets its example's name after that of `path`."""
+    from unfreeze._util.atomic import replacing
+
+    stems = [Path(name).stem for name in names or ()]
+    if len(set(stems)) < count:
+        stems = [str(place + 1) for place in range(count)]
+    for stem, picture in zip(stems, pictures, strict=True):
+        target = path if count == 1 else path.with_stem(f"{path.stem}-{stem}")
+        with replacing(target) as file:
+            picture.save(file, "PNG")
+        note(f"Wrote {target}")
 
 
 def _value_rows(found: Mapping[str, Array], names: Sequence[str] | None) -> list[list[Any]]:
@@ -124,6 +155,7 @@ def _value_rows(found: Mapping[str, Array], names: Sequence[str] | None) -> list
 def _save_csv(path: Path, rows: list[list[Any]]) -> None:
     from unfreeze._util.atomic import replacing
 
-    write_csv(text := io.StringIO(), rows)
+    cells = ([cell.tolist() if getattr(cell, "ndim", 0) else cell for cell in row] for row in rows)
+    write_csv(text := io.StringIO(), cells)
     with replacing(path) as file:
         file.write(text.getvalue().encode())

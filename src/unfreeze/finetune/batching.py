@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -76,6 +77,8 @@ class LabelledBatches:
     """The batches of some rows, each made when it is asked for. With `order`, they differ from epoch to epoch."""
 
     examples: Examples
+    inputs: Callable[[Array], dict[Any, Array]]
+    """Gives the feeds of the model for some rows."""
     labels: dict[Variable, Callable[[Array], Array]]
     rows: Array
     size: int
@@ -88,7 +91,7 @@ class LabelledBatches:
     def __len__(self) -> int:
         return -(-len(self.rows) // self.size)
 
-    def __getitem__(self, place: int) -> dict[str, Array]:
+    def __getitem__(self, place: int) -> dict[Any, Array]:
         if place >= len(self):
             raise IndexError(place)
         rows = self.rows
@@ -98,4 +101,8 @@ class LabelledBatches:
             rows = self._shuffled[1]
         end = (place + 1) * self.size
         rows = rows.take(np.arange(place * self.size, end if self.fills else min(end, len(rows))), mode="wrap")
-        return self.examples.feeds(rows) | {item.name: of(rows) for item, of in self.labels.items()}
+        with self.examples.varied(self.order and self.order()):
+            return self.feeds(rows)
+
+    def feeds(self, rows: Array) -> dict[Any, Array]:
+        return self.inputs(rows) | {item.name: of(rows) for item, of in self.labels.items()}

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
@@ -11,9 +12,12 @@ import numpy as np
 from unfreeze._util.errors import ModelFileError
 from unfreeze.api.graph import Graph
 from unfreeze.core.dtypes import Array
+from unfreeze.core.variable import Variable
 
 TASK_KEY, LABELS_KEY, TOKENIZER_KEY = "unfreeze.task", "unfreeze.labels", "unfreeze.tokenizer"
 _VERSION = 1
+_LATER_FIELDS = ("details", "more_labels", "more_texts", "output")
+"""Left out while they are empty, so that the first release reads every file that it could have written."""
 
 
 @dataclass
@@ -55,7 +59,7 @@ class Description:
     """The column that was learnt."""
     labels: list[str] = field(default_factory=list)
     scores: str = "logits"
-    """What the first output holds: "logits", "probabilities", "log_probabilities" or "values".
+    """What the output holds: "logits", "probabilities", "log_probabilities" or "values".
 
     A single column of probabilities is that of the second of two labels."""
     features: list[Feature] = field(default_factory=list)
@@ -67,12 +71,39 @@ class Description:
     image: ImageFormat | None = None
     details: dict[str, Any] = field(default_factory=dict)
     """Whatever else a task or modality records, as JSON under its name."""
+    more_labels: list[str] = field(default_factory=list)
+    """The columns that were learnt besides `label`."""
+    more_texts: list[str] = field(default_factory=list)
+    """The columns of texts besides `text`."""
+    output: str | None = None
+    """The output that holds the scores, if the model has several."""
+
+    @property
+    def label_columns(self) -> list[str]:
+        return [] if self.label is None else [self.label, *self.more_labels]
+
+    @label_columns.setter
+    def label_columns(self, columns: Sequence[str]) -> None:
+        self.label, self.more_labels = next(iter(columns), None), list(columns[1:])
+
+    @property
+    def text_columns(self) -> list[str]:
+        return [] if self.text is None else [self.text, *self.more_texts]
+
+    @text_columns.setter
+    def text_columns(self, columns: Sequence[str]) -> None:
+        self.text, self.more_texts = next(iter(columns), None), list(columns[1:])
+
+    def scores_of(self, graph: Graph) -> Variable | None:
+        """The output that this describes."""
+        return next((item for item in graph.outputs if self.output in (None, item.name)), None)
 
     def store(self, graph: Graph) -> None:
         entries = {"version": _VERSION} | asdict(self)
         labels, tokenizer = entries.pop("labels"), entries.pop("tokenizer")
-        if not self.details:
-            del entries["details"]
+        for key in _LATER_FIELDS:
+            if not entries[key]:
+                del entries[key]
         for key in (LABELS_KEY, TOKENIZER_KEY):
             graph.metadata.pop(key, None)
         graph.metadata[TASK_KEY] = json.dumps(entries, ensure_ascii=False)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -16,12 +17,13 @@ from unfreeze.core import dtypes
 from unfreeze.core.traits import Trait
 from unfreeze.core.variable import Node, Variable, is_stored, producer, type_of
 from unfreeze.core.walk import leaves, nodes_between
-from unfreeze.finetune.data.examples import Examples, Say
+from unfreeze.finetune.data.examples import Examples, Say, fixed_batch_size
 from unfreeze.passes import heads, scores
-from unfreeze.passes.matching import Pattern, is_a, match, source_of
+from unfreeze.passes.matching import Pattern, is_a, made_by, match, source_of
 from unfreeze.passes.surgery import data_dependent
 from unfreeze.passes.weights import WeightFinder
 
+_MOST_TRIED = 16
 _P = Pattern(name="p")
 _REST = Pattern(ops.subtract, [Pattern(), _P], through=Trait.FORWARDS)
 _PAIR = Pattern(ops.concatenate, [_REST, _P], call="join", through=Trait.FORWARDS)
@@ -73,21 +75,29 @@ def _last_layer(graph: Graph, data: set[Variable]) -> list[Variable]:
     return found
 
 
-def keep_scores(graph: Graph, name: str | None, say: Say) -> None:
-    """Leaves one output, as training would outdate the others."""
+def find_scores(graph: Graph, name: str | None, prefers: Callable[[Variable], bool]) -> Variable:
+    """The variable to learn from: the one that is named, or the likeliest among the outputs."""
     data, former = data_dependent(data_of(graph).nodes), graph.outputs
     behind = [_floats_behind(output, data) for output in ([graph[name]] if name else former)]
     found = [item for item in behind if item is not None]
     if not (found := found or ([] if name else _last_layer(graph, data))):
         raise GraphError(f"found no scores or features in {listed(former)}; name a float variable with --scores")
 
-    def doubts(item: Variable) -> tuple[bool, bool]:
-        return _activation(item) is None and paired_sigmoid(item) is None, heads.head_input(item) is None
+    def doubts(item: Variable) -> tuple[bool, bool, bool]:
+        inner = item if (behind := _normalised(item)) is None else behind
+        is_bare = _activation(inner) is None and paired_sigmoid(inner) is None
+        return not prefers(item), is_bare, heads.head_input(inner) is None
 
-    output = min(found, key=doubts)
-    if dropped := [item.name for item in former if item is not output]:
-        say(f"Output: {output.name!r}. Left out {listed(dropped)}.")
-    keep_only(graph, output, graph.inputs)
+    return min(found, key=doubts)
+
+
+def _normalised(output: Variable) -> Variable | None:
+    """The probabilities that scikit-learn's converter divides by their sum once more."""
+    division = made_by(output, ops.divide, Trait.KEEPS_VALUES)
+    if division is None or _activation(x := division.inputs[0]) not in ("softmax", "sigmoid"):
+        return None
+    between = nodes_between([x], [division.inputs[1]])
+    return x if any(node.op is ops.norm and node.attributes["ord"] == 1 for node in between) else None
 
 
 def keep_only(graph: Graph, output: Variable, inputs: list[Variable]) -> None:
@@ -153,6 +163,29 @@ class Ending:
         """Drops what follows `x`, and keeps the output's name."""
         rename_output(self.graph, self.output, ops.identity(x))
 
+    def unnormalise(self) -> bool:
+        """Leaves out a last division of probabilities by their sum, and says if there was one."""
+        if (inner := _normalised(self.output)) is not None:
+            self.end_at(inner)
+        return inner is not None
+
+    def shape_of(self, x: Variable) -> tuple[int, ...]:
+        """For the first example, with the batch in front."""
+        rows = [0] * (fixed_batch_size(self.graph) or 1)
+        return self.graph.run(self.examples.feeds(rows), [x])[x.name].shape
+
+    def last_with(self, rank: int, suits: Callable[[tuple[int, ...]], bool]) -> Variable | None:
+        """The last features of this rank on the way to the output, whose shape `suits`."""
+        nodes = nodes_between((), [self.output])
+        data = data_dependent(nodes)
+        found = [x for node in nodes for x in node.outputs if x in data and dtypes.is_float(x.dtype)]
+        found = [x for x in found if len(x.shape or ()) == rank][-_MOST_TRIED:]
+        return next((x for x in reversed(found) if suits(self.shape_of(x))), None)
+
+    def add_output(self, x: Variable, name: str) -> Variable:
+        self.graph.outputs = [x.rename(data_of(self.graph).fresh_name(name))]
+        return x
+
     def unpair(self) -> None:
         """Leaves the `p` of the columns `1 - p` and `p`."""
         if (second := paired_sigmoid(self.output)) is not None:
@@ -178,12 +211,10 @@ class Ending:
             features, shape = layer, (shape[0], inner)  # scores for each token, as of a language model
         read = repr(features.name)
         if count is None:
-            features, count, how = self.examples.pooled(graph, features, shape)
-            read = f"the mean of {read} over {how}"
+            features, count, read = self.examples.pooled(graph, features, shape)
         self.say(f"Head: added, a dense layer from {count} to {width} on {read}.")
-        logits, weights = _dense(graph, _as_rows(features, count), count, width)
-        graph.outputs = [logits.rename(data_of(graph).fresh_name(name))]
-        return Head("added", logits, logits, None, weights)
+        logits, weights = dense_layer(graph, _as_rows(features, count), count, width)
+        return Head("added", self.add_output(logits, name), logits, None, weights)
 
     def _replaced(self, width: int, wanted: str | None) -> Head | None:
         graph, output, activation, before = self.graph, self.output, self.activation, set(self.graph.variables)
@@ -197,7 +228,7 @@ class Ending:
         return Head("replaced", output, logits, wanted, new)
 
 
-def _dense(graph: Graph, x: Variable, count: int, width: int) -> tuple[Variable, list[Variable]]:
+def dense_layer(graph: Graph, x: Variable, count: int, width: int) -> tuple[Variable, list[Variable]]:
     """It starts at zero, so that its first errors do not disturb what the layers below have learnt."""
     shapes = {"head.weight": (count, width), "head.bias": (width,)}
     weight, bias = (graph.parameter(data_of(graph).fresh_name(key), np.zeros(shapes[key], x.dtype)) for key in shapes)

@@ -7,61 +7,52 @@ import math
 import sys
 import tempfile
 import zlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from unfreeze import formats, optim, schedules, tuning
-from unfreeze._util.errors import GraphError, TrainingError
+from unfreeze import formats, tuning
+from unfreeze._util.errors import DataError, GraphError, TrainingError
 from unfreeze._util.text import counted
 from unfreeze.api.graph import Graph
 from unfreeze.autodiff.reverse import reached_by_gradient
 from unfreeze.callbacks import Callback, Checkpoint, EarlyStopping, History, Run
-from unfreeze.finetune import batching, heads, scaling
+from unfreeze.core.dtypes import Array
+from unfreeze.core.traits import Trait
+from unfreeze.core.walk import nodes_between
+from unfreeze.finetune import batching, heads, pace, scaling, sparsity
+from unfreeze.finetune.caching import Features
 from unfreeze.finetune.data.examples import Say, stored_count
-from unfreeze.finetune.data.modality import Source
+from unfreeze.finetune.data.modality import Labelled, Source
 from unfreeze.finetune.description import TASK_KEY, Description
+from unfreeze.finetune.outputs import Outputs
+from unfreeze.finetune.settings import Settings
 from unfreeze.finetune.tasks import TASKS
-from unfreeze.finetune.tasks.task import Task, suited_task, task_named
+from unfreeze.finetune.tasks.task import Context, Review, Shown, Task, asked_task, suited_task, task_named
 from unfreeze.train.evaluation import evaluate
 from unfreeze.train.trainer import Trainer
 
 _RUN_KEY = "unfreeze.run"
 """In a checkpoint, what tells its run from others."""
-_TINY, _SMALL, _LARGE = 10**4, 10**5, 10**6
-"""Counts of weights. A large model is taken to be pretrained."""
-_HEAD_RATE, _LORA_RATE = 1e-3, 5e-4
+_LARGE = 10**6
 _TRIAL_STEPS, _SAMPLED_ROWS, _SAMPLED_NUMBERS = 100, 4096, 2**24
 _CHECKPOINT_SECONDS = 300
-_FINAL_SHARE = 0.1
-"""Of a rate that falls."""
+_REVIEWED_ROWS = 2000
+_LAYERS = Trait.CONTRACTS | Trait.CONVOLVES | Trait.HOLDS_WEIGHTS | Trait.LOOKS_UP | Trait.RECURRENT
 
 
-@dataclass(frozen=True)
-class Settings:
-    """What is None is chosen."""
-
-    task: str | None = None
-    epochs: int | None = None
-    lr: float | None = None
-    optimizer: str = "adamw"
-    batch_size: int | None = None
-    validation: float | None = None
-    seed: int = 0
-    train: Sequence[str] = ()
-    lora: int | None = None
-    scores: str | None = None
-    device: str = "cpu"
-    workers: int | None = None
+def shown_scores(task: Task, scores: Mapping[str, float]) -> dict[str, str]:
+    """As people read them, under their titles."""
+    shown = {"loss": Shown("loss", "{:.4g}"), **task.shown()}
+    known = [name for name in shown if name in scores and (name == "loss" or not math.isnan(scores[name]))]
+    return {shown[name].title: shown[name].form.format(scores[name]) for name in known}
 
 
 def describe_scores(task: Task, scores: Mapping[str, float]) -> str:
-    shown = {"loss": "loss {:.4g}", **task.shown}
-    return ", ".join(form.format(scores[name]) for name, form in shown.items() if name in scores)
+    return ", ".join(f"{title} {score}" for title, score in shown_scores(task, scores).items())
 
 
 class _Log(Callback):
@@ -81,29 +72,39 @@ class _OnCtrlC(Checkpoint):
             super().on_end(run)
 
 
+def _task_again(source: Source, stored: Description) -> str | None:
+    """The task of a model that was tuned before, unless other columns are to be learnt now."""
+    is_same = list(source.labels) in ([], stored.label_columns)
+    return stored.task if is_same and stored.task != next(iter(TASKS)) else None
+
+
 class Finetuning:
     """Making one reads the data and edits the graph."""
 
     def __init__(self, graph: Graph, source: Source, settings: Settings, say: Say) -> None:
         self.graph, self.settings, self._say = graph, settings, say
+        self._features: Features | None = None
         stored = Description.of(graph) or Description()
-        named = settings.task
-        if named is None and stored.task != next(iter(TASKS)) and source.label in (None, stored.label):
-            named = stored.task
-        heads.keep_scores(graph, settings.scores, say)
+        named = settings.task or asked_task(source) or _task_again(source, stored)
+        reader = task_named(named) if named else Task
+        scores = heads.find_scores(
+            graph,
+            settings.scores or (stored.output if stored.output and stored.output in graph else None),
+            reader.prefers,
+        )
+        self._outputs = Outputs(graph, scores, settings.keep_outputs, say)
         heads.name_coefficients(graph)
-        with suppress(GraphError):  # which says that there is nothing quantised
-            if restored := graph.dequantize():
-                say(f"Gave the quantised model {len(restored)} float weights, which it is saved with.")
-        self.examples, labels, self.description = (task_named(named) if named else Task).read(graph, source, say)
+        was_quantised = self._dequantize()
+        data = reader.read(graph, source, say)
+        self.examples, self.description = data.examples, data.description
         self._fixed = batching.free_batch(graph, self.examples, say)
-        (sample,) = graph.run(self.examples.feeds(batching.some_rows(self.examples, self._fixed or 1))).values()
-        if sample.shape[:1] != (self._fixed or 1,):
-            raise GraphError(f"expected a row for each example in {graph.outputs[0]!r}; name such with --scores")
-        ending = heads.Ending(graph, self.examples, sample.shape[1:], settings.seed, say)
-        self.description.task = named or suited_task(labels)
-        self.task = task_named(self.description.task).of(labels, ending, stored, is_named=named is not None)
-        self._split()
+        ending = self._ending()
+        self.description.task = named or suited_task(data.labels)
+        context = Context(ending, stored, named is not None, settings.classes, self._own_classes(ending))
+        self.task = task_named(self.description.task).of(data, context)
+        self._split(data)
+        if settings.class_weights:
+            self.task.weigh(settings.class_weights, self.training, say)
 
         own = list(graph.parameters.values())
         if settings.lora:
@@ -113,45 +114,79 @@ class Finetuning:
         choices = [self.task.scalings(graph, self.head)]
         if self.examples.are_features:
             choices.insert(0, scaling.scale_features(graph, self.head, self._sample()))
-        self.loss, self.loss_name, self.metric, self._labels = self.task.objective(graph, self.head)
-        reached = reached_by_gradient(self.loss)
+        self.objective = self.task.objective(graph, self.head)
+        self._metrics = [self.objective.metric, *self.objective.more_metrics]
+        reached = reached_by_gradient(self.objective.loss)
         if idle := [item for item in graph.parameters.values() if item not in reached]:
             graph.freeze(*idle)
-        self._informed = 0.5 * self.task.guessing_loss()
-        probe = (lambda: self._measure(self._sampled_rows(32))["loss"]) if self.head.action == "kept" else None
-        self.examples.calibrate(probe, self._informed, say)
-        starts = list(itertools.product(*choices))
-        is_fitted = self._fits_already(starts[0])
-        self._choose_rates(is_fitted)
-        self._choose_scaling(starts[:1] if is_fitted else starts)
+        is_head_alone = set(graph.parameters.values()) <= set(heads.head_weights(graph, self.head))
+        self._masked = sparsity.mask_zeros(graph, self.head.weights, say) if settings.keep_sparse else {}
+        if not (settings.keep_sparse or was_quantised):
+            sparsity.warn_if_pruned(graph, self.head.weights, say)
+        self._start(list(itertools.product(*choices)), is_head_alone)
 
         self.task.describe(self.description, self.head)
+        rows = batching.some_rows(self.examples, self._fixed or 3)
+        self._outputs.check(self.head, self.description, self.examples.feeds(rows), say)
         self.description.store(graph)
         self.trainer = self._trainer()
         self._summarize()
 
-    def _split(self) -> None:
-        settings, fixed = self.settings, self._fixed
-        self.training, self.held_out = batching.split(
-            self.task.strata(), settings.validation, settings.seed, fixed or 1
+    def _dequantize(self) -> bool:
+        with suppress(GraphError):  # which says that there is nothing quantised
+            if restored := self.graph.dequantize():
+                self._say(f"Gave the quantised model {len(restored)} float weights, which it is saved with.")
+                return True
+        return False
+
+    def _ending(self) -> heads.Ending:
+        graph, count = self.graph, self._fixed or 1
+        (sample,) = graph.run(self.examples.feeds(batching.some_rows(self.examples, count))).values()
+        if sample.shape[:1] != (count,):
+            raise GraphError(f"expected a row for each example in {graph.outputs[0]!r}; name such with --scores")
+        return heads.Ending(graph, self.examples, sample.shape[1:], self.settings.seed, self._say)
+
+    def _own_classes(self, ending: heads.Ending) -> Sequence[str]:
+        """Names count only if the model has a score for each, or a single one for two."""
+        counts = {*ending.shape[:1], *ending.shape[-1:], *([2] if ending.count == 1 else [])}
+        return next(
+            (names for names in (self._outputs.classes, self.settings.classes_beside) if len(names) in counts), ()
         )
+
+    def _split(self, data: Labelled) -> None:
+        settings, fixed, strata = self.settings, self._fixed, self.task.strata()
+        if self.task.needs_whole_batch and (fixed or settings.workers):
+            cause = "the model's batch is fixed" if fixed else "--workers shares it out"
+            raise TrainingError(f"this task compares the examples of a batch with each other, but {cause}")
+        if not data.held_out:
+            self.training, self.held_out = batching.split(strata, settings.validation, settings.seed, fixed or 1)
+        elif settings.validation is not None:
+            raise DataError("the data has its own examples for validation, so leave out --validation")
+        else:
+            self.training, self.held_out = np.split(np.arange(len(strata)), [len(strata) - data.held_out])
         wanted = settings.batch_size or (32 if len(self.training) >= 1000 else 16)
         self.batch_size = fixed or wanted
         self._accumulate = max(min(wanted, len(self.training)) // self.batch_size, 1) if fixed else 1
+        self._epoch_steps = math.ceil(len(self.training) / self.batch_size)
         if fixed and settings.workers:
             raise TrainingError("workers each take a part of the batch, so they need a model whose batch is dynamic")
 
+    def _inputs(self, rows: Array) -> dict[Any, Array]:
+        return (self._features or self.examples).feeds(self.task.examples_of(rows))
+
     def _batches(self, rows: Any, order: Any = None) -> batching.LabelledBatches:
-        return batching.LabelledBatches(self.examples, self._labels, rows, self.batch_size, bool(self._fixed), order)
+        labels, fills = self.objective.labels, bool(self._fixed)
+        return batching.LabelledBatches(self.examples, self._inputs, labels, rows, self.batch_size, fills, order)
 
     def _sampled_rows(self, most: int) -> Any:
         return np.random.default_rng(self.settings.seed).permutation(self.training)[:most]
 
-    def _sample(self) -> list[Any]:
+    def _sample(self) -> Iterator[dict[str, Array]]:
         numbers = sum(array.size for array in self.examples.feeds([0]).values())
         rows = self._sampled_rows(max(_SAMPLED_NUMBERS // numbers, 1))
-        batches = batching.LabelledBatches(self.examples, {}, rows, self._fixed or _SAMPLED_ROWS, bool(self._fixed))
-        return [batches[place] for place in range(min(len(batches), _SAMPLED_ROWS))]
+        size, fills = self._fixed or _SAMPLED_ROWS, bool(self._fixed)
+        batches = batching.LabelledBatches(self.examples, self._inputs, {}, rows, size, fills)
+        return (batches[place] for place in range(min(len(batches), _SAMPLED_ROWS)))
 
     def _choose_weights(self, file_says: bool) -> None:
         graph, patterns = self.graph, self.settings.train
@@ -175,50 +210,60 @@ class Finetuning:
             self.graph.freeze(*self.graph.parameters.values())
 
     def _add_adapters(self, rank: int) -> None:
+        if self.settings.keep_sparse:
+            raise TrainingError("merging LoRA's updates fills the zeros in; leave out either --lora or --keep-sparse")
         self._freeze_all()
         tuning.add_lora(self.graph, *(self.settings.train or ["*"]), rank=rank, seed=self.settings.seed)
         self._say(f"LoRA: adapters of rank {rank}, which are merged into their matrices on saving.")
 
-    def _choose_rates(self, is_fitted: bool) -> None:
-        settings, new, count = self.settings, self.head.weights, stored_count(self.graph)
-        only_head = set(self.graph.parameters.values()) <= set(new)
-        if count < _SMALL and not is_fitted:
-            usual = 1e-2 if count < _TINY else 3e-3
-        else:
-            usual = 1e-3 if count < _LARGE or only_head else 5e-5
-        if settings.lora:
-            usual = max(usual, _LORA_RATE)
-        factor = 10 if settings.optimizer == "sgd" else 1
-        self.lr = factor * usual if settings.lr is None else settings.lr
-        self.head_lr = max(self.lr, factor * _HEAD_RATE) if settings.lr is None and new else self.lr
-        steps, fewest, most = (1500, 5, 200) if count < _LARGE else (60, 3, 10)
-        self._epoch_steps = math.ceil(len(self.training) / self.batch_size)
-        usual_epochs = min(max(math.ceil(steps * self._accumulate / self._epoch_steps), fewest), most)
-        self.epochs = settings.epochs or usual_epochs
-        # The fall does not follow --epochs, so that a finished run can be extended.
-        falls = settings.lr is None and count < _LARGE
-        self._fall_steps = math.ceil(usual_epochs * self._epoch_steps / self._accumulate) if falls else 0
+    def _start(self, starts: list[tuple[scaling.Choice, ...]], is_head_alone: bool) -> None:
+        """Settles the encoding, the pace and the scaling, and then computes any features that will not change."""
+        graph, settings, count = self.graph, self.settings, stored_count(self.graph)
+        self._informed = 0.5 * self.task.guessing_loss()
+        probe = (lambda: self._measure(self._sampled_rows(32))["loss"]) if self.head.action == "kept" else None
+        self.examples.calibrate(probe, self._informed, self._say)
+        is_fitted, features = self._fits_already(starts[0]), None
+        if is_head_alone and not (self.examples.can_vary or settings.workers) and self._has_frozen_layers():
+            features = Features.of(graph, self.examples, self.head.logits, self.objective.loss, settings.device)
+        situation = pace.Situation(
+            weights=count,
+            is_pretrained=count >= self.task.pretrained_from,
+            is_fitted=is_fitted,
+            has_new_head=bool(self.head.weights),
+            is_head_alone=is_head_alone,
+            head_steps=0 if features is None else 6000 if features.are_vectors else 600,
+            epoch_steps=self._epoch_steps,
+            accumulate=self._accumulate,
+        )
+        self.pace = pace.Pace(settings, situation)
+        self._choose_scaling(starts[:1] if is_fitted else starts)
+        if features is not None:
+            self._say("Only the head is trained, so the rest of the model runs just once for each example.")
+            features.compute(self.batch_size)
+            self._features = features
 
-    def _rate(self, start: float) -> float | schedules.Schedule:
-        return schedules.Cosine(start, self._fall_steps, _FINAL_SHARE * start) if self._fall_steps else start
+    def _has_frozen_layers(self) -> bool:
+        layers = [node for node in nodes_between((), [self.head.logits]) if node.op.has(_LAYERS)]
+        return len(layers) > 1
 
     def _trainer(self) -> Trainer:
-        kinds: dict[str, Any] = {"adamw": optim.AdamW, "adam": optim.Adam, "rmsprop": optim.RMSProp}
-        kind, rate = self.settings.optimizer, self._rate(self.lr)
-        self._optimizer = optim.SGD(rate, momentum=0.9) if kind == "sgd" else kinds[kind](rate)
-        groups = {tuple(item.name for item in self.head.weights): {"lr": self._rate(self.head_lr)}}
+        rates = self.pace
+        groups = {tuple(item.name for item in self.head.weights): {"lr": rates.rate(rates.head_lr)}}
         options: dict[str, Any] = {"accumulate": self._accumulate, "device": self.settings.device}
-        return Trainer(self.loss, self._optimizer, groups=groups if self.head_lr != self.lr else None, **options)
+        return Trainer(
+            self.objective.loss, rates.optimizer(), groups=groups if rates.head_lr != rates.lr else None, **options
+        )
 
     def _measure(self, rows: Any) -> dict[str, float]:
-        return evaluate(self.graph, self._batches(rows), self.metric, loss=self.loss, device=self.settings.device)
+        loss = self.objective.loss
+        return evaluate(self.graph, self._batches(rows), self._metrics, loss=loss, device=self.settings.device)
 
     def _choose_scaling(self, starts: list[tuple[scaling.Choice, ...]]) -> None:
         """By a short trial of each, from which nothing is kept."""
         best = starts[0]
         if len(starts) > 1:
             is_cheap = self.examples.are_features and stored_count(self.graph) < 10 * _LARGE
-            steps = min(_TRIAL_STEPS, self.epochs * self._epoch_steps) if is_cheap else 0
+            steps = min(_TRIAL_STEPS, self.pace.epochs * self._epoch_steps) if is_cheap else 0
             weights = scaling.Choice("", {item: np.array(item.value) for item in self.graph.parameters.values()})
             losses = [self._trial([*start], steps, weights) for start in starts]
             best = starts[int(np.argmin(np.nan_to_num(losses, nan=np.inf)))]
@@ -231,7 +276,7 @@ class Finetuning:
         """Then no trial may talk it out of what it knows, which a few examples would not teach it again."""
         for choice in start:
             choice.take()
-        is_cheap = self.examples.are_features or stored_count(self.graph) < _SMALL
+        is_cheap = self.examples.are_features or stored_count(self.graph) < pace.SMALL
         if self.head.action != "kept" or not is_cheap:
             return False
         return self._measure(self._sampled_rows(256))["loss"] < self._informed
@@ -254,18 +299,40 @@ class Finetuning:
 
     def _summarize(self) -> None:
         trained = sum(item.value.size for item in self.graph.parameters.values())
-        head = f" ({self.head_lr:g} for the head)" if self.head_lr != self.lr else ""
-        head += f", falling to {_FINAL_SHARE * self.lr:g}" if self._fall_steps else ""
-        self._say(f"Loss: {self.loss_name}.")
+        rates = self.pace
+        length = f"for {counted(rates.epochs, 'epoch')}"
+        if rates.converges:
+            length = f"until the loss settles, and at most {length},"
+        changes = f" ({rates.head_lr:g} for the head)" if rates.head_lr != rates.lr else ""
+        changes += f", falling to {pace.FINAL_SHARE * rates.lr:g}" if rates.falls else ""
+        self._say(f"Loss: {self.objective.name}.")
         self._say(f"Examples: {len(self.training)} to train on, and {len(self.held_out)} held out.")
-        self._say(
-            f"Training {trained:,} weights for {counted(self.epochs, 'epoch')} in batches of "
-            f"{self.batch_size * self._accumulate}, by {type(self._optimizer).__name__} at a rate of {self.lr:g}{head}."
-        )
+        self._say(f"Training {trained:,} weights {length} in batches of {self.batch_size * self._accumulate}.")
+        self._say(f"Optimiser: {type(rates.optimizer()).__name__}, at a rate of {rates.lr:g}{changes}.")
+
+    @property
+    def judged_rows(self) -> Array:
+        """Those that are held out, or else some of the others."""
+        return self.held_out if len(self.held_out) else np.sort(self._sampled_rows(self.batch_size * 16))
 
     def measure(self) -> dict[str, float]:
-        """On the examples that are held out, or else on some of the others."""
-        return self._measure(self.held_out if len(self.held_out) else self._sampled_rows(self.batch_size * 16))
+        return self._measure(self.judged_rows)
+
+    def review(self) -> list[str]:
+        """The task's sections of the report, on the model as `measure` last saw it."""
+        rows, metric = self.judged_rows[:_REVIEWED_ROWS], self.objective.metric
+        batches, wanted = (
+            self._batches(rows),
+            [self.graph[key] for key in (metric.predictions, metric.labels) if key is not None],
+        )
+
+        def results() -> Iterator[tuple[Array, Array, Array]]:
+            for place in range(len(batches)):
+                own = rows[place * self.batch_size :][: self.batch_size]
+                predictions, labels = self.graph.run(batches[place], wanted, device=self.settings.device).values()
+                yield own, predictions[: len(own)], labels[: len(own)]
+
+        return self.task.report(Review(self.examples, metric, results()))
 
     def require_savable(self, path: Path) -> None:
         """Tries it beside `path`, as the format may lack one of the model's ops, or the disk the room."""
@@ -278,15 +345,19 @@ class Finetuning:
         parts = [self.training, self.task.values, np.array([self.batch_size, self.settings.seed]), *first.values()]
         checksum = zlib.crc32(repr([part.tolist() for part in parts if part.size < _LARGE]).encode())
         self.graph.metadata[_RUN_KEY] = str(zlib.crc32(self.graph.metadata[TASK_KEY].encode(), checksum))
-        callbacks: list[Callback] = [_Log(self.task, self.epochs, self._say)]
+        epochs = self.pace.epochs
+        callbacks: list[Callback] = [_Log(self.task, epochs, self._say)]
+        if self.pace.converges:
+            callbacks.append(pace.UntilConverged(self.task.guessing_loss()))
         watched = self.task.watched
-        best = EarlyStopping(f"val_{watched}", self.epochs, min_delta=-1e-9)  # a tie goes to the later epoch
+        # A tie goes to the later epoch.
+        best = EarlyStopping(f"val_{watched}", epochs, min_delta=-1e-9, mode="min" if watched == "loss" else "max")
         if len(self.held_out) >= self.task.fewest_to_judge:
             callbacks.append(best)
         if checkpoint is None:
             callbacks.append(_OnCtrlC(spare, epochs=None))
         else:
-            callbacks.append(Checkpoint(checkpoint, seconds=_CHECKPOINT_SECONDS))
+            callbacks.append(Checkpoint(checkpoint, epochs=None if self._features else 1, seconds=_CHECKPOINT_SECONDS))
             if checkpoint.exists():
                 saved = formats.load(checkpoint)
                 if saved.metadata.get(_RUN_KEY) != self.graph.metadata[_RUN_KEY] or saved.training is None:
@@ -297,22 +368,28 @@ class Finetuning:
                 self._say(f"Going on from step {saved.training.steps} of {str(checkpoint)!r}.")
         history = self.trainer.fit(
             self._batches(self.training, lambda: (self.settings.seed, self.trainer.epochs)),
-            self.epochs,
+            epochs,
             validation=self._batches(self.held_out) if len(self.held_out) else None,
-            metrics=self.metric if len(self.held_out) else (),
+            metrics=self._metrics if len(self.held_out) else (),
             callbacks=callbacks,
             resume=checkpoint or False,
             workers=self.settings.workers,
         )
+        if self.trainer.epochs < epochs:
+            self._say(f"The loss settled after {counted(self.trainer.epochs, 'epoch')}.")
         self.kept_epoch = best.best_epoch or self.trainer.epochs
         if self.kept_epoch != self.trainer.epochs:
-            self._say(f"Kept the weights of epoch {self.kept_epoch}, which had the best held-out {watched}.")
+            title = self.task.shown().get(watched, Shown(watched)).title
+            self._say(f"Kept the weights of epoch {self.kept_epoch}, which had the best held-out {title}.")
         return history
 
     def finish(self) -> None:
         """Leaves the model alone in the graph, without its loss and optimiser."""
-        own = [item for item in self.graph.inputs if item not in self._labels]
-        heads.keep_only(self.graph, self.head.output, own)
+        own = [item for item in self.graph.inputs if item not in self.objective.labels]
+        sparsity.unmask(self.graph, self._masked)
+        outputs = self._outputs.restore(self.head, self.description)
+        heads.keep_only(self.graph, outputs[0], [*outputs[1:], *own])
+        self.graph.outputs = outputs
         self.graph.metadata.pop(_RUN_KEY, None)
         if self.settings.lora:
             with suppress(GraphError):  # the only adapter may have gone with the old head

@@ -10,15 +10,11 @@ import numpy as np
 from unfreeze._util.errors import DataError
 from unfreeze.api.graph import Graph
 from unfreeze.core.dtypes import Array
-from unfreeze.finetune.data.examples import Examples, inputs_of
+from unfreeze.finetune.data.examples import Examples, fixed_batch_size
 from unfreeze.finetune.explaining import Explainer, Explanation
 
 Prediction: TypeAlias = dict[str, Any]
 """The "example", and the other columns of its row. Under "top" may be several sets of those."""
-
-
-def fixed_batch_size(graph: Graph) -> int | None:
-    return next((size for item in inputs_of(graph) for size in (item.shape or ())[:1] if isinstance(size, int)), None)
 
 
 def run_examples(

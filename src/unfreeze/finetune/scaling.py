@@ -69,16 +69,39 @@ def _is_standard(mean: Array, deviation: Array) -> bool:
     return bool(np.all((abs(mean) <= 1) & (deviation >= 0.2) & (deviation <= 3)))
 
 
-def _statistics(values: Array) -> tuple[Array, Array] | None:
-    """The mean and the deviation of each column, or of all if they share a range as pixels do. None if all is well."""
-    floors, peaks = values.min(axis=0), values.max(axis=0)
-    spans = peaks - floors.min()
-    if peaks.size >= _PIXEL_COLUMNS and np.median(floors) == floors.min() and np.median(spans) >= 0.8 * spans.max():
-        values = values.reshape(-1, 1)
-    is_flag, deviation = np.isin(values, (0, 1)).all(axis=0), values.std(axis=0)
-    mean = np.where(is_flag, 0, values.mean(axis=0))
-    deviation = np.where(is_flag, 1, np.where(deviation > 1e-7 * abs(mean), deviation, np.maximum(abs(mean), 1)))
-    return None if _is_standard(mean, deviation) else (mean, deviation)
+class _Moments:
+    """Of each column, over batches of rows."""
+
+    def __init__(self) -> None:
+        self._parts: list[Array] = []
+
+    def add(self, values: Array) -> None:
+        with np.errstate(all="ignore"):
+            counts, are_flags = np.full(values.shape[1], len(values)), np.isin(values, (0, 1)).all(axis=0)
+            self._parts.append(
+                np.stack([counts, values.mean(0), values.var(0), values.min(0), values.max(0), are_flags])
+            )
+
+    def scaling(self) -> tuple[Array, Array] | None:
+        """The mean and deviation of each column, or of all if they share a range as pixels do. None if all is well."""
+        parts = np.stack(self._parts, axis=1)
+        if not np.isfinite(parts).all():
+            return None
+        floors, peaks = parts[3].min(axis=0), parts[4].max(axis=0)
+        spans = peaks - floors.min()
+        if peaks.size >= _PIXEL_COLUMNS and np.median(floors) == floors.min() and np.median(spans) >= 0.8 * spans.max():
+            parts = parts.reshape(len(parts), -1, 1)
+        counts, means, variances, _, _, flags = parts
+        mean, is_flag = np.average(means, 0, counts), flags.all(axis=0)
+        deviation = np.sqrt(np.average(variances + (means - mean) ** 2, 0, counts))
+        mean = np.where(is_flag, 0, mean)
+        deviation = np.where(is_flag, 1, np.where(deviation > 1e-7 * abs(mean), deviation, np.maximum(abs(mean), 1)))
+        return None if _is_standard(mean, deviation) else (mean, deviation)
+
+
+def _feature_axis(layer: Node) -> int:
+    """A convolution has its features on the second axis, and all other layers on the last."""
+    return 1 if layer.op is ops.conv else -1
 
 
 def _matrix(graph: Graph, layer: Node) -> tuple[Variable, bool] | None:
@@ -97,15 +120,16 @@ def _matrix(graph: Graph, layer: Node) -> tuple[Variable, bool] | None:
 
 def scale_features(graph: Graph, head: Head, sample: Iterable[dict[str, Array]]) -> list[Choice]:
     layers = first_layers(graph)
-    seen = [graph.run(feeds, list(layers)) for feeds in sample] if layers else []
+    moments, ranks = {x: _Moments() for x in layers}, dict[Variable, int]()
+    for feeds in sample if layers else ():
+        for x, values in zip(layers, graph.run(feeds, list(layers)).values(), strict=True):
+            values, ranks[x] = np.moveaxis(values, _feature_axis(layers[x][0]), -1), values.ndim
+            moments[x].add(values.reshape(-1, values.shape[-1]).astype(np.float64))
     as_before = Choice("The model does best with the features as it had them, so it starts as it was.")
     standard = Choice("Features are standardised inside the model, which takes them raw.")
     for x, readers in layers.items():
-        # A convolution has its features on the second axis, and all other layers on the last.
-        axis, rank = 1 if readers[0].op is ops.conv else -1, seen[0][x.name].ndim
-        parts = (np.moveaxis(results[x.name], axis, -1) for results in seen)
-        values = np.concatenate([part.reshape(-1, part.shape[-1]) for part in parts]).astype(np.float64)
-        if not np.isfinite(values).all() or (found := _statistics(values)) is None:
+        axis, rank = _feature_axis(readers[0]), ranks[x]
+        if (found := moments[x].scaling()) is None:
             continue
         if axis == 1:
             found = found[0].reshape(-1, *[1] * (rank - 2)), found[1].reshape(-1, *[1] * (rank - 2))

@@ -1,4 +1,4 @@
-"""Line charts as SVG, over steps or epochs that count from 1."""
+"""Charts as SVG: lines over steps or epochs that count from 1, and predictions against their labels."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from unfreeze.core.dtypes import Array
-from unfreeze.pictures.markup import text
+from unfreeze.pictures.markup import BLUE, GREY, text
 
 _LEFT, _RIGHT, _TOP, _BOTTOM = 52, 16, 10, 38
 _MOST_DOTS = 30
@@ -53,6 +53,34 @@ def _thinned(values: Array, buckets: int) -> Array:
         start + pick(values[start:stop]) for start, stop in itertools.pairwise(edges) for pick in (np.argmin, np.argmax)
     ]
     return np.unique([0, *extremes, len(values) - 1])
+
+
+def scatter(title: str, actual: Array, predicted: Array, side: int = 310) -> str:
+    """Both axes have the same scale, so that right predictions lie on the diagonal."""
+    shown = (np.abs(actual) < _LARGEST) & (np.abs(predicted) < _LARGEST)
+    ticks, is_log = _value_axis(np.concatenate([actual[shown], predicted[shown]]))
+    right, bottom = side - _RIGHT, side - _BOTTOM
+
+    def place(levels: Array) -> tuple[Array, Array]:
+        shares = (levels - ticks[0]) / (ticks[-1] - ticks[0])
+        return _LEFT + (right - _LEFT) * shares, bottom - (bottom - _TOP) * shares
+
+    parts = [
+        f'<path class="grid" d="M{_LEFT} {y:.1f}H{right}M{x:.1f} {_TOP}V{bottom}"/>'
+        f'<text x="{_LEFT - 6}" y="{y + 4:.1f}" text-anchor="end">{10**tick if is_log else tick:g}</text>'
+        f'<text x="{x:.1f}" y="{bottom + 17}" text-anchor="middle">{10**tick if is_log else tick:g}</text>'
+        for tick, x, y in zip(ticks, *place(np.array(ticks)), strict=True)
+    ]
+    parts.append(f'<path stroke="{GREY}" stroke-dasharray="4 4" d="M{_LEFT} {bottom}L{right} {_TOP}"/>')
+    parts.append(f'<text x="{(_LEFT + right) / 2}" y="{side - 4}" text-anchor="middle">actual</text>')
+    parts.append(f'<text transform="translate(10 {bottom / 2}) rotate(-90)" text-anchor="middle">predicted</text>')
+    across, up = (place(np.log10(values[shown]) if is_log else values[shown]) for values in (actual, predicted))
+    dots = "".join(f'<circle cx="{x:.1f}" cy="{y:.1f}" r="2.5"/>' for x, y in zip(across[0], up[1], strict=True))
+    return (
+        f"<figure><figcaption><b>{text(title)}</b>{'<span>log scale</span>' * is_log}</figcaption>"
+        f'<svg viewBox="0 0 {side} {side}" role="img" aria-label="{text(title)}">{"".join(parts)}'
+        f'<g fill="{BLUE}" fill-opacity=".55">{dots}</g></svg></figure>'
+    )
 
 
 def chart(title: str, unit: str, series: Sequence[Series], width: int = 480, height: int = 260) -> str:

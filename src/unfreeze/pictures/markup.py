@@ -41,6 +41,13 @@ _RULES = {
     "figcaption i": "display:inline-block;width:14px;height:3px;border-radius:2px;margin:0 6px 3px 0",
     "figure svg": "display:block;width:100%;height:auto",
     "figure text": "fill:currentColor;opacity:.68;font-size:11px",
+    ".gallery": "grid-template-columns:repeat(auto-fill,minmax(190px,1fr))",
+    ".strip": "display:flex;gap:8px;margin-bottom:6px",
+    ".strip div": "flex:1;min-width:0;text-align:center",
+    ".strip img": "display:block;width:100%;border-radius:4px;image-rendering:pixelated",
+    ".cases td": "vertical-align:top",
+    ".cases td:first-child": "white-space:nowrap",
+    ".tiles b span": f"color:{_MUTED};font-weight:400",
     ".grid": f"stroke:{GREY}38",
     ".line": "fill:none;stroke-linejoin:round;stroke-linecap:round",
     ".pair": "display:flex;flex-wrap:wrap;gap:0 48px",
@@ -119,7 +126,8 @@ def page(title: str, body: str) -> str:
     return (
         '<!doctype html>\n<html lang="en"><head><meta charset="utf-8">'
         '<meta name="viewport" content="width=device-width,initial-scale=1">'
-        "<meta http-equiv=\"Content-Security-Policy\" content=\"default-src 'none';style-src 'unsafe-inline'\">"
+        '<meta http-equiv="Content-Security-Policy" content="default-src \'none\';img-src data:;'
+        "style-src 'unsafe-inline'\">"
         f"<title>{text(title)}</title><style>:root{{color-scheme:light dark}}{standalone('html')}"
         f"body{{max-width:1040px;margin:0 auto;padding:32px 24px}}</style></head>\n<body>{body}</body></html>\n"
     )

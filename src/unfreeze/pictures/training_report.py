@@ -41,25 +41,65 @@ def report(
     """
     if not all(hasattr(history, name) for name in ("step_losses", "epoch_losses", "validation")):
         raise DataError(f"expected the History that Trainer.fit returns, got {type(history).__name__}")
-    steps, epochs = np.array(history.step_losses, float), np.array(history.epoch_losses, float)
-    scores = {
-        name: np.array([row.get(name, np.nan) for row in history.validation], float)
-        for name in dict.fromkeys(name for row in history.validation for name in row)
-    }
-    facts = "".join(
-        f"<div><dt>{text(key)}</dt><dd><bdi>{text(value)}</bdi></dd></div>" for key, value in (details or {}).items()
-    )
-    by_epoch = ({"training loss": epochs} if epochs.size else {}) | {f"validation {key}": scores[key] for key in scores}
+    by_epoch = _by_epoch(history)
     parts = [
-        f'<h1><bdi>{text(title)}</bdi></h1><p class="note">{counted(len(epochs), "epoch")}, '
-        f"{counted(len(steps), 'step')}</p>{facts and f'<dl>{facts}</dl>'}",
+        _heading(history, title),
+        _facts(details or {}),
         _tiles(by_epoch),
-        _losses(steps, epochs, scores.pop("loss", None)),
-        _validation(scores),
+        _curves(history),
         "" if confusion is None else confusion_section(confusion, labels),
         _epoch_table(by_epoch),
     ]
     return Page(styled("".join(parts)), title)
+
+
+def tuning_report(
+    history: Losses,
+    changes: Mapping[str, tuple[str, str]],
+    note: str,
+    details: Mapping[str, object],
+    sections: Sequence[str],
+) -> Page:
+    """Leads with `changes`, the scores before training and of the saved model, which need not be the last epoch's."""
+    title = "Fine-tuning report"
+    tiles = "".join(
+        f"<div><small>{text(name)}</small><b><span>{text(before)} →</span> {text(after)}</b></div>"
+        for name, (before, after) in changes.items()
+    )
+    lead = f'<h1>{title}</h1><p class="note">{text(note)}</p><div class="tiles">{tiles}</div>'
+    parts = [lead, _facts(details), *sections, _curves(history), _epoch_table(_by_epoch(history))]
+    return Page(styled("".join(parts)), title)
+
+
+def _heading(history: Losses, title: str) -> str:
+    counts = f"{counted(len(history.epoch_losses), 'epoch')}, {counted(len(history.step_losses), 'step')}"
+    return f'<h1><bdi>{text(title)}</bdi></h1><p class="note">{counts}</p>'
+
+
+def _facts(details: Mapping[str, object]) -> str:
+    facts = "".join(
+        f"<div><dt>{text(key)}</dt><dd><bdi>{text(value)}</bdi></dd></div>" for key, value in details.items()
+    )
+    return facts and f"<dl>{facts}</dl>"
+
+
+def _scores(history: Losses) -> dict[str, Array]:
+    names = dict.fromkeys(name for row in history.validation for name in row)
+    return {name: np.array([row.get(name, np.nan) for row in history.validation], float) for name in names}
+
+
+def _by_epoch(history: Losses) -> dict[str, Array]:
+    losses = {"training loss": np.array(history.epoch_losses, float)} if history.epoch_losses else {}
+    return losses | {f"validation {name}": values for name, values in _scores(history).items()}
+
+
+def _curves(history: Losses) -> str:
+    steps, epochs, scores = (
+        np.array(history.step_losses, float),
+        np.array(history.epoch_losses, float),
+        _scores(history),
+    )
+    return _losses(steps, epochs, scores.pop("loss", None)) + _validation(scores)
 
 
 def _tiles(by_epoch: Mapping[str, Array]) -> str:

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import math
+import warnings
 import zipfile
 import zlib
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -16,13 +18,16 @@ from unfreeze.api.graph import Graph
 from unfreeze.core import dtypes
 from unfreeze.core.dtypes import Array
 from unfreeze.core.variable import Variable
+from unfreeze.finetune.data import imputing
 from unfreeze.finetune.data.examples import Arrays, Examples, Say, inputs_of
+from unfreeze.finetune.data.features import choose_features, encode_for_training
 from unfreeze.finetune.data.modality import Labelled, LabelReader, Source
-from unfreeze.finetune.data.table_files import Table
-from unfreeze.finetune.data.tables import choose_features, encode_for_training
+from unfreeze.finetune.data.spool import Names
+from unfreeze.finetune.data.table import Table, tidied
 from unfreeze.finetune.description import Description
 
-OPTIONS = ()
+OPTIONS = ("impute",)
+_GAPS_TRIED = 100
 
 
 def read_numpy(path: str | Path) -> Array | dict[str, Array]:
@@ -47,8 +52,8 @@ def read_arrays(path: Path) -> dict[str, Array]:
 
 
 def _fitted(array: Array, variable: Variable, where: str) -> Array:
-    if array.dtype.kind == "f" and array.ndim and not np.isfinite(array).all():
-        raise DataError(f"{where}, index {np.argwhere(~np.isfinite(array))[0, 0]}: a value is missing or infinite")
+    if array.dtype.kind == "f" and array.ndim and np.isinf(array).any():
+        raise DataError(f"{where}, index {np.argwhere(np.isinf(array))[0, 0]}: a value is infinite")
     if variable.shape and array.ndim:
         wanted, got = variable.shape[1:], array.shape[1:]
         known = [size for size in wanted if isinstance(size, int)]
@@ -68,8 +73,29 @@ def _fitted(array: Array, variable: Variable, where: str) -> Array:
         raise DataError(f"{where}: {error}") from None
 
 
-def encode_arrays(source: str, arrays: Mapping[str, Array], inputs: Sequence[Variable], say: Say) -> Arrays:
+def _add_imputer(graph: Graph, arrays: Mapping[str, Array], say: Say) -> None:
+    fills = {}
+    for name, array in arrays.items():
+        if array.dtype.kind == "f" and array.ndim:
+            # An axis whose length is open shares one value.
+            declared = graph[name].shape or (None,) * array.ndim
+            axes = tuple(axis for axis, size in enumerate(declared) if not axis or not isinstance(size, int))
+            with warnings.catch_warnings(action="ignore"):  # of a feature that is always missing
+                fills[graph[name]] = np.nanmedian(array, axes, keepdims=True)[0]
+    imputing.add_imputer(graph, fills)
+    say("Added an imputer: the model replaces NaN by the feature's median.")
+
+
+def _require_filled_in(graph: Graph, examples: Arrays, array: Array, where: str) -> None:
+    gaps = np.isnan(array).reshape(len(array), -1)
+    for row in np.unique(gaps.argmax(axis=0)[gaps.any(axis=0)])[:_GAPS_TRIED].tolist():
+        if not (imputing.has_imputer(graph) and imputing.fills_in(graph, examples, row)):
+            raise DataError(f"{where}, index {row}: a value is missing; {imputing.REMEDY}")
+
+
+def encode_arrays(graph: Graph, source: str, arrays: Mapping[str, Array], say: Say, impute: bool = False) -> Arrays:
     """By name, except that a single array that is left feeds a single input that is."""
+    inputs = inputs_of(graph)
     keys = {item.name: key for item in inputs for key in (item.name.removesuffix(":0"), item.name) if key in arrays}
     missing, spare = [item.name for item in inputs if item.name not in keys], sorted(arrays.keys() - keys.values())
     if len(missing) == len(spare) == 1:
@@ -83,7 +109,13 @@ def encode_arrays(source: str, arrays: Mapping[str, Array], inputs: Sequence[Var
     lengths = {keys[name]: len(array) for name, array in fitted.items() if array.ndim}
     if len(set(lengths.values())) != 1 or 0 in lengths.values():
         raise DataError(f"{source}: expected arrays with the same number of examples, at least one, got {lengths}")
-    return Arrays(fitted, [f"index {row}" for row in range(max(lengths.values()))])
+    examples = Arrays(fitted, Names(max(lengths.values()), "index {}".format))
+    if impute:
+        _add_imputer(graph, fitted, say)
+    for name, array in fitted.items():
+        if array.dtype.kind == "f" and array.ndim:
+            _require_filled_in(graph, examples, array, f"{source}, {keys[name]!r}")
+    return examples
 
 
 def recognises(source: Source, stored: Description) -> bool:
@@ -91,26 +123,59 @@ def recognises(source: Source, stored: Description) -> bool:
 
 
 def read(graph: Graph, source: Source, stored: Description, say: Say) -> Examples:
-    ignored = (stored.label, *source.ignore)
+    ignored = (*stored.label_columns, *source.ignore)
     arrays = {name: array for name, array in read_arrays(source.path).items() if name not in ignored}
-    return encode_arrays(repr(str(source.path)), arrays, inputs_of(graph), say)
+    return encode_arrays(graph, repr(str(source.path)), arrays, say)
+
+
+def _followed_by(arrays: dict[str, Array], path: Path) -> dict[str, Array]:
+    more = read_arrays(path)
+    for name, array in arrays.items():
+        if name not in more:
+            raise DataError(f"{str(path)!r} has no array {name!r}, as the training data has; it has {listed(more)}")
+        if (more[name].ndim, more[name].shape[1:]) != (array.ndim, array.shape[1:]):
+            raise DataError(
+                f"{str(path)!r}, {name!r}: expected examples of shape {array.shape[1:]} as in the training data, "
+                f"got {more[name].shape[1:]}"
+            )
+    return {name: np.concatenate([array, more[name]]) if array.ndim else array for name, array in arrays.items()}
+
+
+def _labels(arrays: Mapping[str, Array], names: Sequence[str], where: str, reader: LabelReader, say: Say) -> Array:
+    if len(names) == 1:
+        return reader.read_array(arrays[names[0]], f"{where}, {names[0]!r}")
+    shapes = {name: arrays[name].shape for name in names}
+    if len(set(shapes.values())) > 1 or any(not shape or math.prod(shape[1:]) != 1 for shape in shapes.values()):
+        raise DataError(f"{where}: expected one label for each example in each array, got the shapes {shapes}")
+    return reader.read_columns(_as_table(where, {name: arrays[name].ravel() for name in names}), names, say)
+
+
+def _as_table(where: str, arrays: Mapping[str, Array]) -> Table:
+    columns: dict[str, Sequence[Any]] = {name: list(map(tidied, array.tolist())) for name, array in arrays.items()}
+    return Table(where, columns, range(max(map(len, columns.values()))))
 
 
 def read_labelled(graph: Graph, source: Source, stored: Description, reader: LabelReader, say: Say) -> Labelled:
-    arrays, where, label = read_arrays(source.path), repr(str(source.path)), source.label or stored.label
-    if label is None or label not in arrays:
+    arrays, where = read_arrays(source.path), repr(str(source.path))
+    names = list(dict.fromkeys(source.labels or stored.label_columns))
+    if not names or any(name not in arrays for name in names):
         raise DataError(f"say with --label which array of {where} holds the labels; it has {listed(arrays)}")
     if unknown := [name for name in source.ignore if name not in arrays]:
         raise DataError(f"{where} has no array {listed(unknown)}; it has {listed(arrays)}")
-    labels = reader.read_array(arrays.pop(label), f"{where}, {label!r}")
-    arrays = {name: array for name, array in arrays.items() if name not in source.ignore}
-    inputs = inputs_of(graph)
-    stored.label = label
+    arrays = {name: array for name, array in arrays.items() if name in names or name not in source.ignore}
+    own_count = len(np.atleast_1d(arrays[names[0]]))
+    if source.validation_data is not None:
+        arrays = _followed_by(arrays, source.validation_data)
+        where += f" followed by {str(source.validation_data)!r}"
+    labels = _labels(arrays, names, where, reader, say)
+    arrays = {name: array for name, array in arrays.items() if name not in names}
+    inputs, stored.label_columns = inputs_of(graph), names
     if len(arrays) > len(inputs) and all(array.shape == labels.shape[:1] for array in arrays.values()):
-        table = Table(where, {name: array.tolist() for name, array in arrays.items()}, range(len(labels)))
+        table = _as_table(where, arrays)
         stored.features = choose_features(table, inputs, (), say)
-        return Labelled(encode_for_training(table, stored.features, inputs, say), labels, stored)
-    examples = encode_arrays(where, arrays, inputs, say)
+        examples = encode_for_training(graph, table, stored.features, source.impute, say)
+    else:
+        examples = encode_arrays(graph, where, arrays, say, source.impute)
     if len(examples) != len(labels):
         raise DataError(f"{where} has {len(examples)} examples, but {len(labels)} labels")
-    return Labelled(examples, labels, stored)
+    return Labelled(examples, labels, stored, len(labels) - own_count)

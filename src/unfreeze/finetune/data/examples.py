@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -14,9 +15,12 @@ from unfreeze.core import dtypes
 from unfreeze.core.dtypes import Array
 from unfreeze.core.variable import Variable, array_of, stored_value
 from unfreeze.core.walk import leaves, nodes_between
+from unfreeze.finetune.data.spool import StoredRows
 from unfreeze.finetune.explaining import Explainer, Explanation
 
 Say: TypeAlias = Callable[[str], None]
+
+_VALUES_SHOWN = 8
 
 
 def quiet(line: str) -> None:
@@ -27,6 +31,10 @@ def inputs_of(graph: Graph) -> list[Variable]:
     """The placeholders that the outputs depend on."""
     needed = set(leaves(nodes_between((), graph.outputs), graph.outputs))
     return [item for item in graph.inputs if item in needed]
+
+
+def fixed_batch_size(graph: Graph) -> int | None:
+    return next((size for item in inputs_of(graph) for size in (item.shape or ())[:1] if isinstance(size, int)), None)
 
 
 def stored_count(graph: Graph) -> int:
@@ -44,9 +52,12 @@ class Examples(ABC):
     names: Sequence[str]
     """Where each comes from, as in "row 7" or the path of an image."""
     are_features = False
-    """Whether they are raw numbers in memory, which may need scaling and are cheap to try things on."""
+    """Whether they are raw numbers, which may need scaling and are cheap to try things on."""
     are_tokens = False
     """Whether the second axis is a length that differs from batch to batch."""
+    can_vary = False
+    """Whether training sees them changed at random, as by flips and crops."""
+    _variation: tuple[int, ...] | None = None
 
     def __len__(self) -> int:
         return len(self.names)
@@ -55,11 +66,25 @@ class Examples(ABC):
     def feeds(self, rows: Sequence[int] | Array) -> dict[str, Array]:
         """One batch, by the names of the model's inputs."""
 
+    @contextmanager
+    def varied(self, seed: tuple[int, ...] | None) -> Iterator[None]:
+        """Meanwhile, all that is asked of an example has the same random changes, which follow from `seed`."""
+        self._variation = seed
+        try:
+            yield
+        finally:
+            self._variation = None
+
+    def preview(self, row: int) -> str | Array:
+        """For the report: a text, or the bytes of a picture as (height, width, channels)."""
+        return ""
+
     def pooled(self, graph: Graph, x: Variable, shape: tuple[int, ...]) -> tuple[Variable, int, str]:
-        """For a new head: the mean of `x`, its width, and what it is taken over. `shape` is that for one example."""
+        """For a new head: the mean of `x`, its width, and the words for it. `shape` is that for one example."""
         kept = 1 if self._has_channels_first(graph, x, shape) else len(shape)
         axes = tuple(axis for axis in range(1, len(shape) + 1) if axis != kept)
-        return ops.mean(x, axis=axes), shape[kept - 1], f"the axes {axes}" if axes[1:] else f"axis {axes[0]}"
+        over = f"the axes {axes}" if axes[1:] else f"axis {axes[0]}"
+        return ops.mean(x, axis=axes), shape[kept - 1], f"the mean of {x.name!r} over {over}"
 
     def _has_channels_first(self, graph: Graph, x: Variable, shape: tuple[int, ...]) -> bool:
         given = inputs_of(graph)[0].shape or ()
@@ -79,8 +104,14 @@ class Arrays(Examples):
 
     are_features = True
 
-    def __init__(self, arrays: Mapping[str, Array], names: Sequence[str]) -> None:
+    def __init__(self, arrays: Mapping[str, Array | StoredRows], names: Sequence[str]) -> None:
         self.arrays, self.names = dict(arrays), names
 
     def feeds(self, rows: Sequence[int] | Array) -> dict[str, Array]:
-        return {name: array[np.asarray(rows, int)] if array.ndim else array for name, array in self.arrays.items()}
+        places = np.asarray(rows, int)
+        return {name: array[places] if array.ndim else np.asarray(array) for name, array in self.arrays.items()}
+
+    def preview(self, row: int) -> str:
+        values = [value for array in self.feeds([row]).values() for value in array.flat[: _VALUES_SHOWN + 1].tolist()]
+        shown = [f"{value:.4g}" if isinstance(value, float) else str(value) for value in values[:_VALUES_SHOWN]]
+        return ", ".join(shown) + ", ..." * (len(values) > _VALUES_SHOWN)

@@ -17,13 +17,15 @@ from unfreeze.api.graph import Graph
 from unfreeze.core import dtypes
 from unfreeze.core.dtypes import Array
 from unfreeze.core.variable import Variable
+from unfreeze.finetune.data import folders
 from unfreeze.finetune.data.examples import Examples, Say, inputs_of, stored_count
+from unfreeze.finetune.data.folders import SUFFIXES, image_files, is_visible
 from unfreeze.finetune.data.modality import Labelled, LabelReader, Source
+from unfreeze.finetune.data.spool import Spool
 from unfreeze.finetune.description import Description, ImageFormat
 from unfreeze.finetune.explaining import Explainer, Explanation
 
-OPTIONS = ("pixels",)
-SUFFIXES = {".avif", ".bmp", ".gif", ".jfif", ".jpeg", ".jpg", ".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp"}
+OPTIONS = ("pixels", "flip", "crop")
 PIXELS = {
     "0..1": ([0.0], [1.0]),
     "-1..1": ([0.5], [0.5]),
@@ -32,19 +34,9 @@ PIXELS = {
 }
 """The mean and the deviation by which values from 0 to 1 come into each range."""
 _MODES = {1: "L", 3: "RGB", 4: "RGBA"}
-_USUAL_SIDE, _PRETRAINED_WEIGHTS, _CACHED_BYTES = 224, 10**6, 2**30
-
-
-def is_visible(path: Path) -> bool:
-    return not path.name.startswith(".") and path.name != "__MACOSX"
-
-
-def image_files(folder: Path) -> list[Path]:
-    """At any depth, in order."""
-    files = []
-    for path in sorted(filter(is_visible, folder.iterdir())):
-        files += image_files(path) if path.is_dir() else [path] * (path.suffix.lower() in SUFFIXES)
-    return files
+_USUAL_SIDE, _PRETRAINED_WEIGHTS, _CACHED_BYTES = 224, 10**6, 2**31
+_SMALLEST_CROP = 0.75
+"""Of each side."""
 
 
 def _usual_size(files: Sequence[Path]) -> tuple[int, int]:
@@ -110,21 +102,43 @@ def _pixels(path: Path, format: ImageFormat) -> Array:
 
 
 class Images(Examples):
-    """Files are read when they are asked for, and kept as long as they fit in a gigabyte."""
+    """Files are read when they are asked for. Up to 2 GB of their pixels are kept, in a temporary file."""
 
-    def __init__(self, graph: Graph, files: Sequence[Path], stored: ImageFormat | None, pixels: str | None) -> None:
+    def __init__(self, graph: Graph, files: Sequence[Path], stored: ImageFormat | None, source: Source) -> None:
         self.names = list(map(str, files))
-        self.format = stored if stored and not pixels else choose_format(graph, files, pixels)
+        self.format = stored if stored and not source.pixels else choose_format(graph, files, source.pixels)
         self._files, self._dtype = files, graph[self.format.input].dtype
-        self._range_is_open = not (pixels or stored) and self._dtype.kind == "f"
-        self._cache: dict[int, Array] = {}
+        self._range_is_open = not (source.pixels or stored) and self._dtype.kind == "f"
+        self._flips, self._crops, self.can_vary = source.flip, source.crop, source.flip or source.crop
+        self._spool, self._places = Spool(), dict[Path, int]()
+
+    def _decoded(self, path: Path, decode: Callable[[Path, ImageFormat], Array]) -> Array:
+        if path in self._places:
+            return np.asarray(self._spool[self._places[path]])
+        pixels = decode(path, self.format)
+        if self._spool.nbytes < _CACHED_BYTES:
+            self._places[path] = self._spool.add(pixels)
+        return pixels
+
+    def _changed(self, pixels: Array, row: int, is_mask: bool = False) -> Array:
+        """Flipped and cropped for training, in the same way for an image and its mask."""
+        if self._variation is None or not self.can_vary:
+            return pixels
+        coin, share, across, down = np.random.default_rng([*self._variation, row]).random(4)
+        if self._crops:
+            (height, width), side = pixels.shape[:2], 1 - share * (1 - _SMALLEST_CROP)
+            left, top = across * (1 - side) * width, down * (1 - side) * height
+            box = left, top, min(left + side * width, width), min(top + side * height, height)
+            image = pillow().fromarray(pixels[..., 0] if pixels.shape[2:] == (1,) else pixels)
+            method = pillow().NEAREST if is_mask else pillow().BILINEAR
+            pixels = np.asarray(image.resize((width, height), method, box)).reshape(pixels.shape)
+        return pixels[:, ::-1] if self._flips and coin < 0.5 else pixels
 
     def image(self, row: int) -> Array:
-        if (image := self._cache.get(row)) is None:
-            image = _pixels(self._files[row], self.format)
-            if len(self._cache) * image.size < _CACHED_BYTES:
-                self._cache[row] = image
-        return image
+        return self._changed(self._decoded(self._files[row], _pixels), row)
+
+    def preview(self, row: int) -> Array:
+        return self.image(row)
 
     def feeds(self, rows: Sequence[int] | Array) -> dict[str, Array]:
         format = self.format
@@ -172,27 +186,35 @@ def recognises(source: Source, stored: Description) -> bool:
 def read(graph: Graph, source: Source, stored: Description, say: Say) -> Examples:
     if not (files := [file for path in source.paths for file in (image_files(path) if path.is_dir() else [path])]):
         raise DataError(f"there are no images in {', '.join(repr(str(path)) for path in source.paths)}")
-    return Images(graph, files, stored.image, source.pixels)
+    return Images(graph, files, stored.image, source)
 
 
-def read_labelled(graph: Graph, source: Source, stored: Description, reader: LabelReader, say: Say) -> Labelled:
-    folders = sorted(path for path in source.path.iterdir() if path.is_dir() and is_visible(path))
-    found = {path.name: image_files(path) for path in folders if path.name not in source.ignore}
-    if len(classes := {name: files for name, files in found.items() if files}) < (1 if stored.labels else 2):
-        raise DataError(f"expected a folder of images for each class in {str(source.path)!r}, found {len(classes)}")
-    if {"train"} < {name.lower() for name in classes} <= {"train", "test", "val", "valid", "validation"}:
-        raise DataError(f"the folders {listed(classes)} are not classes; give the one to train on as --data")
-    files = [file for some in classes.values() for file in some]
-    taken = set(files)
-    others = (path for folder in (source.path, *folders) for path in sorted(folder.iterdir()) if path.is_file())
+def _class_files(folder: Path, source: Source, fewest: int, say: Say) -> dict[str, list[Path]]:
+    subfolders = folders.subfolders(folder)
+    found = {path.name: image_files(path) for path in subfolders if path.name not in source.ignore}
+    if len(classes := {name: files for name, files in found.items() if files}) < fewest:
+        if folders.are_images_and_labels(folder):
+            raise DataError(f"{str(folder)!r} has no images of masks beside its images; boxes cannot be learnt")
+        raise DataError(f"expected a folder of images for each class in {str(folder)!r}, found {len(classes)}")
+    taken = {file for files in classes.values() for file in files}
+    others = (path for item in (folder, *subfolders) for path in sorted(item.iterdir()) if path.is_file())
     if left := [path.name for path in others if is_visible(path) and path not in taken]:
         say(f"Left out {listed(left)}: not images, or not in the folder of a class.")
     if empty := sorted(found.keys() - classes.keys()):
         say(f"Left out the folders without images: {listed(empty)}.")
-    examples = Images(graph, files, stored.image, source.pixels)
+    return classes
+
+
+def read_labelled(graph: Graph, source: Source, stored: Description, reader: LabelReader, say: Say) -> Labelled:
+    training, validation = folders.splits(source.path, source.validation_data, say)
+    parts = [_class_files(training, source, 1 if stored.labels else 2, say)]
+    parts.append({} if validation is None else _class_files(validation, source, 1, say))
+    named = [(name, file) for classes in parts for name, files in classes.items() for file in files]
+    examples = Images(graph, [file for _, file in named], stored.image, source)
     for row in range(len(examples)):  # a damaged file should stop the run now, and not in the middle
         examples.image(row)
-    labels = np.repeat(list(classes), list(map(len, classes.values())))
-    if all(name.isdecimal() and name.isascii() and name == str(int(name)) for name in classes):
+    labels = np.array([name for name, _ in named])
+    if all(name.isdecimal() and name.isascii() and name == str(int(name)) for classes in parts for name in classes):
         labels = labels.astype(np.int64)
-    return Labelled(examples, labels, Description(image=examples.format))
+    labels = reader.read_array(labels, repr(str(training)))
+    return Labelled(examples, labels, Description(image=examples.format), sum(map(len, parts[1].values())))

@@ -11,7 +11,7 @@ from unfreeze._util.errors import DataError
 from unfreeze.api.graph import Graph
 from unfreeze.core.dtypes import Array
 from unfreeze.finetune.data.examples import Examples, Say
-from unfreeze.finetune.data.table_files import Table
+from unfreeze.finetune.data.table import Table
 from unfreeze.finetune.description import Description
 
 
@@ -22,11 +22,20 @@ class Source:
     paths: Sequence[Path]
     """Several only for images that are not learnt from."""
     is_labelled: bool = False
-    label: str | None = None
-    text: str | None = None
+    labels: Sequence[str] = ()
+    """The columns or arrays to learn."""
+    texts: Sequence[str] = ()
+    """The columns of texts."""
     tokenizer: Path | None = None
     ignore: Sequence[str] = ()
     pixels: str | None = None
+    validation_data: Path | None = None
+    """Examples to hold out, in the same form."""
+    has_header: bool | None = None
+    impute: bool = False
+    pooling: str | None = None
+    flip: bool = False
+    crop: bool = False
 
     @property
     def path(self) -> Path:
@@ -43,12 +52,14 @@ class Labelled(NamedTuple):
     """One entry for each example, which only the task interprets."""
     description: Description
     """Says how the examples were encoded."""
+    held_out: int = 0
+    """How many examples at the end the user gave for validation."""
 
 
 class LabelReader(Protocol):
     """The part of a task that takes its labels out of the data."""
 
-    def read_column(self, table: Table, column: str, say: Say) -> Array: ...
+    def read_columns(self, table: Table, columns: Sequence[str], say: Say) -> Array: ...
 
     def read_array(self, array: Array, where: str) -> Array: ...
 
@@ -58,7 +69,7 @@ class Modality(Protocol):
 
     @property
     def OPTIONS(self) -> tuple[str, ...]:  # noqa: N802
-        """Which of "text", "tokenizer" and "pixels" mean something for this data."""
+        """Which of the fields in `reading.RESTRICTED` mean something for this data."""
 
     def recognises(self, source: Source, stored: Description) -> bool: ...
 

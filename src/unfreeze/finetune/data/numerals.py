@@ -4,11 +4,18 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Callable, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from decimal import Decimal
 from typing import Any
 
+import numpy as np
+
+from unfreeze.core.dtypes import Array
+from unfreeze.finetune.data.spool import chunks
+
+_CELLS_AT_ONCE = 8192
 _GAPS = " \u00a0\u202f\u2009'\u2019"
 _PLAIN_DIGITS = re.compile(r"[-+.eE0-9]*")
 _TRUTHS = {"false": 0.0, "true": 1.0}
@@ -72,49 +79,75 @@ def decimal_marks(cells: Sequence[Any]) -> set[str]:
     return set() if "" in readings else readings - {".,"}
 
 
-def _plain_numbers(cells: Sequence[Any]) -> list[float] | None:
+def is_gap(cell: Any) -> bool:
+    """Among numbers, where no word is a class."""
+    return cell is None or (isinstance(cell, str) and lacks_value(cell) and "inf" not in cell.lower())
+
+
+def _plain_numbers(cells: Sequence[Any]) -> Array | None:
     """The short way, for a column that leaves no doubt."""
+    values, has_point, is_sure = np.empty(len(cells)), False, False
     with suppress(TypeError, ValueError):
-        text = "".join(cells)
-        if _PLAIN_DIGITS.fullmatch(text) and ("." not in text or any(_readings(cell) == "." for cell in cells)):
-            values = list(map(float, cells))
-            return values if math.isfinite(sum(values)) else None
+        for number, chunk in enumerate(chunks(cells, _CELLS_AT_ONCE)):
+            if not _PLAIN_DIGITS.fullmatch(text := "".join(chunk)):
+                return None
+            if "." in text and not is_sure:
+                has_point, is_sure = True, any(_readings(cell) == "." for cell in chunk)
+            values[number * _CELLS_AT_ONCE :][: len(chunk)] = list(map(float, chunk))
+        return values if has_point == is_sure and np.isfinite(values).all() else None
     return None
 
 
-def parse(cells: Sequence[Any], marks_nearby: Callable[[], set[str]], separator: str) -> list[float] | None:
-    """None for a column of words. Where the column leaves its decimal mark open, the rest of the table may tell."""
-    if values := _plain_numbers(cells):
+def parse(
+    cells: Sequence[Any], marks_nearby: Callable[[], set[str]], separator: str, gaps: bool = False
+) -> Array | None:
+    """None for a column of words. Where the column leaves its decimal mark open, the rest of the table may tell.
+
+    With `gaps`, a missing value becomes NaN.
+    """
+    if (values := _plain_numbers(cells)) is not None:
         return values
-    readings = list(map(_readings, cells))
-    if words := [place for place, reading in enumerate(readings) if not reading]:
-        proper = sum(not (lacks_value(str(cells[place])) or is_decorated(str(cells[place]))) for place in words)
-        numbers = len(cells) - len(words)
-        # Codes such as 1, 2, 3 and "other" are words, each of which comes often.
-        is_stray = proper < numbers and len({str(cells[place]) for place in words}) * 3 > proper
-        if proper >= numbers or (proper and not is_stray and len(set(map(str, cells))) * 4 < len(cells)):
+    numbers, words, firsts = 0, Counter[str](), dict[str, int]()
+    for place, cell in enumerate(cells):
+        if not (gaps and is_gap(cell)):
+            firsts.setdefault(reading := _readings(cell), place)
+            if reading:
+                numbers += 1
+            else:
+                words[str(cell)] += 1
+    if words:
+        if _are_categories(cells, words, numbers):
             return None
-        raise CellError(words[0], f"expected a number as in the other rows, got {cells[words[0]]!r}")
-    sure = {reading: place for place, reading in reversed(list(enumerate(readings))) if len(reading) == 1}
-    if len(sure) > 1:
-        first, second = sorted(sure.values())
+        cell = cells[firsts[""]]
+        raise CellError(firsts[""], f"expected a number as in the other rows, got {cell!r}")
+    if "." in firsts and "," in firsts:
+        first, second = sorted((firsts["."], firsts[","]))
         raise CellError(second, f"{cells[second]!r} has another decimal mark than {cells[first]!r} above it")
-    mark = next(iter(sure), None) or _open_mark(cells, marks_nearby, separator)
-    values = [_value(cell, mark) for cell in cells]
-    for place, value in enumerate(values):
-        if not math.isfinite(value):
-            raise CellError(place, f"expected a finite number, got {cells[place]!r}")
+    mark = next((mark for mark in ".," if mark in firsts), None) or _open_mark(cells, marks_nearby, separator)
+    values = np.fromiter((math.nan if gaps and is_gap(cell) else _value(cell, mark) for cell in cells), float)
+    for place in np.flatnonzero(np.isinf(values))[:1].tolist():
+        raise CellError(place, f"expected a finite number, got {cells[place]!r}")
     return values
 
 
+def _are_categories(cells: Sequence[Any], words: Counter[str], numbers: int) -> bool:
+    proper = sum(count for word, count in words.items() if not (lacks_value(word) or is_decorated(word)))
+    # Codes such as 1, 2, 3 and "other" are words, each of which comes often.
+    are_strays = len(words) * 3 > proper
+    return proper >= numbers or (not are_strays and len(set(map(str, cells))) * 4 < len(cells))
+
+
 def _open_mark(cells: Sequence[Any], marks_nearby: Callable[[], set[str]], separator: str) -> str:
-    unclear = [place for place, cell in enumerate(cells) if isinstance(cell, str) and ("." in cell or "," in cell)]
-    if not unclear:
+    def marked(marks: str) -> Iterator[int]:
+        texts = ((place, cell) for place, cell in enumerate(cells) if isinstance(cell, str) and not is_gap(cell))
+        return (place for place, cell in texts if any(mark in cell for mark in marks))
+
+    if (first := next(marked(".,"), None)) is None:
         return "."
     if len(nearby := marks_nearby()) == 1:
         return next(iter(nearby))
-    if separator != ";" and not nearby and not any("," in cells[place] for place in unclear):
+    if separator != ";" and not nearby and next(marked(","), None) is None:
         return "."
-    cell = cells[unclear[0]]
+    cell = cells[first]
     whole = re.sub("[.,]", "", cell)
-    raise CellError(unclear[0], f"{cell!r} may be a fraction or {whole}; write {cell}0 for the first, or {whole}")
+    raise CellError(first, f"{cell!r} may be a fraction or {whole}; write {cell}0 for the first, or {whole}")

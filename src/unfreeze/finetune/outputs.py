@@ -1,0 +1,175 @@
+"""The outputs that a model came with: the classes that they name, and how to give them back after training."""
+
+from __future__ import annotations
+
+import ast
+import json
+import re
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from unfreeze import ops
+from unfreeze._util.errors import GraphError, UnfreezeError
+from unfreeze._util.text import listed
+from unfreeze.api.graph import Graph, data_of
+from unfreeze.core import dtypes
+from unfreeze.core.traits import Trait
+from unfreeze.core.variable import Node, Variable
+from unfreeze.core.walk import nodes_between
+from unfreeze.finetune import heads
+from unfreeze.finetune.data.examples import Say
+from unfreeze.finetune.description import Description
+from unfreeze.formats.onnx import maps
+
+_NAMING_KEYS = ("id2label", "names", "labels", "classes", "class_names", "class_labels", "classlabels")
+_WHOLE = re.compile(r"-?(0|[1-9][0-9]*)")
+
+
+def _names_in(value: Any) -> list[str]:
+    """Of a list or a mapping from indices, also as JSON, as Python prints it, or with commas between the names."""
+    if isinstance(value, str):
+        try:
+            value = ast.literal_eval(value)
+        except (ValueError, SyntaxError, RecursionError, MemoryError):
+            value = [name.strip() for name in re.split("[,\n]", value.strip())]
+    if isinstance(value, dict):
+        indexed = {str(index): name for index, name in value.items()}
+        value = [indexed.get(str(index)) for index in range(len(indexed))]
+    return list(map(str, value)) if isinstance(value, list | tuple) and None not in value else []
+
+
+def classes_beside(model: Path) -> list[str]:
+    """Those in the config.json that Hugging Face's exporters leave beside a model, or above its onnx/ folder."""
+    for folder in [model.parent, *([model.parent.parent] if model.parent.name == "onnx" else [])]:
+        with suppress(OSError, ValueError, KeyError, TypeError):
+            return _names_in(json.loads((folder / "config.json").read_bytes())["id2label"])
+    return []
+
+
+def _choice_behind(output: Variable) -> Node | None:
+    """The argmax, if the output is the class that it picks."""
+    nodes = [] if dtypes.is_float(output.dtype) else nodes_between((), [output])
+    return next((node for node in reversed(nodes) if node.op is ops.argmax), None)
+
+
+def _looked_up(graph: Graph, output: Variable, choice: Node) -> list[str]:
+    """Asks the model what it calls each index, which works however it looks them up."""
+    index, count = choice.outputs[0], (choice.inputs[0].shape or (None,))[choice.attributes["axis"] or 0]
+    shape = [size if isinstance(size, int) else 1 for size in index.shape or (1,)]
+    with suppress(UnfreezeError):
+        if isinstance(count, int) and len(shape) <= 2:
+            runs = (graph.run({index: np.full(shape, k, index.dtype)}, [output]) for k in range(count))
+            names = [str(results[output.name].flat[0]) for results in runs]
+            return [] if names == list(map(str, range(count))) else names
+    return []
+
+
+class _Label(NamedTuple):
+    dtype: dtypes.DType
+    rank: int
+    is_index: bool
+    """Whether it gives the place of the class, and not its name."""
+
+
+class Outputs:
+    """Making one leaves the graph with one output, `scores`. With `keeps`, `restore` brings the others back."""
+
+    def __init__(self, graph: Graph, scores: Variable, keeps: bool, say: Say) -> None:
+        self._graph, self._keeps, former = graph, keeps, graph.outputs
+        self._order = [item.name for item in former]
+        self._labels: dict[str, _Label] = {}
+        self._maps: dict[str, bool] = {}
+        """Whether the keys of each are numbers."""
+        self.classes = self._read_classes()
+        """Those that the file names, in the order of its scores."""
+        if found := maps.zipped(data_of(graph), scores):
+            name = scores.name
+            scores.rename(data_of(graph).fresh_name(f"{name}_maps"))
+            scores = ops.identity(found[0]).rename(data_of(graph).fresh_name(f"{name}_scores") if keeps else name)
+            former = [item for item in former if maps.zipped(data_of(graph), item) is None]
+        rebuilt = {*self._labels, *self._maps}
+        self._others = {item.name: item for item in former if keeps and item.name not in rebuilt}
+        if not keeps and (dropped := [item.name for item in former if item is not scores]):
+            say(f"Output: {scores.name!r}. Left out {listed(dropped)}; --keep-outputs saves all outputs.")
+        heads.keep_only(graph, scores, [*graph.inputs, *self._others.values()])
+
+    def _read_classes(self) -> list[str]:
+        graph, found = self._graph, []
+        for output in graph.outputs:
+            if zipped := maps.zipped(data_of(graph), output):
+                found.append(list(map(str, zipped[1])))
+                self._maps[output.name] = all(isinstance(key, int) for key in zipped[1])
+            elif (choice := _choice_behind(output)) is not None:
+                found.append(names := _looked_up(graph, output, choice))
+                # A table of names may happen to hold 0, 1 and so on.
+                has_table = any(node.op.has(Trait.LOOKS_UP) for node in nodes_between(choice.outputs, [output]))
+                self._labels[output.name] = _Label(output.dtype, len(output.shape or (1,)), not (names or has_table))
+        found += [_names_in(value) for key, value in graph.metadata.items() if key.lower() in _NAMING_KEYS]
+        return next((names for names in found if 1 < len(names) == len(set(names))), [])
+
+    def _kept(self, head: heads.Head) -> dict[str, Variable]:
+        """Those that are still computed as they were. The head's output may have taken the name of the scores."""
+        return {name: head.output if name == head.output.name else item for name, item in self._others.items()}
+
+    def check(self, head: heads.Head, description: Description, feeds: dict[str, Any], say: Say) -> None:
+        """Refuses before training what could not be restored, and records which output has the scores."""
+        if not self._keeps:
+            return
+        if (self._labels or self._maps) and description.task not in ("classification", "tokens", "segmentation"):
+            raise GraphError(
+                f"{listed([*self._labels, *self._maps])} give one class for each example, which the task "
+                f"{description.task!r} does not; leave out --keep-outputs"
+            )
+        kept = self._kept(head)
+        try:
+            self._graph.run(feeds, list(kept.values()))
+        except UnfreezeError as error:
+            cause = str(error).splitlines()[0]
+            raise GraphError(f"the other outputs no longer work ({cause}); leave out --keep-outputs") from None
+        if others := [name for name, item in kept.items() if item is not head.output]:
+            say(f"Also saved: {listed(others)}. The loss does not cover them, so training may change what they give.")
+        description.output = head.output.name if head.output.name in kept or not self._maps else next(iter(self._maps))
+
+    def restore(self, head: heads.Head, description: Description) -> list[Variable]:
+        """What to save, in the file's order. Outputs of labels and maps are built anew, with the new classes."""
+        if not self._keeps:
+            return [head.output]
+        outputs, names = self._kept(head), description.labels
+        are_numbers = all(map(_WHOLE.fullmatch, names))
+        for name, kind in self._labels.items():
+            outputs[name] = self._label(head, description, kind, are_numbers)
+        for name, has_numbers in self._maps.items():
+            keys: Sequence[str | int] = list(map(int, names)) if has_numbers and are_numbers else names
+            self._free(name)
+            outputs[name] = maps.zip_map(data_of(self._graph), head.output, keys, name)
+        for name, item in outputs.items():
+            if item.name != name:
+                self._free(name)
+                item.rename(name)
+        found = [outputs[name] for name in self._order]
+        return found if self._maps or head.output in found else [*found, head.output]
+
+    def _free(self, name: str) -> None:
+        if name in self._graph:
+            self._graph[name].rename(data_of(self._graph).fresh_name(f"{name}_inner"))
+
+    def _label(self, head: heads.Head, description: Description, kind: _Label, are_numbers: bool) -> Variable:
+        scores: Any = head.output
+        axis = description.details.get("segmentation", {}).get("class_axis", -1)
+        if (scores.shape or (0, 0))[axis] == 1:
+            scores = ops.concatenate([1 - scores if description.scores == "probabilities" else -scores, scores], axis)
+        label = ops.argmax(scores, axis, keepdims=kind.rank == len(scores.shape or ()))
+        if not kind.is_index:
+            is_text = kind.dtype == dtypes.STRING or not are_numbers
+            names = (
+                np.array(description.labels, dtypes.STRING)
+                if is_text
+                else np.array(description.labels).astype(kind.dtype)
+            )
+            label = ops.take(data_of(self._graph).literal(names), label)
+        result: Variable = ops.cast(label, kind.dtype) if kind.is_index and label.dtype != kind.dtype else label
+        return result
