@@ -17,7 +17,13 @@ __all__ = ["add_lora", "logits", "merge_lora", "replace_head"]
 
 
 def replace_head(
-    graph: Graph, classes: int, *, output: Key | None = None, name: str = "head", seed: int | None = 0
+    graph: Graph,
+    classes: int,
+    *,
+    output: Key | None = None,
+    name: str = "head",
+    seed: int | None = 0,
+    quantized: bool | None = None,
 ) -> Variable:
     """Gives the last dense layer or 1x1 convolution `classes` outputs and new weights, and returns its logits.
 
@@ -25,13 +31,18 @@ def replace_head(
     their names and any softmax or sigmoid. The logits have the classes on their last axis, which a single score
     that was squeezed gets back. `output` says which head is meant, if there are several. If there is none, this raises
     `GraphError` and changes nothing.
+
+    With `quantized`, a quantised layer keeps its form, and the new weights are trained through masters. By default that
+    happens if the layer's result is quantised too, or if the layer was unfrozen with `quantized=True`.
     """
     inner = data_of(graph)
     if not isinstance(classes, Integral) or isinstance(classes, bool) or classes < 1:
         raise GraphError(f"expected classes to be a positive integer, got {classes!r}")
     if not isinstance(name, str) or not name:
         raise GraphError(f"expected a name that is a non-empty string, got {name!r}")
-    return heads.replace_head(inner, graph.outputs if output is None else [graph[output]], int(classes), name, seed)
+    return heads.replace_head(
+        inner, graph.outputs if output is None else [graph[output]], int(classes), name, seed, quantized
+    )
 
 
 def add_lora(

@@ -128,3 +128,28 @@ def test_the_float_that_a_tensor_stands_for(files):
     assert uf.quantization.real(graph["y"]) is graph["y"]
     with pytest.raises(uf.GraphError, match="no node gives"):
         uf.quantization.real(graph.placeholder("labels", "int64", ("n",)))
+
+
+@pytest.mark.parametrize(("classes", "has_masters"), [(3, False), (40, True)])
+@pytest.mark.parametrize("form", [*FORMS, "int4"])
+def test_a_new_head_is_quantised_like_the_old_one(form, classes, has_masters, files, tmp_path):
+    graph = uf.load(files[form])
+    if has_masters:
+        graph.unfreeze(quantized=True)
+    logits = uf.tuning.replace_head(graph, classes, quantized=None if has_masters else True)
+    assert logits.shape == ("n", classes)
+    assert graph.parameters["head.weight"].value.size == 40 * classes
+    labels = np.arange(64) % 3
+    trainer = uf.Trainer(uf.losses.cross_entropy(logits, labels), uf.optim.Adam(0.02), "reference")
+    losses = [trainer.step(IMAGES) for _ in range(20)]
+    graph.save(tuned := tmp_path / "tuned.onnx", ["y"])
+    saved = uf.losses.cross_entropy(judged(tuned, IMAGES), labels)
+    assert saved < 0.9 * losses[0]
+    assert saved == pytest.approx(trainer.step(IMAGES), rel=0.05, abs=0.01)
+    if form != "blocks":  # whose node names the number of outputs, and so is written anew
+        assert structure(tuned)[0] == structure(files[form])[0]
+    assert not [
+        item
+        for item in onnx.load(tuned).graph.initializer
+        if item.data_type == 1 and np.prod(item.dims) == 40 * classes
+    ]

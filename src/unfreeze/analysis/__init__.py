@@ -2,6 +2,7 @@
 
 from unfreeze.analysis.comparison import Comparison, compare
 from unfreeze.analysis.difference import Difference
+from unfreeze.analysis.layer_errors import LayerError
 from unfreeze.analysis.overview import Overview, TensorInfo, inspect
 from unfreeze.analysis.samples import sample_feeds
 from unfreeze.analysis.timing import Latency, benchmark
@@ -10,6 +11,7 @@ __all__ = [
     "Comparison",
     "Difference",
     "Latency",
+    "LayerError",
     "Overview",
     "TensorInfo",
     "benchmark",

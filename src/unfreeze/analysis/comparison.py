@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -12,6 +12,7 @@ import numpy as np
 from unfreeze._util.errors import FeedError, GraphError, OpError, UnfreezeError
 from unfreeze.analysis import pairing
 from unfreeze.analysis.difference import Difference, difference
+from unfreeze.analysis.layer_errors import LayerError, is_quantized, layer_errors
 from unfreeze.analysis.samples import Sizes, sample_feeds
 from unfreeze.api.differentiation import as_list
 from unfreeze.api.graph import Graph, Keys, data_of
@@ -33,6 +34,8 @@ class Comparison:
     inputs: dict[str, str]
     """The second model's name for each input of the first."""
     feeds: dict[str, Array]
+    layers: list[LayerError] = field(default_factory=list)
+    """If one model is the other quantised: its layers, by the error that each adds, the worst first."""
 
     @property
     def agrees(self) -> bool:
@@ -105,7 +108,13 @@ def compare(
         raise FeedError("both models give nothing but NaN for these inputs, which proves nothing; give others")
     origin = _first_difference(sides, inputs, results, differing, rtol, atol) if differing else None
     used = {item.name: array for item, array in (others | fed).items() if item not in inputs.values() or item in fed}
-    return Comparison(found, origin, unpaired, {item.name: twin.name for item, twin in inputs.items()}, used)
+    layers = []
+    if differing and (is_first := is_quantized(data_of(first))) != is_quantized(data_of(second)):
+        floats = (
+            (second, first, sides[1].feeds, results.values()) if is_first else (first, second, sides[0].feeds, results)
+        )
+        layers = layer_errors(*floats[:3], list(floats[3]))
+    return Comparison(found, origin, unpaired, {item.name: twin.name for item, twin in inputs.items()}, used, layers)
 
 
 def _feed_both(

@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from unfreeze.analysis.comparison import Comparison
     from unfreeze.analysis.difference import Difference
 
+_LAYERS_SHOWN = 10
 _DIFFERENT = 3
 """The exit status, apart from 1 for a failure and 2 for wrong usage."""
 
@@ -115,4 +116,10 @@ def _print(result: Comparison) -> None:
         if entry.stored_operands:
             details.append(("stored operands that differ", ", ".join(entry.stored_operands)))
         print_table(details, indent=2)
+    if result.layers:
+        say("", "Layers by the error that each adds, if it alone is quantised (squared, and relative):")
+        ranked = [(x.layer, f"{x.output_error:.2e}", f"{x.own_error:.2e}") for x in result.layers[:_LAYERS_SHOWN]]
+        print_table([("layer", "in the outputs", "in its result"), *ranked], "<>>", indent=2)
+        rest = len(result.layers) - len(ranked)
+        say(f"{f'--json lists the other {rest}. ' * bool(rest)}`unfreeze quantize --skip LAYER` leaves one in float.")
     say("", "The models agree." if result.agrees else "The models differ.")

@@ -16,7 +16,7 @@ from unfreeze.core.graph import Call, GraphData
 from unfreeze.core.traits import Trait
 from unfreeze.core.variable import Node, Variable, array_of, graph_of, is_stored, producer, sizes_of, trace_of, type_of
 from unfreeze.core.walk import downstream, nodes_between
-from unfreeze.passes import scores
+from unfreeze.passes import quantized_heads, scores
 from unfreeze.passes.matching import is_a
 from unfreeze.passes.surgery import call_of, data_dependent, remove_unread
 
@@ -184,9 +184,19 @@ def _new_calls(head: _Head, data: set[Variable], classes: int, weight: Variable,
     return calls, axis
 
 
-def replace_head(graph: GraphData, outputs: list[Variable], classes: int, name: str, seed: int | None) -> Variable:
+def replace_head(
+    graph: GraphData, outputs: list[Variable], classes: int, name: str, seed: int | None, quantized: bool | None
+) -> Variable:
     """Returns the logits of the new head behind `outputs`."""
     data = data_dependent(graph.nodes)
+    candidates = (quantized_heads.find(graph, item) for item in outputs if quantized is not False)
+    found = {item.layer: item for item in candidates if item is not None}
+    if len(found) == 1:
+        (only,) = found.values()
+        # Unless it is asked for, a layer that can take a head of floats gets one.
+        if quantized or only.weight.master is not None or all(isinstance(_find(item, data), str) for item in outputs):
+            _require_no_label_table(downstream(graph.nodes, only.layer.outputs), only.weight.shape[only.class_axis])
+            return quantized_heads.replace(graph, only, classes, name, seed)
     head = _only_head(outputs, data)
     is_left = head.layer.inputs[0] not in data
     old = head.layer.inputs[not is_left]

@@ -7,7 +7,7 @@ scale that changes. Writing back stores the markers' values, and takes the marke
 from __future__ import annotations
 
 import re
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from typing import Any
 
 import numpy as np
@@ -53,6 +53,11 @@ def parameters_of(weight: QuantizedWeight) -> list[Variable]:
     return [rounding.inputs[0], *([stretching.inputs[0]] if stretching and not weight.is_bias else [])]
 
 
+def reach_of(weight: QuantizedWeight) -> float:
+    """Its typical highest level."""
+    return max(weight.limits[1] - weight.limits[0], 2) / 2
+
+
 def stretch(scale: Variable, reach: float, name: str) -> Variable:
     """A stored scale, as it follows a new constant of zeros."""
     graph, wide = graph_of(scale), _wide(scale)
@@ -90,14 +95,7 @@ class _Builder:
         with self._graph.naming_nodes(layers[0].name if layers else ""):
             scale = weight.scale if weight.scale is not None else self._typical_scale(weight)
             layout: dict[str, Any] = {"axis": weight.axis, "block_size": weight.block_size}
-            real = dequantize(
-                value_of(weight.levels),
-                value_of(scale),
-                None if weight.zero is None else value_of(weight.zero),
-                dtype="float32",
-                **layout,
-            )
-            master = self._graph.add_stored(self._name(weight), "constant", real)
+            master = self._graph.add_stored(self._name(weight), "constant", weight.real_values(scale))
             bias = self._free_scale(weight, master)
             low, high = weight.limits
             levels = master_levels(master, scale, weight.zero, low=float(low), high=float(high), **layout)
@@ -129,8 +127,11 @@ class _Builder:
         own_scales = [item for item in own_scales if is_stored(item)]
         if len(biases) > 1 or not all(self._serves_one_weight(item) for item in (stored, *own_scales)):
             return None
-        reach = max(weight.limits[1] - weight.limits[0], 2) / 2
-        new = _fitted(weight, master, stored) if self._fits_range else stretch(stored, reach, f"{master.name}.stretch")
+        new = (
+            _fitted(weight, master, stored)
+            if self._fits_range
+            else stretch(stored, reach_of(weight), f"{master.name}.stretch")
+        )
         self._scales[stored] = trained(stored, new)
         for item in own_scales:  # an int32 bias is added to the integer sum, and so has the product of the scales
             change = ops.reshape(_wide(new) / _frozen(ops.where(ops.equal(stored, 0), 1, _wide(stored))), (-1,))
@@ -197,21 +198,27 @@ def _moved_like(levels: Variable, original: Variable) -> Variable:
 
 
 def markers(graph: GraphData) -> list[Node]:
-    marking = (node for node in graph.nodes if node.op is trained)
-    return [node for node in marking if is_stored(source_of(node.inputs[0], (MOVES_LEVELS, unpack_fields)))]
+    return [node for node in graph.nodes if node.op is trained and is_stored(_stored_behind(node))]
 
 
-def write_back(graph: GraphData) -> None:
-    """Stores what the masters have become, and removes them. No array is written to, as another graph may share it."""
-    arrays = {}
-    for marker in markers(graph):
+def _stored_behind(marker: Node) -> Variable:
+    return source_of(marker.inputs[0], (MOVES_LEVELS, unpack_fields))
+
+
+def write_back(graph: GraphData, only: Container[Variable] | None = None) -> None:
+    """Stores what the masters have become, and removes them. No array is written to, as others may share it.
+
+    `only` limits that to some stored tensors.
+    """
+    arrays, chosen = {}, [node for node in markers(graph) if only is None or _stored_behind(node) in only]
+    for marker in chosen:
         original, value = marker.inputs
         if (rounding := made_by(value, master_levels, MOVES_LEVELS)) is None:
             arrays[original] = np.array(value_of(value), original.dtype)
-        elif (stored := source_of(original, (MOVES_LEVELS, unpack_fields))) not in arrays:
+        elif (stored := _stored_behind(marker)) not in arrays:
             unpacking = made_by(original, unpack_fields, MOVES_LEVELS)
             arrays[stored] = _as_stored(value_of(rounding.outputs[0]), array_of(stored), unpacking)
-    bypass(graph, {marker.outputs[0]: marker.inputs[0] for marker in markers(graph)})
+    bypass(graph, {marker.outputs[0]: marker.inputs[0] for marker in chosen})
     for stored, array in arrays.items():
         graph.assign(stored, array)
 

@@ -9,7 +9,9 @@ from dataclasses import dataclass, field
 from unfreeze import ops
 from unfreeze.core import dtypes
 from unfreeze.core.body import Body
+from unfreeze.core.dtypes import Array
 from unfreeze.core.graph import GraphData
+from unfreeze.core.program import value_of
 from unfreeze.core.traits import Trait
 from unfreeze.core.variable import Node, Variable, array_of, is_stored, producer, type_of
 from unfreeze.core.walk import leaves, nodes_between
@@ -63,11 +65,20 @@ class QuantizedWeight:
     def rounding(self) -> Node | None:
         """The node that rounds its master, once it has one."""
         marker = made_by(self.readers[0].inputs[0], trained)
-        return marker and made_by(marker.inputs[1], master_levels, MOVES_LEVELS)
+        return None if marker is None else made_by(marker.inputs[1], master_levels, MOVES_LEVELS)
 
     @property
     def master(self) -> Variable | None:
         return None if (node := self.rounding) is None else node.inputs[0]
+
+    def real_values(self, scale: Variable | None = None) -> Array:
+        """The floats that its levels stand for at present, by its own scales or by `scale`."""
+        rounding = self.rounding
+        operands = [self.levels, self.scale if scale is None else scale, self.zero]
+        operands = operands if rounding is None else [rounding.outputs[0], *rounding.operands[1:]]
+        arrays = [None if item is None else value_of(item) for item in operands]
+        values: Array = dequantize(*arrays, dtype="float32", axis=self.axis, block_size=self.block_size)
+        return values
 
 
 def is_fixed(x: Variable) -> bool:

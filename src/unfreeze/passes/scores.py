@@ -13,6 +13,7 @@ from unfreeze.core import dtypes
 from unfreeze.core.graph import GraphData
 from unfreeze.core.traits import Trait
 from unfreeze.core.variable import Node, Variable, producer, rank, trace_of, type_of
+from unfreeze.ops.quantized.quantization import dequantize, quantize, straight_through
 from unfreeze.passes.matching import Either, Kind, Pattern, made_by, match, number, source_of
 
 MOVES_VALUES = Trait.KEEPS_VALUES | Trait.RESHAPES | Trait.PERMUTES | Trait.SELECTS
@@ -46,6 +47,7 @@ _SIGMOID = Either(
     _inverse(_op(ops.add, number(1), _op(ops.exp, _NEGATED))), _quotient(_POWER, _op(ops.add, number(1), _POWER))
 )
 _SOFTMAX = _quotient(_POWER, _TOTAL)
+_ROUNDED = Pattern(dequantize, [Pattern(straight_through, [Pattern(quantize, [_X], through=Trait.FORWARDS)])])
 _LOG_OF_TOTAL = _op(ops.log, _TOTAL)
 _SUM_OF_POWERS = Pattern(ops.sum, [_POWER], through=(ops.identity, Trait.RESHAPES))
 
@@ -146,11 +148,20 @@ def axis_after(node: Node, axis: int | None) -> int | None:
     return next((place for place in (axis, axis + len(before) - len(after)) if place in places), None)
 
 
+def before_rounding(x: Variable) -> Variable:
+    """What was quantised, if `x` is only that dequantised again; or else `x`."""
+    found = match(_ROUNDED, x)
+    return found["x"] if found and found["x"].shape == x.shape and found["x"].dtype == x.dtype else x
+
+
 def final_activation(variable: Variable) -> tuple[Activation, list[Node], int | None] | None:
     """The final activation, the nodes that pass its result on, and where they leave its axis."""
     path: list[Node] = []
     while (found := activation_of(variable)) is None:
         node = producer(variable)
+        if (exact := before_rounding(variable)) is not variable:
+            variable = exact
+            continue
         if node is None or not node.op.has(MOVES_VALUES) or not dtypes.is_float(variable.dtype):
             return None
         path.insert(0, node)

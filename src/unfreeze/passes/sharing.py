@@ -8,12 +8,11 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from unfreeze import ops
-from unfreeze.core import editing
 from unfreeze.core.graph import GraphData
 from unfreeze.core.traits import Trait
 from unfreeze.core.variable import Variable, array_of
 from unfreeze.passes.matching import readers_of
-from unfreeze.passes.surgery import substitute
+from unfreeze.passes.surgery import take_over
 from unfreeze.passes.weights import is_parameter_name, is_uniform
 
 _PASSES_ON = Trait.KEEPS_VALUES | Trait.RESHAPES
@@ -28,7 +27,7 @@ def separate(graph: GraphData, weights: Sequence[Variable]) -> bool:
         for node in graph.readers(weight):
             if node.op is ops.identity and is_parameter_name(name := node.outputs[0].name):
                 twins[node.outputs[0]] = graph.add_stored(graph.fresh_name(name), "constant", array_of(weight))
-    _take_over(graph, twins)
+    take_over(graph, twins)
     return bool(twins)
 
 
@@ -59,7 +58,7 @@ def tie(graph: GraphData, chosen: Sequence[Variable], weights: Sequence[Variable
                 "They will train apart; unfreeze both to keep them tied"
             )
             warnings.warn(message, stacklevel=4)
-    _take_over(graph, twins)
+    take_over(graph, twins)
     return [weight for weight in chosen if weight not in twins]
 
 
@@ -74,13 +73,3 @@ def _copies(weights: Sequence[Variable]) -> Iterator[tuple[Variable, Variable, b
             if is_alike and np.array_equal(ours, theirs):
                 yield table, matrix, is_transposed
                 break
-
-
-def _take_over(graph: GraphData, successors: dict[Variable, Variable]) -> None:
-    """Each successor gets the readers and the name of its variable, which goes."""
-    substitute(graph, successors)
-    if graph.outputs is not None:
-        graph.outputs = [successors.get(item, item) for item in graph.outputs]
-    editing.remove(graph, successors)
-    for old, new in successors.items():
-        graph.rename(new, old.name)

@@ -56,3 +56,13 @@ def bypass(graph: GraphData, successors: Mapping[Variable, Variable]) -> None:
     editing.rewire(graph, {node: call_of(ops.identity, successors[item]) for node, item in named.items()})
     substitute(graph, {old: new for old, new in successors.items() if producer(old) not in named})
     remove_unread(graph, [item for item in former if producer(item) not in named])
+
+
+def take_over(graph: GraphData, successors: Mapping[Variable, Variable]) -> None:
+    """Each successor gets the readers and the name of its variable, which goes."""
+    substitute(graph, successors)
+    if graph.outputs is not None:
+        graph.outputs = [successors.get(item, item) for item in graph.outputs]
+    editing.remove(graph, successors)
+    for old, new in successors.items():
+        graph.rename(new, old.name)

@@ -20,13 +20,6 @@ KNOWN_FAILURES = {
     "test_averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True": (
         "the record counts what ceil_mode overhangs as padding; ONNX Runtime, like us, does not"
     ),
-    **{
-        f"test_logsoftmax_small_log_probability_float16_axis_{axis}_expanded{version}": (
-            "the expanded graph holds a sum of 1.00009 in float16, where it is 1"
-        )
-        for axis in (-1, 0, 1)
-        for version in ("", "_ver18")
-    },
 }
 
 

@@ -19,10 +19,21 @@ from unfreeze.core.assumptions import DataDependentSizeError, UndecidedError
 from unfreeze.core.boxes import Box
 from unfreeze.core.graph import GraphData
 from unfreeze.core.types import TensorType
-from unfreeze.core.variable import Node, Variable, is_unnamed, map_operands, producer, stored_value, trace_of, type_of
+from unfreeze.core.variable import (
+    Node,
+    Variable,
+    flatten,
+    is_unnamed,
+    map_operands,
+    producer,
+    stored_value,
+    trace_of,
+    type_of,
+)
 from unfreeze.core.walk import nodes_between
 from unfreeze.formats.importing.provenance import ImportedNode, if_unedited, sources_of
 from unfreeze.formats.onnx import protos, tensors
+from unfreeze.formats.onnx.export.quantized import least_opset, operands_to_write
 from unfreeze.formats.onnx.export.target import (
     OLDEST_OPSET,
     InexpressibleError,
@@ -34,6 +45,7 @@ from unfreeze.formats.onnx.export.target import (
 )
 from unfreeze.formats.onnx.origin import OnnxOrigin
 from unfreeze.formats.onnx.verbatim import Dialect
+from unfreeze.ops.quantized.quantization import dequantize
 
 DEFAULT_OPSET = 21
 _OPTIONAL_INPUTS_IR, _FUNCTIONS_IR = 4, 8
@@ -55,6 +67,8 @@ def write(
     if opset is None:
         others = (*range(DEFAULT_OPSET, newest + 1), *reversed(range(OLDEST_OPSET, DEFAULT_OPSET)))
         opsets = list(dict.fromkeys([original.opset or DEFAULT_OPSET, *others]))
+        added = [node for node in graph.nodes if node.op is dequantize and node.outputs[0] not in original.imported]
+        opsets = list(dict.fromkeys([max([opsets[0], *map(least_opset, added)]), *opsets]))
     elif type(opset) is int and (OLDEST_OPSET <= opset <= newest or opset == original.opset):
         opsets = [opset]
     else:
@@ -91,6 +105,7 @@ class _Original:
         self.unedited: dict[Variable, ImportedNode] = {}
         self.names: dict[Variable, str] = {}
         self.read: set[Variable] = set()
+        self.imported = {item for imported in origin.nodes for state in imported.nodes for item in state.node.outputs}
         for imported in origin.nodes:
             self.names |= {item: name for name, item in _values(imported, onnx.NodeProto.FromString(imported.proto))}
             self.read.update(sources_of(imported))
@@ -170,7 +185,7 @@ class _Writer:
         """What the outputs need, in an order in which it can run, and as far as possible in the graph's."""
 
         def needs(step: ImportedNode | Node) -> list[Variable]:
-            return sources_of(step) if isinstance(step, ImportedNode) else step.inputs
+            return sources_of(step) if isinstance(step, ImportedNode) else flatten(operands_to_write(step))
 
         def serial(step: ImportedNode | Node) -> int:
             return (step.nodes[0].node if isinstance(step, ImportedNode) else step).serial
@@ -263,7 +278,7 @@ class _Writer:
             lambda item: target.named(
                 self._name(item), type_of(item), stored_value(item) if item.kind == "constant" else None
             ),
-            node.operands,
+            operands_to_write(node),
         )
         names = [self._name(item) if self._makers.get(item) is node else None for item in node.outputs]
         target.write(node.name, names, lambda: target.apply(node.op, operands, node.attributes))

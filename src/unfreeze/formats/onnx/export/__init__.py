@@ -7,6 +7,7 @@ from unfreeze.formats.onnx.export import (  # noqa: F401
     linear_algebra,
     lists,
     networks,
+    quantized,
     recurrent,
     reductions,
     special,

@@ -34,7 +34,18 @@ _KERNELS = {
     }.items()
     for op_type in op_types.split()
 }
-_TAKE_ANY_WIDTH = ("BitCast", "Cast", "Constant", "Identity", "If", "Loop", "Scan", "Shape")
+_TAKE_ANY_WIDTH = (
+    "BitCast",
+    "Cast",
+    "Constant",
+    "Identity",
+    "If",
+    "Loop",
+    "Scan",
+    "Shape",
+    "QuantizeLinear",
+    "DequantizeLinear",
+)
 _NOT_FOR_FLOAT16 = ("ScatterElements",)
 """Elsewhere the runtime widens float16 by itself, and only on hardware that needs it."""
 
