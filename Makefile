@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint package benchmark gpu
+.PHONY: demo test frameworks lint package benchmark gpu
 
 demo: $(VENV)/.demo
 	$(BIN)/python examples/finetune_text.py
@@ -21,12 +21,15 @@ lint: $(VENV)/.lint
 	$(BIN)/python tools/nd4j_names.py --check
 	$(BIN)/python tools/foreign_ops.py --check
 
+frameworks: $(VENV)/.frameworks
+	$(BIN)/python -m pytest -q tests/interop/with_frameworks.py
+
 package: $(VENV)/.package
 	$(BIN)/python tools/check_package.py
 
 benchmark: $(VENV)/.benchmark
 	$(BIN)/python -m pip uninstall --quiet --yes openvino-telemetry
-	set -e; for name in run startup peak scaling loading fitting steady; do $(BIN)/python benchmarks/$$name.py; done
+	set -e; for name in run startup peak scaling loading fitting steady interop; do $(BIN)/python benchmarks/$$name.py; done
 
 gpu: $(VENV)/.gpu-benchmark
 	$(BIN)/python -m pytest -q -n 4 -m gpu

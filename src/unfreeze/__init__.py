@@ -1,8 +1,8 @@
 """Opens a model file as a graph that you can run, differentiate, edit, fine-tune and save.
 
 The names here, and those in `ops`, `init`, `losses`, `optim`, `schedules`, `metrics`, `callbacks`, `tuning`,
-`quantization`, `analysis`, `attribution`, `pictures`, `sequences`, `onnx` and `nd4j`,
-are the public interface. All else may change.
+`quantization`, `analysis`, `attribution`, `pictures`, `sequences`, `onnx`, `nd4j`
+and `interop`, are the public interface. All else may change.
 """
 
 import importlib
@@ -43,6 +43,7 @@ if TYPE_CHECKING:
         attribution,
         callbacks,
         init,
+        interop,
         losses,
         metrics,
         nd4j,
@@ -77,6 +78,7 @@ else:
         "attribution",
         "callbacks",
         "init",
+        "interop",
         "losses",
         "metrics",
         "nd4j",
@@ -158,6 +160,7 @@ __all__ = [
     "grad",
     "hvp",
     "init",
+    "interop",
     "jacobian",
     "jvp",
     "load",

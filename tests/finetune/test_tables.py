@@ -1,10 +1,15 @@
+import gzip
 import json
 
+import openpyxl
 import pyarrow
 import pyarrow.parquet
 import pytest
 
 import unfreeze as uf
+from tests.finetune.tuning_cases import blobs, mlp, write_table
+from unfreeze.finetune.data.modality import Source
+from unfreeze.finetune.data.reading import read_examples
 from unfreeze.finetune.data.table_files import read_table
 from unfreeze.finetune.tasks.task import Task
 
@@ -96,3 +101,47 @@ def test_numbers_need_no_header(tmp_path):
     (tmp_path / "data.csv").write_text("1.5,2\n3,4\n")
     table = read_table(tmp_path / "data.csv")
     assert [table.numbers(column).tolist() for column in table.columns] == [[1.5, 3], [2, 4]]
+
+
+def test_gzip_and_workbooks(tmp_path):
+    book = openpyxl.Workbook()
+    for row in [["Sales"], [], list(RECORDS[0]), *(list(record.values()) for record in RECORDS)]:
+        book.active.append(row)
+    book.save(tmp_path / "data.xlsx")
+    clean, packed = read(tmp_path / "data.csv", CLEAN), gzip.compress(GERMAN.encode("cp1252"))
+    assert read(tmp_path / "data.xlsx") == read(tmp_path / "data.gz", packed) == clean
+    with pytest.raises(uf.DataError, match="ended before"):
+        read(tmp_path / "data.gz", packed[:-9])
+
+
+@pytest.mark.parametrize(
+    ("content", "wanted", "rows"),
+    [
+        ("text,kind\nnice,good\nrude,bad\nmean,bad\n", "kind", 3),
+        ("text,kind\nnice,0\nrude,2\nso so,1\nmean,1\n", "kind", 4),
+        ("size,kind\n1,good\n5,bad\n9,average\n", "kind", 3),
+        ("5.1,3,cat\n4.9,2,dog\n4.7,4,cat\n", "3", 3),
+        ("5.1,3,cat\n4.9,2,dog\n4.7,4,cat\n", "dog", 3),
+        ("7,1,0\n3,3,1\n2,2,1\n", "3", 3),
+        ("nice,good\nrude,bad\nfine,good\n", "2", 3),
+        ("400,410,420,kind\n1,2,3,a\n4,5,6,b\n", "kind", 2),
+        ("text,spam\nbuy,spam\nhello,ham\n", "spam", 2),
+    ],
+)
+def test_no_row_of_data_is_taken_for_a_header_or_a_summary(tmp_path, content, wanted, rows):
+    (tmp_path / "data.csv").write_text(content)
+    assert len(read_table(tmp_path / "data.csv", [wanted])) == rows
+
+
+def test_a_table_in_many_pieces(tmp_path, monkeypatch):
+    for name in (
+        "table_files.CELLS_AT_ONCE",
+        "numerals._CELLS_AT_ONCE",
+        "features._NUMBERS_AT_ONCE",
+        "spool._BYTES_IN_MEMORY",
+    ):
+        monkeypatch.setattr(f"unfreeze.finetune.data.{name}", 50)
+    x, labels = blobs()
+    source = Source([write_table(tmp_path / "data.csv", x, labels)], ignore=["kind"])
+    examples = read_examples(uf.load(mlp(tmp_path / "model.onnx")), source)
+    assert examples.feeds(range(119, -1, -1))["x"].tolist() == x[::-1].astype("f4").tolist()

@@ -24,6 +24,8 @@ PROVIDES = {
     "excel": {"openpyxl": "openpyxl"},
     "hub": {"huggingface_hub": "huggingface_hub"},
     "images": {"PIL": "pillow"},
+    "jax": {"jax": "jax"},
+    "torch": {"torch": "torch"},
     "parquet": {"pyarrow": "pyarrow"},
     "ray": {"ray": "ray"},
     "text": {"tokenizers": "tokenizers"},

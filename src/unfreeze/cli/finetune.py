@@ -108,12 +108,10 @@ def _write_report(
     tuning_report(history, changes, lead, details, sections).save(path)
 
 
-def _existing(ctx: click.Context, param: click.Parameter, values: tuple[str, ...]) -> str | None:
-    if len(set(values)) > 1:
-        raise click.BadParameter("expected it once; join the examples in one file or folder.")
-    if values and not local_path(values[0]).exists():
-        raise click.BadParameter(f"{values[0]!r} does not exist.")
-    return next(iter(values), None)
+def _existing(ctx: click.Context, param: click.Parameter, name: str | None) -> str | None:
+    if name is not None and not local_path(name).exists():
+        raise click.BadParameter(f"{name!r} does not exist.")
+    return name
 
 
 def _names(ctx: click.Context, param: click.Parameter, value: str | None) -> list[str]:
@@ -141,7 +139,6 @@ def _source(model: str, graph: Graph, data: str, options: dict[str, Any]) -> Sou
 @click.option(
     "--data",
     required=True,
-    multiple=True,
     callback=_existing,
     metavar="DATA",
     help="A table, an .npz file, or a folder of images.",
@@ -175,7 +172,6 @@ def _source(model: str, graph: Graph, data: str, options: dict[str, Any]) -> Sou
 )
 @click.option(
     "--validation-data",
-    multiple=True,
     callback=_existing,
     metavar="DATA",
     help="Examples to hold out, in the form of --data.",

@@ -113,6 +113,8 @@ def keep_only(graph: Graph, output: Variable, inputs: list[Variable]) -> None:
 def name_coefficients(graph: Graph) -> None:
     """A linear model of scikit-learn has them as attributes of its node, which do not count as weights."""
     (output,), finder = graph.outputs, WeightFinder(data_of(graph))
+    if (inner := _normalised(output)) is not None:
+        output = inner
     if any(map(finder.is_weight, graph.variables)) or (layer := heads.head_input(output)) is None:
         return
     for item in leaves(nodes_between([layer], [output]), [output]):

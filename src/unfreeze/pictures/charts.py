@@ -57,6 +57,7 @@ def _thinned(values: Array, buckets: int) -> Array:
 
 def scatter(title: str, actual: Array, predicted: Array, side: int = 310) -> str:
     """Both axes have the same scale, so that right predictions lie on the diagonal."""
+    actual, predicted = actual.astype(float), predicted.astype(float)
     shown = (np.abs(actual) < _LARGEST) & (np.abs(predicted) < _LARGEST)
     ticks, is_log = _value_axis(np.concatenate([actual[shown], predicted[shown]]))
     right, bottom = side - _RIGHT, side - _BOTTOM
