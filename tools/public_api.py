@@ -187,6 +187,8 @@ def extends(old, new):
     """Whether every use of `old` means the same with `new`."""
     if (old, new) == ("read-only attribute", "attribute"):
         return True
+    if new.replace(", repeats", "") == old:  # an option that may now be given several times
+        return True
     (old_kind, bracket, old_rest), (new_kind, _, new_rest) = old.partition("("), new.partition("(")
     if old_kind != new_kind or not (old_rest and new_rest):
         return False

@@ -3,7 +3,7 @@ import json
 import numpy as np
 import pytest
 from PIL import Image
-from tokenizers import Tokenizer, models, pre_tokenizers, processors
+from tokenizers import Tokenizer, models, pre_tokenizers
 
 import unfreeze as uf
 from tests.finetune.tuning_cases import Tuned, blobs, invoke, mlp, random_weights, save_model, value, write_table
@@ -56,10 +56,9 @@ def test_several_labels(tmp_path, form):
 def encoder(tmp_path):
     tokenizer = Tokenizer(models.WordPiece({word: index for index, word in enumerate(VOCABULARY)}, unk_token="[UNK]"))
     tokenizer.pre_tokenizer = pre_tokenizers.Whitespace()
-    tokenizer.post_processor = processors.TemplateProcessing(
-        single="[CLS] $A [SEP]", pair="[CLS] $A [SEP] $B:1 [SEP]:1", special_tokens=[("[SEP]", 3), ("[CLS]", 2)]
-    )
-    tokenizer.save(str(tmp_path / "tokenizer.json"))
+    settings = json.loads(tokenizer.to_str())
+    settings["post_processor"] = {"type": "BertProcessing", "sep": ["[SEP]", 3], "cls": ["[CLS]", 2]}
+    (tmp_path / "tokenizer.json").write_text(json.dumps(settings))
     nodes = [("Gather", "words ids", "e"), ("Gather", "kinds types", "k"), ("Mul", "e k", "m")]
     nodes += [("MatMul", "m w", "p"), ("Tanh", "p", "hidden")]
     inputs = [value(name, "int64", ["n", "length"]) for name in ("ids", "types", "mask")]

@@ -2,6 +2,8 @@
 
 import copy
 import pickle
+import re
+from pathlib import Path
 
 import jax
 import numpy as np
@@ -127,3 +129,10 @@ def test_jax_feeds_int64_without_x64():
     function, parameters = uf.interop.to_jax(graph)
     gradient = jax.grad(lambda p: function(p, ids=np.array([1, 1, 3])).sum())(parameters)
     assert gradient["table"][:, 0].tolist() == [0, 2, 0, 1]
+
+
+def test_the_manual():
+    page = (Path(__file__).parents[2] / "docs" / "frameworks.md").read_text(encoding="utf-8")
+    code = "".join(re.findall(r"```python\n(.*?)```", page, re.DOTALL))
+    assert "to_jax" in code
+    exec(code, {})

@@ -10,6 +10,7 @@ from PIL import Image
 from tokenizers import Tokenizer, models, pre_tokenizers
 
 from tests import ROOT
+from tests.finetune.test_tasks import scenes, segmenter
 from tests.finetune.tuning_cases import blobs, mlp, write_table
 from tests.support.helpers import normal, write_onnx
 from tests.support.small_models import residual_network
@@ -38,11 +39,27 @@ def hub():
     tokenizer.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
     tokenizer.save("hub/tokenizer.json")
 
+    shutil.copy("hub/onnx/model.onnx", "reranker.onnx")
+    shutil.copy("hub/tokenizer.json", ".")
+
     def download(repo_id, filename, revision):
         assert (repo_id, revision) == ("Xenova/all-MiniLM-L6-v2", None)
         return f"hub/{filename}"
 
     return SimpleNamespace(hf_hub_download=download)
+
+
+def data_of_tasks():
+    rows = [
+        f"where is my {thing},{thing} is late,{n % 2},delivery;{thing}"
+        for n, thing in enumerate(["order", "parcel"] * 2)
+    ]
+    for name in ("faq.csv", "judged.csv", "tagged.csv"):
+        Path(name).write_text("\n".join(["query,passage,relevant,topics", *rows]))
+    Path("orders.conll").write_text("my O\norder B-GOOD\n\nto O\nOslo B-TOWN\n")
+    np.savetxt("plants.csv", np.c_[blobs(count=30)[0], blobs(count=30, raw=False)[0][:, :2]], "%g", ",")
+    scenes(Path("shapes"))
+    segmenter("deeplab.onnx")
 
 
 def flowers_and_photos():

@@ -31,6 +31,7 @@ RUN_BY_CI = {
 }
 """Commands that another line of .ci/run stands for."""
 EXEMPT = {
+    "make frameworks": "downloads PyTorch and JAX",
     "pip install '.[cuda": "downloads NVIDIA's libraries, which are of use only with a GPU",
     "pip install -e '.[benchmark]' timm": "downloads PyTorch, JAX and OpenVINO",
     "python tools/compare_models.py": "downloads and exports gigabytes of models",
@@ -81,10 +82,13 @@ def test_the_examples_run_and_their_assertions_hold(page, tmp_path, monkeypatch)
     blocks = BLOCK.findall(PAGES[page])
     if any("hf://" in code for _, code in blocks):
         monkeypatch.setitem(sys.modules, "huggingface_hub", manual_files.hub())
-    if page == "docs/finetune.md":
+    if page.startswith("docs/finetune"):
         manual_files.flowers_and_photos()
+        manual_files.data_of_tasks()
     python = "".join(code for language, code in blocks if language == "python")
     assert not python or "assert " in python
+    if page == "docs/frameworks.md":  # tests/interop/with_frameworks.py runs it
+        return
     if page == "CONTRIBUTING.md":  # it adds to the catalogue, which other tests must not see
         run_python("-W", "error", "-c", python + GENERIC_OP_TESTS)
         blocks = [block for block in blocks if block[0] != "python"]
