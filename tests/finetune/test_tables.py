@@ -107,6 +107,7 @@ def test_gzip_and_workbooks(tmp_path):
     book = openpyxl.Workbook()
     for row in [["Sales"], [], list(RECORDS[0]), *(list(record.values()) for record in RECORDS)]:
         book.active.append(row)
+    book.create_sheet("About", 0).append(["Exported in May"])
     book.save(tmp_path / "data.xlsx")
     clean, packed = read(tmp_path / "data.csv", CLEAN), gzip.compress(GERMAN.encode("cp1252"))
     assert read(tmp_path / "data.xlsx") == read(tmp_path / "data.gz", packed) == clean
@@ -122,6 +123,7 @@ def test_gzip_and_workbooks(tmp_path):
         ("size,kind\n1,good\n5,bad\n9,average\n", "kind", 3),
         ("5.1,3,cat\n4.9,2,dog\n4.7,4,cat\n", "3", 3),
         ("5.1,3,cat\n4.9,2,dog\n4.7,4,cat\n", "dog", 3),
+        ("1,5;1 234,5;a\n2;1 000;b\n3;12;a\n", "3", 3),
         ("7,1,0\n3,3,1\n2,2,1\n", "3", 3),
         ("nice,good\nrude,bad\nfine,good\n", "2", 3),
         ("400,410,420,kind\n1,2,3,a\n4,5,6,b\n", "kind", 2),

@@ -29,6 +29,8 @@ class Situation(NamedTuple):
     """What a head on cached features can afford. 0 without a cache."""
     epoch_steps: int
     accumulate: int
+    boldness: float
+    """The task's factor on the gentle rates of a pretrained model."""
 
 
 class Pace:
@@ -42,7 +44,9 @@ class Pace:
             usual = 5e-5 if case.is_pretrained and not case.is_head_alone else 1e-3
         if settings.lora:
             usual = max(usual, _LORA_RATE)
-        factor = 10 if settings.optimizer == "sgd" else 1
+        factor = 10.0 if settings.optimizer == "sgd" else 1.0
+        if case.is_pretrained and not (case.is_head_alone or settings.lora):
+            factor *= case.boldness
         self.lr = factor * usual if settings.lr is None else settings.lr
         self.head_lr = max(self.lr, factor * _HEAD_RATE) if settings.lr is None and case.has_new_head else self.lr
         steps, fewest, most = (60, 3, 10) if case.is_pretrained else (1500, 5, 200)

@@ -234,6 +234,7 @@ class Finetuning:
             head_steps=0 if features is None else 6000 if features.are_vectors else 600,
             epoch_steps=self._epoch_steps,
             accumulate=self._accumulate,
+            boldness=self.task.boldness,
         )
         self.pace = pace.Pace(settings, situation)
         self._choose_scaling(starts[:1] if is_fitted else starts)

@@ -47,7 +47,7 @@ _RULES = {
     ".strip img": "display:block;width:100%;border-radius:4px;image-rendering:pixelated",
     ".cases td": "vertical-align:top",
     ".cases td:first-child": "white-space:nowrap",
-    ".tiles b span": f"color:{_MUTED};font-weight:400",
+    ".tiles b span": f"color:{_MUTED};font-weight:400;font-size:16px",
     ".grid": f"stroke:{GREY}38",
     ".line": "fill:none;stroke-linejoin:round;stroke-linecap:round",
     ".pair": "display:flex;flex-wrap:wrap;gap:0 48px",

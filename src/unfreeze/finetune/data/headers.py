@@ -13,7 +13,7 @@ from unfreeze.finetune.data import numerals
 from unfreeze.finetune.data.examples import Say
 
 ROWS_SAMPLED = 100
-_NUMBER = re.compile(r"[-+]?[\d.,]*\d[.,]?([eE][-+]?\d+)?")
+_NUMBER = re.compile(r"[-+\u2212]?(\d{1,3}([\s'\u2019]\d{3})+([.,]\d*)?|[\d.,]*\d[.,]?)([eE][-+]?\d+)?")
 _NUMBERED_COLUMN = re.compile(r"column \d+")
 
 
@@ -113,7 +113,10 @@ def split_header(
         return None, itertools.chain(sample, rows)
     place = _first_row(sample, wanted)
     first = _Candidate(sample[place], sample[place + 1 :])
-    if is_header := has_header or first.is_header(wanted):
+    # A wanted name may be a label in the midst of the data, which no title would look like.
+    above = [row for row in sample[:place] if row.filled == first.row.filled]
+    follows_data = first.numeric and above and not any(map(first.has_words_above_numbers, [*above, first.row]))
+    if is_header := has_header or (first.is_header(wanted) and not follows_data):
         if not has_header and first.is_in_doubt(wanted):
             say(f"Row {first.row.line} is read as the names of the columns. If it is data, add --no-header.")
     else:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import json
 import re
 import warnings
@@ -14,7 +15,7 @@ from unfreeze._util.errors import DataError
 from unfreeze._util.extras import import_extra
 from unfreeze._util.text import listed
 from unfreeze.finetune.data.examples import Say
-from unfreeze.finetune.data.headers import Row, folded
+from unfreeze.finetune.data.headers import ROWS_SAMPLED, Row, folded, holds
 
 Records: TypeAlias = Iterator[tuple[int, dict[str, Any]]]
 """The number and the cells of each row."""
@@ -95,18 +96,26 @@ def parquet_records(file: IO[bytes]) -> Records:
         raise DataError(str(error)) from None
 
 
-def workbook_rows(file: IO[bytes], say: Say) -> Iterator[Row]:
-    """Those of the first visible sheet that are not empty. A formula gives the value that was saved with it."""
+def _sheet_rows(sheet: Any) -> Iterator[Row]:
+    """Those that are not empty."""
+    sheet.reset_dimensions()  # some programs note a wrong size, at which reading would stop
+    for line, values in enumerate(sheet.iter_rows(values_only=True), 1):
+        if (row := Row(line, ["" if value is None else str(value) for value in values])).filled:
+            yield row
+
+
+def workbook_rows(file: IO[bytes], wanted: Collection[str], say: Say) -> Iterator[Row]:
+    """Of the first visible sheet that has a `wanted` name, or else of the first. A formula gives its saved value."""
     openpyxl = import_extra("openpyxl", "excel", "reading a workbook")
     try:
         with warnings.catch_warnings(action="ignore"):  # they are about styles
             book = openpyxl.load_workbook(file, read_only=True, data_only=True)
-        sheet, *others = (sheet for sheet in book.worksheets if sheet.sheet_state == "visible")
-        if others:
-            say(f"Read the sheet {sheet.title!r}, and left out {listed(other.title for other in others)}.")
-        sheet.reset_dimensions()  # some programs note a wrong size, at which reading would stop
-        for line, values in enumerate(sheet.iter_rows(values_only=True), 1):
-            if (row := Row(line, ["" if value is None else str(value) for value in values])).filled:
-                yield row
-    except (zipfile.BadZipFile, KeyError, ValueError, SyntaxError):
+        sheets = [sheet for sheet in book.worksheets if sheet.sheet_state == "visible"]
+        names = [name for name in wanted if not name.isdecimal()]
+        openings = ((sheet, itertools.islice(_sheet_rows(sheet), ROWS_SAMPLED)) for sheet in sheets)
+        chosen = next((sheet for sheet, rows in openings if any(holds(row, names) for row in rows)), sheets[0])
+        if others := [sheet.title for sheet in sheets if sheet is not chosen]:
+            say(f"Read the sheet {chosen.title!r}, and left out {listed(others)}.")
+        yield from _sheet_rows(chosen)
+    except (zipfile.BadZipFile, LookupError, ValueError, SyntaxError):
         raise DataError("it is a zip archive, but not a whole .xlsx workbook; unpack it, or save it as CSV") from None

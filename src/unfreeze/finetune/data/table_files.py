@@ -107,7 +107,8 @@ def _read(path: Path, wanted: set[str], has_header: bool | None, whole: set[str]
         if start == b"PAR1":
             return of_records(source, records.spread(records.parquet_records(file), whole))
         if start == b"PK\x03\x04":
-            return _of_rows(source, *split_header(records.workbook_rows(file, say), wanted, has_header, say), "", say)
+            rows = records.workbook_rows(file, wanted, say)
+            return _of_rows(source, *split_header(rows, wanted, has_header, say), "", say)
         if start == b"\xd0\xcf\x11\xe0":
             raise DataError("it is a workbook in the old .xls format, or one with a password; save it as .xlsx or CSV")
     lines = text_lines(path, say)

@@ -71,6 +71,7 @@ class Segmentation(Task):
     watched = "iou"
     fewest_to_judge = 5
     pretrained_from = 3 * 10**5  # they have no wide dense layers
+    boldness = 5  # each step learns from many pixels, and costs too much to take many
 
     @classmethod
     def asked_by(cls, source: Source) -> bool:

@@ -100,6 +100,8 @@ class Task(ABC):
     fewest_to_judge: ClassVar[int] = 1
     pretrained_from: ClassVar[int] = 10**6
     """A model with this many weights is taken to be pretrained, and is trained gently."""
+    boldness: ClassVar[float] = 1
+    """A factor on those gentle rates."""
     needs_whole_batch: ClassVar[bool] = False
     """Whether the loss compares the examples of a batch, which can then be neither fixed in size nor shared out."""
 
