@@ -34,7 +34,7 @@ def blueprint_of(prepared, inputs, precision="float32"):
 
 def training_step(model, feeds, optimizer, precision="float32"):
     built = architectures.Unfreeze(model, feeds, draw=lambda name, shape, *scale: np.zeros(shape, np.float32))
-    return blueprint_of(*uf.Trainer(built.loss, optimizer)._prepare(feeds), precision)
+    return blueprint_of(*uf.Trainer(built.loss, optimizer)._session.prepare(feeds), precision)
 
 
 @pytest.fixture(scope="module")

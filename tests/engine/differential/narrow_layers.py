@@ -180,6 +180,9 @@ class Layers:
         if self.pick([0, 0, 0, 1]):  # Winograd's
             image, shape = (image[0], 64, 9, 6), (self.pick([64, 67]), 64, 3, 3)
             settings |= {"groups": 1, "strides": 1, "dilations": 1}
+        if self.pick([0, 0, 0, 1]):  # depthwise
+            settings["groups"] = self.pick([16, 35, 80])
+            image, shape = (image[0], settings["groups"], *image[2:]), (settings["groups"], 1, *shape[2:])
         scaled, last = self.pick([True, False]), self.pick([True, False])
         x, exact = self.quantised(self.pick(["uint8", "int8"]), image, None, self.fed, scaled=scaled)
         weight, w = self.quantised(self.pick(["int8", "uint8"]), shape, self.pick([None, 0]), self.held, scaled=scaled)

@@ -63,7 +63,8 @@ def interleaved(loop: Loop, native_lanes: int) -> Loop:
     uneven = any(loop.counter in sizes.atoms(arg) for atom in atoms for arg in atom.args)
     chains = sum(isinstance(x, Reduce) or (_is_polynomial(x) and x.dtype == dtypes.FLOAT32) for x in parts)
     chains += sum(isinstance(x, Apply) and x.function == "to_level" for x in parts)
-    if uneven or not 0 < chains <= _MOST_INTERLEAVED_CHAINS:
+    is_window = any(isinstance(x, Apply) and x.function == "multiply_wide" for x in parts)  # which fills the registers
+    if uneven or is_window or not 0 < chains <= _MOST_INTERLEAVED_CHAINS:
         return loop
     return replace(loop, at_once=max(_INTERLEAVED_VECTORS * native_lanes // loop.lanes, 1))
 

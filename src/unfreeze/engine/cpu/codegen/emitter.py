@@ -227,7 +227,7 @@ class Emitter:
         if call.function == "cast" and self.target.converts_float16 and "float16" in (call.dtype, call.args[0].dtype):
             return arithmetic.float16_cast(self.code, args[0])
         if call.function == "multiply_wide":
-            return words.multiply_wide(self.code, self.target, *args)
+            return words.sum_of_products(self.code, self.target, [(args[0], args[1])])
         if (simpler := scalar_math.expand(call)) is None:
             return arithmetic.apply(self.code, call.function, args, call.args[0].dtype, call.dtype)
         return self.expr(simpler)
@@ -238,6 +238,14 @@ class Emitter:
             tests[0] = self.code.binary("and", tests[0], test)
         return tests[0]
 
+    def _is_padded_run(self, guard: Guard) -> bool:
+        """Whether it is a whole vector of int16 or else zeros, which a choice of address gives without a branch."""
+        load, fill = guard.inside, guard.outside
+        if not (isinstance(load, Load) and isinstance(fill, Const) and load.dtype == "int16" and fill.value == 0):
+            return False
+        is_direct = not any(isinstance(atom, LoadedIndex) for atom in sizes.atoms(load.offset))
+        return is_direct and self.vector.mask is None and self.vector.stride(load.offset) == 1
+
     def _guard(self, guard: Guard) -> Register:
         code = self.code
         if all(self.vector.holds_for_all_or_none(*bound) for bound in guard.bounds):
@@ -245,6 +253,10 @@ class Emitter:
                 constant(scalar_type(guard.dtype), 0, self.vector.lanes),
                 self.within(guard.bounds, self.index),
             )
+            if self._is_padded_run(guard):
+                assert isinstance(load := guard.inside, Load)
+                place = code.select(holds, self.address(load.buffer, self.index(load.offset)), tiles.zeros(code))
+                return code.load(zero.scalar, zero.lanes, place)
             result = code.variable(zero)
             for condition, branch in (
                 (holds, guard.inside),

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from unfreeze.core import dtypes
 from unfreeze.engine.compiler.ir.loops import Apply, Counter, Reduce
-from unfreeze.engine.cpu.codegen import arithmetic
+from unfreeze.engine.cpu.codegen import arithmetic, words
 from unfreeze.engine.cpu.codegen.builder import Register, constant, integer, scalar_type
 
 if TYPE_CHECKING:
@@ -18,9 +18,23 @@ if TYPE_CHECKING:
 
 _SHORT_REDUCTION = 64
 _UNROLLED_REDUCTION = 9
+_UNROLLED_PRODUCTS = 25
+
+
+def _window_of_products(emitter: Emitter, counters: Sequence[Counter], term: Apply) -> Register:
+    """What a depthwise convolution of integers adds up."""
+    terms = []
+    for point in itertools.product(*(range(counter.extent) for counter in counters)):  # type: ignore[arg-type]
+        with emitter.scope():
+            emitter.bind(zip(counters, map(integer, point), strict=True))
+            terms.append((emitter.expr(term.args[0]), emitter.expr(term.args[1])))
+    return words.sum_of_products(emitter.code, emitter.target, terms)
 
 
 def emit_reduction(emitter: Emitter, reduction: Reduce) -> Register:
+    term, is_window = reduction.term, reduction.terms in range(1, _UNROLLED_PRODUCTS + 1)
+    if is_window and reduction.function == "add" and isinstance(term, Apply) and term.function == "multiply_wide":
+        return _window_of_products(emitter, reduction.counters, term)
     code, function, last = emitter.code, reduction.function, reduction.counters[-1]
     is_short = isinstance(reduction.terms, int) and 0 < reduction.terms <= _SHORT_REDUCTION
     widens = function == "add" and dtypes.is_float(reduction.dtype) and not is_short

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import functools
+from collections.abc import Sequence
+
 from unfreeze.core.dtypes import DType
 from unfreeze.engine.cpu.codegen.builder import Builder, Register, constant, vector_type
 from unfreeze.engine.cpu.codegen.target import Target
@@ -26,24 +29,31 @@ def subtract_from_pairs(code: Builder, pairs: Register, amount: Register) -> Reg
     return as_lanes(code, code.binary("sub", as_lanes(code, pairs, "i16"), twice), "i32")
 
 
-def multiply_wide(code: Builder, target: Target, x: Register, y: Register) -> Register:
-    """The int32 products of int16 lanes."""
-    step = 2 * target.lanes
-    if target.family != "x86" or x.lanes % step or x.lanes & (x.lanes - 1):
-        return code.binary("mul", code.convert("sext", x, "i32"), code.convert("sext", y, "i32"))
-    # Even and odd lanes are multiplied apart, with no widening. LLVM moves their shuffle behind any sum of these.
-    parts = []
-    for start in range(0, x.lanes, step):
-        first, second = (code.shuffle(item, range(start, start + step)) for item in (x, y))
-        for mask in (0xFFFF, -0x10000):
-            half = code.binary("and", as_lanes(code, second, "i32"), constant("i32", mask, target.lanes))
-            parts.append(
-                code.call(_PAIR_PRODUCTS[target.lanes], "i32", target.lanes, first, as_lanes(code, half, "i16"))
+def sum_of_products(code: Builder, target: Target, terms: Sequence[tuple[Register, Register]]) -> Register:
+    """In int32, for terms of int16 lanes. Two terms at a time are interleaved into words."""
+    lanes, step = terms[0][0].lanes, 2 * target.lanes
+    if target.family != "x86" or lanes % step or lanes & (lanes - 1):
+        wide = [code.binary("mul", *(code.convert("sext", x, "i32") for x in term)) for term in terms]
+        return functools.reduce(functools.partial(code.binary, "add"), wide)
+    padded = [*terms, (terms[-1][0], constant("i16", 0, lanes))]
+    # x86 interleaves the lower or the upper half of every 16 bytes.
+    orders = [
+        [lane for lane in range(start, start + step) if lane % 8 // 4 == half]
+        for start in range(0, lanes, step)
+        for half in (0, 1)
+    ]
+    sums = [constant("i32", 0, target.lanes)] * len(orders)
+    for first, second in zip(padded[::2], padded[1::2], strict=False):
+        for number, order in enumerate(orders):
+            picks = [lane + side for lane in order for side in (0, lanes)]
+            x, y = (code.shuffle(a, picks, b) for a, b in zip(first, second, strict=True))
+            sums[number] = code.binary(
+                "add", sums[number], code.call(_PAIR_PRODUCTS[step // 2], "i32", step // 2, x, y)
             )
-    while len(parts) > 1:
-        parts = [code.shuffle(a, range(2 * a.lanes), b) for a, b in zip(parts[::2], parts[1::2], strict=True)]
-    order = [lane // step * step + lane % 2 * target.lanes + lane % step // 2 for lane in range(x.lanes)]
-    return code.shuffle(parts[0], order)
+    while len(sums) > 1:
+        sums = [code.shuffle(a, range(2 * a.lanes), b) for a, b in zip(sums[::2], sums[1::2], strict=True)]
+    places = [lane for order in orders for lane in order]
+    return code.shuffle(sums[0], [places.index(lane) for lane in range(lanes)])
 
 
 def _in_order(code: Builder, total: Register) -> Register:
