@@ -30,13 +30,14 @@ def serve(workload, contender, threads, pipe):
         os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:threads])
     work = WORKLOADS[workload].contenders[contender](threads)
     pipe.send(np.array([work() for _ in range(WORKLOADS[workload].checked_calls)]))
+    clock = time.process_time if threads == 1 else time.perf_counter  # which other programs disturb far less
     while pipe.recv():
         work()
         times, end = [], time.perf_counter() + ROUND_SECONDS
         while len(times) < 3 or time.perf_counter() < end:
-            start = time.perf_counter()
+            start = clock()
             work()
-            times.append(time.perf_counter() - start)
+            times.append(clock() - start)
         pipe.send((statistics.median(times), peak_memory()))
 
 

@@ -8,6 +8,7 @@ from unfreeze import ops
 from unfreeze.core import dtypes
 from unfreeze.core.op import Primitive
 from unfreeze.ops.indexing.indexing import check_indices, unslice
+from unfreeze.ops.quantized.quantization import dequantize
 from unfreeze.ops.shapes.creation import barrier
 
 MOVES, WEIGHTED = {}, []
@@ -277,6 +278,23 @@ def matmul(d):
         return x @ ops.swapaxes(d.leaf(x.dtype, [*lead, columns, depth]), -1, -2)
     product = x @ d.leaf(x.dtype, [depth] if d.one_in(8) else [*lead, depth, columns])
     return product + d.partner(product) if d.one_in(3) else product
+
+
+def _dequantized(d, shape, axis):
+    dtype = dtypes.as_dtype(d.pick(["int8", "uint8"]))
+    own = [] if axis is None else [shape[axis]]
+    scale = ops.abs(d.leaf(dtypes.FLOAT32, own))
+    zero = d.leaf(dtype, own) if d.one_in(2) else None
+    return dequantize(
+        d.leaf(dtype, shape), ops.clip(ops.where(scale > 0, scale, 1), 0.01, 2), zero, dtype="float32", axis=axis
+    )
+
+
+@move(2)
+def quantised_product(d):
+    x, d.smooth = d.as_dtype(d.operand("f", 1), dtypes.FLOAT32), False
+    x = _dequantized(d, d.shape(x), None) if d.one_in(2) else x
+    return x @ _dequantized(d, [d.shape(x)[-1], d.size(d.one_in(2))], d.pick([None, 1, 0]))
 
 
 @move(1)

@@ -254,7 +254,8 @@ class Emitter:
                 self.within(guard.bounds, self.index),
             )
             if self._is_padded_run(guard):
-                assert isinstance(load := guard.inside, Load)
+                load = guard.inside
+                assert isinstance(load, Load)
                 place = code.select(holds, self.address(load.buffer, self.index(load.offset)), tiles.zeros(code))
                 return code.load(zero.scalar, zero.lanes, place)
             result = code.variable(zero)
