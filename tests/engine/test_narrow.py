@@ -152,3 +152,13 @@ def test_a_network_of_halves_needs_no_numpy(dtype):
     y = ops.softmax(ops.layer_norm(ops.mean(ops.gelu(image), (2, 3))) @ (normal(64, 99) / 8).astype(dtype))
     assert graph.explain(feeds, y).fallbacks == ()
     assert_matches(*(graph.run(feeds, y, engine)[y.name] for engine in ("compiled", "reference")))
+
+
+@pytest.mark.parametrize(("rows", "depth", "columns"), [(0, 8, 5), (3, 0, 5), (3, 8, 0), (2, 40_000, 3)])
+def test_empty_products_and_sums_too_long_for_int32(rows, depth, columns):
+    graph, feeds = uf.Graph(), {"x": np.full((rows, depth), 255, np.uint8)}
+    x = dequantize(graph.placeholder("x", "uint8", (None, depth)), np.float32(1 / 16), dtype="float32")
+    weight = graph.constant("w", np.full((depth, columns), 255, np.uint8))
+    y = x @ dequantize(weight, np.full(columns, 1 / 16, np.float32), dtype="float32")
+    got = graph.run(feeds, [y, quantize(y, np.float32(1e5), dtype="uint8")[0]], "compiled")
+    assert_matches(got[y.name], np.full((rows, columns), depth * 255**2 / 256, np.float32), 1e-4)

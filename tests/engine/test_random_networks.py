@@ -26,6 +26,15 @@ def test_the_gradient_of_a_cropped_grouped_convolution(batch):
     )
 
 
+def test_a_fault_in_the_body_of_a_loop_is_survived_too(monkeypatch):
+    monkeypatch.setitem(rules.RULES, "tanh", lambda site, x: {}["planted"])
+    graph, feeds = uf.Graph(), {"x": normal(2, 40_000)}
+    x = graph.placeholder("x", "float32", (2, 40_000))
+    last, _ = ops.scan(lambda state, row: (ops.tanh(row), state), x[0], x)
+    with pytest.warns(RuntimeWarning, match="planted"):
+        assert_matches(graph.run(feeds, last)[last.name], np.tanh(feeds["x"][1]))
+
+
 def test_a_fault_of_the_compiler_costs_only_speed_unless_it_was_asked_for(monkeypatch):
     monkeypatch.setitem(rules.RULES, "tanh", lambda site, x: {}["planted"])
     graph, feeds = uf.Graph(), {"x": normal(300, 300)}

@@ -42,7 +42,7 @@ from unfreeze.ops.control.flow_nodes import ControlFlow, cond_node
 _FOLDED_GROWTH = 4096
 """Folding may make a constant larger than its operands only up to this many elements."""
 _DECODERS = ("cast", "dequantize", "unpack_fields")
-_VIEWS = ("reshape", "expand_dims", "squeeze", "transpose", "slice")
+_VIEWS = ("reshape", "expand_dims", "squeeze", "check_shape", "transpose", "slice")
 
 
 class StageBreakError(Exception):
@@ -91,6 +91,8 @@ class _Lowering(Trace):
 
     def apply(self, op: Op, operands: Operands, attributes: Attributes) -> tuple[Variable, ...]:
         if op.name in ("identity", "stop_gradient"):
+            return operands
+        if op.name == "cast" and operands[0].dtype == attributes["dtype"]:
             return operands
         if op is cond_node and (taken := type_of(operands[0]).contents) is not None and len(taken) == 1:
             return tuple(attributes["then" if taken[0] else "otherwise"].replay(self, operands[1]))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -61,8 +62,8 @@ def encoded(x: Value) -> Encoded | None:
     return parts.map(moved)
 
 
-def _sliced(x: Value, shape: values.Shape, spans: Sequence[tuple[Size, ...]]) -> Value:
-    steps = [(span.start, span.step, span.length) for span in spans]  # type: ignore[attr-defined]
+def _sliced(x: Value, shape: values.Shape, spans: Sequence[Any]) -> Value:
+    steps = [(span.start, span.step, span.length) for span in spans]
     if x.constant is not None and all(isinstance(number, int) for step in steps for number in step):
         return values.constant(derive(_slice_of, x.constant, steps))
 
@@ -163,7 +164,12 @@ def _divided(x: Value, step: Value) -> Value:
     parts = encoded(x)
     if parts and parts.levels.dtype == INT32 and parts.scale and parts.scale.constant is not None:
         scale, divisor = parts.scale.constant, values.uniform_value(step)
-        if divisor is not None and scale.dtype == FLOAT32 and abs(divisor) > 2.0**-60 and abs(scale).max() < 2.0**60:
+        if (
+            divisor is not None
+            and scale.dtype == FLOAT32
+            and abs(divisor) > 2.0**-60
+            and abs(scale).max(initial=0) < 2.0**60
+        ):
             return decoded(parts._replace(scale=values.constant(derive(np.divide, scale, divisor))), FLOAT32)
     return rewrites.elementwise("divide", (x, step), FLOAT32, x.shape)
 

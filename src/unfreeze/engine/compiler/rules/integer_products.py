@@ -8,17 +8,17 @@ Plain AVX2 multiplies bytes too, but saturates each pair's sum, so it gets only 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 import numpy as np
 
 from unfreeze.core import assumptions, sizes
-from unfreeze.core.dtypes import INT32, Array, DType
+from unfreeze.core.dtypes import FLOAT32, INT32, Array, DType
 from unfreeze.core.sizes import Size
 from unfreeze.engine.compiler.ir import values
 from unfreeze.engine.compiler.ir.loops import Apply, Const, Expr, Index, guarded
 from unfreeze.engine.compiler.ir.references import derive
-from unfreeze.engine.compiler.ir.scalar_math import converted
+from unfreeze.engine.compiler.ir.scalar_math import NARROW, converted
 from unfreeze.engine.compiler.ir.values import Cost, Encoded, Read, Shape, Value
 from unfreeze.engine.compiler.rules import narrow_products, products, rewrites
 from unfreeze.engine.compiler.rules.decoding import BYTES, decoded, encoded
@@ -62,6 +62,8 @@ def _mapped(function: str, dtype: DType, x: Value, *others: Value) -> Value:
 def as_dtype(x: Value, dtype: DType) -> Value:
     if x.constant is not None:
         return values.constant(derive(np.asarray, x.constant, dtype))
+    if x.dtype.name in NARROW:
+        x = decoded(Encoded(x), FLOAT32)
     return x if x.dtype == dtype else _mapped("cast", dtype, x)
 
 
@@ -247,7 +249,7 @@ def _of_bytes(x: Encoded, weight: Array, arrange: Arrange, batch: Shape, tiling:
     if zero.constant is not None:
         share = values.constant(derive(np.multiply, zero.constant, column_sums.constant))
     else:
-        shape: Any = assumptions.broadcast_shapes(zero.shape, column_sums.shape)
+        shape = assumptions.broadcast_shapes(zero.shape, column_sums.shape)
         share = rewrites.elementwise("multiply", (zero, column_sums), INT32, shape)
     return _mapped("subtract", INT32, total, share)
 

@@ -56,7 +56,9 @@ def matmul(x: Value, y: Value, batch: Shape, tiling: Tiling) -> Value | None:
 
 
 def _is_stored_weight(parts: Encoded | None) -> bool:
-    return parts is not None and products.views(parts.levels)[-1].constant is not None
+    if parts is None or parts.levels.dtype.itemsize > 2:
+        return False
+    return products.views(parts.levels)[-1].constant is not None
 
 
 def _is_at_most(rows: Size, limit: int) -> bool:
