@@ -44,9 +44,10 @@ def bytes_in_products(path):
 
 
 def rate(work, nbytes):
-    start = time.perf_counter()
+    clock = time.process_time if uf.get_threads() == 1 else time.perf_counter
+    start = clock()
     work()
-    return nbytes / (time.perf_counter() - start) / 1e9
+    return nbytes / (clock() - start) / 1e9
 
 
 def main():

@@ -63,7 +63,7 @@ def buffers_of(step: Step) -> list[Buffer]:
 class _NoRegisterTiles:
     lanes, byte_dot, has_saturating_dot = 1, None, False
 
-    def tile(self, dtype: DType, rows: Size, columns: Size) -> tuple[int, int]:
+    def tile(self, dtype: DType, rows: Size, columns: Size, spare: int = 0) -> tuple[int, int]:
         return 1, 1
 
 

@@ -152,7 +152,7 @@ def sums(x: Encoded, y: Encoded, arrange: Arrange, batch: Shape, tiling: Tiling)
         return _of_bytes(x, weight, arrange, batch, tiling, UINT8)
 
     left, columns = arrange(centred(x), None), weight.shape[-1]
-    tile = tiling.tile(INT32, left.shape[-2], columns)
+    tile = tiling.tile(INT32, left.shape[-2], columns, spare=1)
     panels = products.panels(values.constant(derive(_words, weight, 2)), tile[1])
     pairs = narrow_products.unpanelled(panels)
     wide = _free("widen_pairs", pairs)
@@ -220,7 +220,8 @@ _SIXTEEN = Const(INT32, 16)
 
 
 def _of_words(x: Value, words: Value, batch: Shape, tiling: Tiling) -> Value:
-    tile = tiling.tile(INT32, x.shape[-2], words.shape[-1])
+    spare = 1 if x.dtype == INT16 else 2 if tiling.byte_dot is None else 0  # for products on their way to the sums
+    tile = tiling.tile(INT32, x.shape[-2], words.shape[-1], spare)
     right = products.packed_right(products.panels(words, tile[1]), batch)
     return products.product(x, right, batch, words.shape[-1], tile, INT32)
 

@@ -31,8 +31,8 @@ class Tiling(Protocol):
     def has_saturating_dot(self) -> bool:
         """Whether an instruction multiplies uint8 by int8, and adds pairs of those in 16 bits."""
 
-    def tile(self, dtype: DType, rows: Size, columns: Size) -> tuple[int, int]:
-        """The rows and columns of the result that one register tile should hold."""
+    def tile(self, dtype: DType, rows: Size, columns: Size, spare: int = 0) -> tuple[int, int]:
+        """The rows and columns of the result that one register tile should hold, with `spare` registers left."""
 
 
 @dataclass

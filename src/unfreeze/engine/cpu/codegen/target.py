@@ -33,7 +33,7 @@ class Target:
     def has_saturating_dot(self) -> bool:
         return self.family == "x86" and self.vector_bytes >= 32
 
-    def tile(self, dtype: DType, rows: Size, columns: Size) -> tuple[int, int]:
+    def tile(self, dtype: DType, rows: Size, columns: Size, spare: int = 0) -> tuple[int, int]:
         lanes = self.vector_bytes // dtype.itemsize
 
         def time(tile: tuple[int, int]) -> float:
@@ -43,6 +43,7 @@ class Target:
             return -(-count // width) * width * (1.5 if tile[1] == 1 else 1)
 
         height, vectors = min(_TILES[self.registers], key=time)
+        height = min(height, (self.registers - spare - 1) // vectors - 1)
         return max(1, min(height, rows)) if isinstance(rows, int) else height, vectors * lanes
 
 
