@@ -65,7 +65,8 @@ def cases():
     yield from passes(
         "conv 3x3, 8x256x28x28", lambda x, w: uf.ops.conv(x, w, padding=1), (8, 256, 28, 28), (256, 256, 3, 3), 256 * 9
     )
-    yield from (whole(name) for name in WORKLOADS if "new lengths" not in name and "3-vectors" not in name)
+    left_out = ("new lengths", "3-vectors", "narrow")
+    yield from (whole(name) for name in WORKLOADS if not any(words in name for words in left_out))
 
 
 def rate(work, operations):
