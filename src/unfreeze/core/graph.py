@@ -128,6 +128,8 @@ class GraphData(Trace):
 
     def named(self, name: str) -> Variable | None:
         """As in TensorFlow, `y:0` is another way to spell `y`."""
+        if name not in self.variables:
+            name = self.origin.meant_by(name)
         return self.variables.get(name if name in self.variables else name.removesuffix(":0"))
 
     def _require_free(self, name: str) -> None:

@@ -35,6 +35,10 @@ class Origin:
         """As if the file had never had the nodes whose results are all gone."""
         return self
 
+    def meant_by(self, name: str) -> str:
+        """For a name that no variable has: the variable's name, if the file knows it by both."""
+        return name
+
     def inner_steps(self) -> set[Variable] | None:
         """The results that the importer added inside one node of the file. None if it kept no record."""
         return None

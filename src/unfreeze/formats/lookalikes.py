@@ -18,11 +18,6 @@ def describe(path: Path, head: bytes) -> str | None:
         return "a Git LFS pointer, not the model itself; run `git lfs install` and `git lfs pull` in its repository"
     if head.startswith(_HDF5):
         return f"an HDF5 file such as Keras's .h5; {_FROM_KERAS} (weights alone need the model's code first)"
-    if head[4:8] == b"TFL3":
-        return (
-            "a TensorFlow Lite model; load the SavedModel that it was made from, or convert it with "
-            "`python -m tf2onnx.convert --tflite model.tflite --output model.onnx`"
-        )
     if head.startswith(b"\x80") and _OLD_PYTORCH_MAGIC in head[:32]:
         return _PYTORCH
     if head[8:10] in (b'{"', b"{}", b"{ ", b"{\n") and head[4:8] == bytes(4):

@@ -5,12 +5,13 @@ from __future__ import annotations
 from pathlib import Path
 
 from unfreeze._util.errors import ModelFileError
-from unfreeze.formats import lookalikes, native, onnx, samediff, tensorflow
+from unfreeze.formats import lookalikes, native, onnx, samediff, tensorflow, tflite
 from unfreeze.formats.files import head_of
 from unfreeze.formats.format import Format
 
 FORMATS: list[Format] = [
     native.FORMAT,
+    tflite.FORMAT,
     tensorflow.SAVED_MODEL,
     samediff.FORMAT,
     tensorflow.GRAPH_DEF,

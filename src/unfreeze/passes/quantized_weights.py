@@ -95,6 +95,7 @@ def quantized_weights(graph: GraphData) -> list[QuantizedWeight]:
         if stored.kind == "constant" and dtypes.kind(stored.dtype) in "iu" and stored not in graph.baked:
             found.setdefault(stored, QuantizedWeight(stored, levels)).readers.append(node)
     weights = [weight for weight in found.values() if array_of(weight.stored).size and _is_only_dequantized(weight)]
+    weights = [weight for weight in weights if weight.stored not in graph.states]
     for weight in weights:
         _find_scales(weight)
     return weights

@@ -1,0 +1,1 @@
+"""What each op of TensorFlow Lite means, in a file for each family."""
