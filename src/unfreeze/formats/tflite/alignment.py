@@ -204,7 +204,9 @@ def _input_twins(graph: GraphData, read: GraphData) -> dict[Variable, Variable]:
     ours, theirs = graph.of_kind("placeholder"), read.of_kind("placeholder")
     names = {item.name for item in theirs}
     renamed = (item for item in ours if item.name not in names)
-    found = {item: graph.variables.get(item.name) or next(renamed, None) for item in theirs}
+    found = {
+        item: graph.variables[item.name] if item.name in graph.variables else next(renamed, None) for item in theirs
+    }
     return {item: twin for item, twin in found.items() if twin is not None and twin.kind == "placeholder"}
 
 

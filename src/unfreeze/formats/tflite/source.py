@@ -123,7 +123,7 @@ class Source(ForeignNode):
         number = self["fused_activation_function"]
         if not 0 <= number < len(ACTIVATIONS) - (not allows_tanh):
             raise NotImplementedError(f"the fused activation number {number} is not supported")
-        return ACTIVATIONS[number]
+        return ACTIVATIONS[int(number)]
 
     def padding(self) -> Any:
         if self["padding"] not in (0, 1):

@@ -252,7 +252,8 @@ class Call:
     def _share_scaling(self, node: Source, values: Sequence[Value]) -> bool:
         """Has the outputs use the constants of the inputs' scale, if they all agree. Then the levels can be copied."""
         scaled = [item for item in values if isinstance(item, Quantity) and _is_scaled(item, node.op_type)]
-        if not scaled or (shared := scaled[0].scaling).scale.shape != ():
+        shared = scaled[0].scaling if scaled else None
+        if shared is None or shared.scale.shape != ():
             return False
         if not all(shared.equals(item.scaling) for item in scaled):
             return False

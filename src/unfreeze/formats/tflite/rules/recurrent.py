@@ -113,7 +113,9 @@ class _Lstm:
         activation = _ACTIVATION_NAMES[self.node["fused_activation_function"]]
         return ops.lstm(
             x,
-            *map(_joined, (self.input_weights, self.recurrent_weights, self.biases)),
+            _joined(self.input_weights),
+            _joined(self.recurrent_weights),
+            _joined(self.biases),
             hidden,
             cell,
             projection=None if self.projection is None else ops.transpose(self.projection),
