@@ -1,5 +1,6 @@
 """Quantised weights train through float masters, and go back into the file's own nodes. ONNX Runtime judges."""
 
+import ml_dtypes
 import numpy as np
 import onnx
 import pytest
@@ -153,3 +154,24 @@ def test_a_new_head_is_quantised_like_the_old_one(form, classes, has_masters, fi
         for item in onnx.load(tuned).graph.initializer
         if item.data_type == 1 and np.prod(item.dims) == 40 * classes
     ]
+
+
+@pytest.mark.parametrize("dtype", ["uint8", "uint4", "int4"])
+@pytest.mark.parametrize("has_zeros", [False, True])
+def test_a_table_in_blocks_is_trained_and_written_back(tmp_path, dtype, has_zeros):
+    random, is_packed = np.random.default_rng(0), dtype == "uint8"
+    low, high = {"uint8": (0, 256), "uint4": (0, 16), "int4": (-8, 8)}[dtype]
+    dtype = getattr(ml_dtypes, dtype, np.uint8)
+    weights = {"table": random.integers(low, high, (6, 16 if is_packed else 32)).astype(dtype)}
+    weights["scales"] = np.float32(random.uniform(0.1, 0.2, (6, 2)))
+    if has_zeros:
+        weights["zeros"] = np.full((6, 1), 0x87, dtype) if is_packed else np.full((6, 2), low + 8, dtype)
+    call = f"com.microsoft.GatherBlockQuantized<block_size = 16>(table, ids, {', '.join(list(weights)[1:])})"
+    path = write_onnx(tmp_path / "m.onnx", f"net (int64[n] ids) => (float[n, 32] y) {{ y = {call} }}", **weights)
+    graph, feeds, target = uf.load(path), {"ids": np.array([4, 0, 2])}, np.float32(random.uniform(-0.5, 0.5, (3, 32)))
+    graph.unfreeze(quantized=True)
+    trainer = uf.Trainer(ops.mean(ops.square(graph["y"] - target)), uf.optim.Adam(0.05), "reference")
+    losses = [trainer.step(feeds) for _ in range(60)]
+    graph.save(saved := tmp_path / "saved.onnx", ["y"])
+    assert np.mean(np.square(judged(saved, feeds) - target)) < 0.05 * losses[0]
+    assert structure(saved) == structure(path)

@@ -60,6 +60,7 @@ def command(
     from unfreeze.finetune.description import Description
     from unfreeze.finetune.running import ranked, run_examples, score_rows
     from unfreeze.finetune.tasks.task import Task, task_named
+    from unfreeze.passes.reals import levels_of
 
     graph, inputs = load_model(model, signature, outputs), Inputs(**data)
     wanted = [graph[name].name for name in outputs or graph.outputs]
@@ -84,15 +85,14 @@ def command(
         results = run_examples(graph, examples, run, batch_size, lambda starts: progress(starts, "Running"))
         names = examples.names
     found = arrays.tensors(results)
-    predictions = None
+    predictions, levels = None, levels_of(graph[scores])
+    values = levels.reals(results[scores]) if levels else results[scores]
     if stored is not None:
-        predictions = task.predictions(stored, results[scores], examples, top)
+        predictions = task.predictions(stored, values, examples, top)
     elif top:
-        predictions = ranked(*score_rows(results[scores], names, is_batch=False), top)
+        predictions = ranked(*score_rows(values, names, is_batch=False), top)
     if save is not None and save.suffix.lower() == ".png":
-        _save_pictures(
-            save, task.pictures(stored or Description(), results[scores], examples), names, len(results[scores])
-        )
+        _save_pictures(save, task.pictures(stored or Description(), values, examples), names, len(values))
     elif save is not None:
         if save.suffix.lower() == ".csv":
             _save_csv(save, _prediction_rows(predictions) if predictions else _value_rows(found, names))

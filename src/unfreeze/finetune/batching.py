@@ -15,6 +15,7 @@ from unfreeze.core.dtypes import Array
 from unfreeze.core.variable import Variable, type_of
 from unfreeze.finetune.data.examples import Examples, Say, inputs_of
 from unfreeze.passes import dynamic_batch
+from unfreeze.passes.surgery import bypass
 
 _FEWEST_TO_SPLIT, _USUAL_SHARE = 50, 0.1
 
@@ -32,7 +33,7 @@ def _follows_rows(graph: Graph, examples: Examples) -> bool:
     return False
 
 
-def free_batch(graph: Graph, examples: Examples, say: Say) -> int | None:
+def free_batch(graph: Graph, examples: Examples, say: Say, is_for_now: bool = False) -> int | None:
     """Returns the batch size if it has to stay fixed."""
     for name, array in examples.feeds([0]).items():
         if graph[name].shape is None and array.ndim:
@@ -52,8 +53,28 @@ def free_batch(graph: Graph, examples: Examples, say: Say) -> int | None:
         data_of(graph).retype(declared)
         say(f"Warning: the batch stays fixed at {size}: {str(error).splitlines()[0]}")
         return size
-    say(f"Batch: was fixed at {size}, and is now dynamic.")
+    say(f"Batch: was fixed at {size}, and is {'dynamic while training' if is_for_now else 'now dynamic'}.")
     return None
+
+
+class FileBatch:
+    """Made before `free_batch`, it can fix the batch again. It goes by names, and so also serves a copy."""
+
+    def __init__(self, graph: Graph) -> None:
+        self._types = {item.name: type_of(item) for item in graph.inputs}
+        self._operands = {node: node.inputs for node in data_of(graph).nodes}
+        self._repaired: dict[str, str] = {}
+
+    def note_repairs(self, graph: Graph) -> None:
+        """Right after `free_batch`. At a batch of 1 they change nothing, and can be left out."""
+        if all((declared.shape or (1,))[0] == 1 for declared in self._types.values()):
+            pairs = (pair for node, old in self._operands.items() for pair in zip(node.inputs, old, strict=True))
+            self._repaired = {new.name: old.name for new, old in pairs if new is not old}
+
+    def restore(self, graph: Graph) -> None:
+        pairs = [pair for pair in self._repaired.items() if all(name in graph for name in pair)]
+        bypass(data_of(graph), {graph[new]: graph[old] for new, old in pairs})
+        data_of(graph).retype({graph[name]: declared for name, declared in self._types.items() if name in graph})
 
 
 def split(strata: Array, share: float | None, seed: int, multiple: int) -> tuple[Array, Array]:

@@ -18,8 +18,10 @@ from unfreeze.core.traits import Trait
 from unfreeze.core.variable import Node, Variable, is_stored, producer, type_of
 from unfreeze.core.walk import leaves, nodes_between
 from unfreeze.finetune.data.examples import Examples, Say, fixed_batch_size
+from unfreeze.finetune.settings import Settings
 from unfreeze.passes import heads, scores
 from unfreeze.passes.matching import Pattern, is_a, made_by, match, source_of
+from unfreeze.passes.reals import levels_of, real
 from unfreeze.passes.surgery import data_dependent
 from unfreeze.passes.weights import WeightFinder
 
@@ -55,8 +57,10 @@ def paired_sigmoid(output: Variable) -> Variable | None:
     return found["p"] if found and len(found["join"].inputs) == 2 and _activation(found["p"]) == "sigmoid" else None
 
 
-def _floats_behind(output: Variable, data: set[Variable]) -> Variable | None:
+def _floats_behind(output: Variable, data: set[Variable], stays_quantized: bool) -> Variable | None:
     """The output, or the scores that it picks a class from. A loss has none."""
+    if stays_quantized and levels_of(output):
+        return real(output)
     x: Variable | None = output
     while x is not None and not (dtypes.is_float(x.dtype) and not type_of(x).containers):
         operands = node.inputs if (node := producer(x)) else []
@@ -75,10 +79,10 @@ def _last_layer(graph: Graph, data: set[Variable]) -> list[Variable]:
     return found
 
 
-def find_scores(graph: Graph, name: str | None, prefers: Callable[[Variable], bool]) -> Variable:
+def find_scores(graph: Graph, name: str | None, prefers: Callable[[Variable], bool], stays_quantized: bool) -> Variable:
     """The variable to learn from: the one that is named, or the likeliest among the outputs."""
     data, former = data_dependent(data_of(graph).nodes), graph.outputs
-    behind = [_floats_behind(output, data) for output in ([graph[name]] if name else former)]
+    behind = [_floats_behind(output, data, stays_quantized) for output in ([graph[name]] if name else former)]
     found = [item for item in behind if item is not None]
     if not (found := found or ([] if name else _last_layer(graph, data))):
         raise GraphError(f"found no scores or features in {listed(former)}; name a float variable with --scores")
@@ -127,7 +131,8 @@ def head_weights(graph: Graph, head: Head) -> list[Variable]:
     if head.weights or (layer := heads.head_input(head.output)) is None:
         return head.weights
     stored = leaves(nodes_between([layer], [head.output]), [head.output])
-    return list(filter(WeightFinder(data_of(graph)).is_weight, stored))
+    finder = WeightFinder(data_of(graph))
+    return [item for item in stored if item.kind == "parameter" or finder.is_weight(item)]
 
 
 def _as_rows(x: Variable, width: int) -> Any:
@@ -147,8 +152,9 @@ def rename_output(graph: Graph, old: Variable, new: Variable) -> Variable:
 class Ending:
     """How the model ends, and how a task makes a head of that. `shape` is that of an example's output."""
 
-    def __init__(self, graph: Graph, examples: Examples, shape: tuple[int, ...], seed: int, say: Say) -> None:
-        self.graph, self.examples, self.shape, self.seed, self.say = graph, examples, shape, seed, say
+    def __init__(self, graph: Graph, examples: Examples, shape: tuple[int, ...], settings: Settings, say: Say) -> None:
+        self.graph, self.examples, self.shape, self.seed, self.say = graph, examples, shape, settings.seed, say
+        self._settings = settings
         per_token = examples.are_tokens and len(shape) > 1 and (self.output.shape or (0, 0))[1] != 1
         self.count = math.prod(shape) if sum(size != 1 for size in shape) < 2 and not per_token else None
         """Of the scores; None unless an example gets a single row of them."""
@@ -221,9 +227,12 @@ class Ending:
     def _replaced(self, width: int, wanted: str | None) -> Head | None:
         graph, output, activation, before = self.graph, self.output, self.activation, set(self.graph.variables)
         try:
-            logits = _as_rows(tuning.replace_head(graph, width, seed=self.seed), width)
+            logits = tuning.replace_head(graph, width, seed=self.seed, quantized=self._settings.keep_quantized or None)
+            logits = _as_rows(logits, width)
         except (GraphError, OpError):
             return None
+        if self._settings.keeps_structure and (activation, wanted) == ("sigmoid", "softmax"):
+            wanted = activation  # it ranks classes just as well
         if wanted != activation:
             output = rename_output(graph, output, getattr(ops, wanted or "identity")(logits))
         new = [item for item in graph.parameters.values() if item not in before]

@@ -23,7 +23,9 @@ from unfreeze.core.walk import nodes_between
 from unfreeze.finetune import heads
 from unfreeze.finetune.data.examples import Say
 from unfreeze.finetune.description import Description
+from unfreeze.finetune.settings import Settings
 from unfreeze.formats.onnx import maps
+from unfreeze.passes.reals import levels_of, real
 
 _NAMING_KEYS = ("id2label", "names", "labels", "classes", "class_names", "class_labels", "classlabels")
 _WHOLE = re.compile(r"-?(0|[1-9][0-9]*)")
@@ -68,6 +70,10 @@ def _looked_up(graph: Graph, output: Variable, choice: Node) -> list[str]:
     return []
 
 
+def _reals(output: Variable, scores: Variable) -> bool:
+    return levels_of(output) is not None and real(output) is scores
+
+
 class _Label(NamedTuple):
     dtype: dtypes.DType
     rank: int
@@ -76,9 +82,10 @@ class _Label(NamedTuple):
 
 
 class Outputs:
-    """Making one leaves the graph with one output, `scores`. With `keeps`, `restore` brings the others back."""
+    """Making one leaves the graph with one output, `scores`. `restore` brings the others back, if wanted."""
 
-    def __init__(self, graph: Graph, scores: Variable, keeps: bool, say: Say) -> None:
+    def __init__(self, graph: Graph, scores: Variable, settings: Settings, say: Say) -> None:
+        keeps = settings.keep_outputs or settings.keeps_structure
         self._graph, self._keeps, former = graph, keeps, graph.outputs
         self._order = [item.name for item in former]
         self._labels: dict[str, _Label] = {}
@@ -91,6 +98,11 @@ class Outputs:
             scores.rename(data_of(graph).fresh_name(f"{name}_maps"))
             scores = ops.identity(found[0]).rename(data_of(graph).fresh_name(f"{name}_scores") if keeps else name)
             former = [item for item in former if maps.zipped(data_of(graph), item) is None]
+        if settings.keeps_structure:  # an argmax follows a new head by itself
+            self._labels = {name: label for name, label in self._labels.items() if not label.is_index}
+        self._levels = next((item for item in former if settings.keep_quantized and _reals(item, scores)), None)
+        """The quantised output that `scores` are the floats of."""
+        self._scores = scores
         rebuilt = {*self._labels, *self._maps}
         self._others = {item.name: item for item in former if keeps and item.name not in rebuilt}
         if not keeps and (dropped := [item.name for item in former if item is not scores]):
@@ -130,9 +142,18 @@ class Outputs:
         except UnfreezeError as error:
             cause = str(error).splitlines()[0]
             raise GraphError(f"the other outputs no longer work ({cause}); leave out --keep-outputs") from None
-        if others := [name for name, item in kept.items() if item is not head.output]:
+        if others := [name for name, item in kept.items() if item is not self._described(head)]:
             say(f"Also saved: {listed(others)}. The loss does not cover them, so training may change what they give.")
-        description.output = head.output.name if head.output.name in kept or not self._maps else next(iter(self._maps))
+        name = self._described(head).name
+        description.output = name if name in kept or not self._maps else next(iter(self._maps))
+
+    def _described(self, head: heads.Head) -> Variable:
+        return self._levels if self._levels is not None and head.output is self._scores else head.output
+
+    def so_far(self, head: heads.Head) -> list[Variable]:
+        """What `restore` will give, but for the outputs that it builds."""
+        kept = self._kept(head)
+        return list(dict.fromkeys([*(kept[name] for name in self._order if name in kept), self._described(head)]))
 
     def restore(self, head: heads.Head, description: Description) -> list[Variable]:
         """What to save, in the file's order. Outputs of labels and maps are built anew, with the new classes."""
@@ -151,7 +172,7 @@ class Outputs:
                 self._free(name)
                 item.rename(name)
         found = [outputs[name] for name in self._order]
-        return found if self._maps or head.output in found else [*found, head.output]
+        return found if self._maps or self._described(head) in found else [*found, head.output]
 
     def _free(self, name: str) -> None:
         if name in self._graph:

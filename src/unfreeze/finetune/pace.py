@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 from unfreeze import optim, schedules
@@ -14,6 +14,12 @@ TINY, SMALL = 10**4, 10**5
 """Counts of weights."""
 FINAL_SHARE = 0.1
 """Of a rate that falls."""
+OPTIMIZERS: dict[str, Callable[[Any], optim.Optimizer]] = {
+    "adamw": optim.AdamW,
+    "adam": optim.Adam,
+    "rmsprop": optim.RMSProp,
+    "sgd": lambda rate: optim.SGD(rate, momentum=0.9),
+}
 _HEAD_RATE, _LONE_HEAD_RATE, _LORA_RATE = 1e-3, 5e-3, 5e-4
 _LEAST_GAIN, _PATIENT_STEPS, _PATIENT_EPOCHS = 0.01, 100, 5
 
@@ -64,9 +70,7 @@ class Pace:
         return schedules.Cosine(start, self._fall_steps, FINAL_SHARE * start) if self.falls else start
 
     def optimizer(self) -> optim.Optimizer:
-        kinds: dict[str, Any] = {"adamw": optim.AdamW, "adam": optim.Adam, "rmsprop": optim.RMSProp}
-        rate = self.rate(self.lr)
-        return optim.SGD(rate, momentum=0.9) if self._kind == "sgd" else kinds[self._kind](rate)
+        return OPTIMIZERS[self._kind](self.rate(self.lr))
 
 
 class UntilConverged(Callback):

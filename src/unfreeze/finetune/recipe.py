@@ -4,9 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
-import sys
 import tempfile
-import zlib
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -14,16 +12,17 @@ from typing import Any
 
 import numpy as np
 
-from unfreeze import formats, tuning
+from unfreeze import tuning
 from unfreeze._util.errors import DataError, GraphError, TrainingError
 from unfreeze._util.text import counted
 from unfreeze.api.graph import Graph
 from unfreeze.autodiff.reverse import reached_by_gradient
-from unfreeze.callbacks import Callback, Checkpoint, EarlyStopping, History, Run
+from unfreeze.callbacks import Callback, EarlyStopping, History, Run
 from unfreeze.core.dtypes import Array
 from unfreeze.core.traits import Trait
+from unfreeze.core.variable import Variable
 from unfreeze.core.walk import nodes_between
-from unfreeze.finetune import batching, heads, pace, scaling, sparsity
+from unfreeze.finetune import batching, checkpoints, heads, pace, quantized, scaling, sparsity
 from unfreeze.finetune.caching import Features
 from unfreeze.finetune.data.examples import Say, stored_count
 from unfreeze.finetune.data.modality import Labelled, Source
@@ -35,11 +34,8 @@ from unfreeze.finetune.tasks.task import Context, Review, Shown, Task, asked_tas
 from unfreeze.train.evaluation import evaluate
 from unfreeze.train.trainer import Trainer
 
-_RUN_KEY = "unfreeze.run"
-"""In a checkpoint, what tells its run from others."""
 _LARGE = 10**6
 _TRIAL_STEPS, _SAMPLED_ROWS, _SAMPLED_NUMBERS = 100, 4096, 2**24
-_CHECKPOINT_SECONDS = 300
 _REVIEWED_ROWS = 2000
 _LAYERS = Trait.CONTRACTS | Trait.CONVOLVES | Trait.HOLDS_WEIGHTS | Trait.LOOKS_UP | Trait.RECURRENT
 
@@ -66,12 +62,6 @@ class _Log(Callback):
             self._say(f"Epoch {epoch}/{self._epochs}: loss {scores['loss']:.4g}{held}")
 
 
-class _OnCtrlC(Checkpoint):
-    def on_end(self, run: Run) -> None:
-        if isinstance(sys.exception(), KeyboardInterrupt):
-            super().on_end(run)
-
-
 def _task_again(source: Source, stored: Description) -> str | None:
     """The task of a model that was tuned before, unless other columns are to be learnt now."""
     is_same = list(source.labels) in ([], stored.label_columns)
@@ -91,13 +81,16 @@ class Finetuning:
             graph,
             settings.scores or (stored.output if stored.output and stored.output in graph else None),
             reader.prefers,
+            settings.keep_quantized,
         )
-        self._outputs = Outputs(graph, scores, settings.keep_outputs, say)
-        heads.name_coefficients(graph)
-        was_quantised = self._dequantize()
+        self._outputs = Outputs(graph, scores, settings, say)
+        if not (was_quantised := quantized.prepare(graph, settings, say)):
+            heads.name_coefficients(graph)
         data = reader.read(graph, source, say)
         self.examples, self.description = data.examples, data.description
-        self._fixed = batching.free_batch(graph, self.examples, say)
+        self._file_batch = batching.FileBatch(graph)
+        self._fixed = batching.free_batch(graph, self.examples, say, settings.keeps_structure)
+        self._file_batch.note_repairs(graph)
         ending = self._ending()
         self.description.task = named or suited_task(data.labels)
         context = Context(ending, stored, named is not None, settings.classes, self._own_classes(ending))
@@ -111,9 +104,7 @@ class Finetuning:
             self._add_adapters(settings.lora)
         self.head = self.task.fit_head(ending)
         self._choose_weights(bool(own))
-        choices = [self.task.scalings(graph, self.head)]
-        if self.examples.are_features:
-            choices.insert(0, scaling.scale_features(graph, self.head, self._sample()))
+        choices = self._scalings()
         self.objective = self.task.objective(graph, self.head)
         self._metrics = [self.objective.metric, *self.objective.more_metrics]
         reached = reached_by_gradient(self.objective.loss)
@@ -132,19 +123,21 @@ class Finetuning:
         self.trainer = self._trainer()
         self._summarize()
 
-    def _dequantize(self) -> bool:
-        with suppress(GraphError):  # which says that there is nothing quantised
-            if restored := self.graph.dequantize():
-                self._say(f"Gave the quantised model {len(restored)} float weights, which it is saved with.")
-                return True
-        return False
+    def _scalings(self) -> list[list[scaling.Choice]]:
+        if self.settings.keeps_structure:  # but a new quantised head has too narrow a range for most targets
+            needs_room = self.settings.keep_quantized and self.head.action != "kept"
+            return [self.task.scalings(self.graph, self.head)] * needs_room
+        choices = [self.task.scalings(self.graph, self.head)]
+        if self.examples.are_features:
+            choices.insert(0, scaling.scale_features(self.graph, self.head, self._sample()))
+        return choices
 
     def _ending(self) -> heads.Ending:
         graph, count = self.graph, self._fixed or 1
         (sample,) = graph.run(self.examples.feeds(batching.some_rows(self.examples, count))).values()
         if sample.shape[:1] != (count,):
             raise GraphError(f"expected a row for each example in {graph.outputs[0]!r}; name such with --scores")
-        return heads.Ending(graph, self.examples, sample.shape[1:], self.settings.seed, self._say)
+        return heads.Ending(graph, self.examples, sample.shape[1:], self.settings, self._say)
 
     def _own_classes(self, ending: heads.Ending) -> Sequence[str]:
         """Names count only if the model has a score for each, or a single one for two."""
@@ -189,18 +182,21 @@ class Finetuning:
         return (batches[place] for place in range(min(len(batches), _SAMPLED_ROWS)))
 
     def _choose_weights(self, file_says: bool) -> None:
-        graph, patterns = self.graph, self.settings.train
+        graph, patterns, is_quantized = self.graph, self.settings.train, self.settings.keep_quantized
         if self.settings.lora:
             pass  # all but the adapters is frozen already
         elif patterns:
-            self._freeze_all()
+            if is_quantized and "head" in patterns:
+                graph.unfreeze(quantized=True)  # so that the head's masters are found
             chosen = heads.head_weights(graph, self.head) if "head" in patterns else []
-            graph.unfreeze(*chosen, *(pattern for pattern in patterns if pattern != "head" or not chosen))
+            self._freeze_all()
+            others = [pattern for pattern in patterns if pattern != "head" or not chosen]
+            graph.unfreeze(*chosen, *others, quantized=is_quantized)
         elif file_says:
             self._say("The file says which weights are trainable; --train '*' trains them all.")
         else:
             constants = scaling.scaler_constants(graph)
-            if kept := [item for item in graph.unfreeze() if item in constants]:
+            if kept := [item for item in graph.unfreeze(quantized=is_quantized) if item in constants]:
                 graph.freeze(*kept)
         if self.head.weights:
             graph.unfreeze(*self.head.weights)
@@ -338,14 +334,21 @@ class Finetuning:
     def require_savable(self, path: Path) -> None:
         """Tries it beside `path`, as the format may lack one of the model's ops, or the disk the room."""
         with tempfile.TemporaryDirectory(prefix=".unfreeze-", dir=path.parent) as folder:
-            self.graph.save(Path(folder) / path.name, [self.head.output])
+            graph, outputs = self.graph, [self.head.output.name]
+            if self.settings.keeps_structure:
+                outputs = [item.name for item in self._outputs.so_far(self.head)]
+                (graph := graph.copy()).prune([*outputs, *(item.name for item in self._own_inputs())])
+                self._file_batch.restore(graph)
+            graph.save(Path(folder) / path.name, outputs)
+
+    def _own_inputs(self) -> list[Variable]:
+        return [item for item in self.graph.inputs if item not in self.objective.labels]
 
     def fit(self, checkpoint: Path | None, spare: Path) -> History:
         """Without a `checkpoint`, Ctrl-C writes one to `spare`."""
         first = self.examples.feeds(self.training[:16])
         parts = [self.training, self.task.values, np.array([self.batch_size, self.settings.seed]), *first.values()]
-        checksum = zlib.crc32(repr([part.tolist() for part in parts if part.size < _LARGE]).encode())
-        self.graph.metadata[_RUN_KEY] = str(zlib.crc32(self.graph.metadata[TASK_KEY].encode(), checksum))
+        checkpoints.mark_run(self.graph, parts, self.graph.metadata[TASK_KEY])
         epochs = self.pace.epochs
         callbacks: list[Callback] = [_Log(self.task, epochs, self._say)]
         if self.pace.converges:
@@ -355,18 +358,7 @@ class Finetuning:
         best = EarlyStopping(f"val_{watched}", epochs, min_delta=-1e-9, mode="min" if watched == "loss" else "max")
         if len(self.held_out) >= self.task.fewest_to_judge:
             callbacks.append(best)
-        if checkpoint is None:
-            callbacks.append(_OnCtrlC(spare, epochs=None))
-        else:
-            callbacks.append(Checkpoint(checkpoint, epochs=None if self._features else 1, seconds=_CHECKPOINT_SECONDS))
-            if checkpoint.exists():
-                saved = formats.load(checkpoint)
-                if saved.metadata.get(_RUN_KEY) != self.graph.metadata[_RUN_KEY] or saved.training is None:
-                    raise TrainingError(
-                        f"{str(checkpoint)!r} is not a checkpoint of this data, split, batch size and seed; "
-                        "delete it or name another file to start anew"
-                    )
-                self._say(f"Going on from step {saved.training.steps} of {str(checkpoint)!r}.")
+        callbacks.append(checkpoints.keeping(self.graph, checkpoint, spare, self._say, self._features is None))
         history = self.trainer.fit(
             self._batches(self.training, lambda: (self.settings.seed, self.trainer.epochs)),
             epochs,
@@ -386,12 +378,14 @@ class Finetuning:
 
     def finish(self) -> None:
         """Leaves the model alone in the graph, without its loss and optimiser."""
-        own = [item for item in self.graph.inputs if item not in self.objective.labels]
+        own = self._own_inputs()
         sparsity.unmask(self.graph, self._masked)
         outputs = self._outputs.restore(self.head, self.description)
         heads.keep_only(self.graph, outputs[0], [*outputs[1:], *own])
         self.graph.outputs = outputs
-        self.graph.metadata.pop(_RUN_KEY, None)
+        self.graph.metadata.pop(checkpoints.RUN_KEY, None)
+        if self.settings.keeps_structure:
+            self._file_batch.restore(self.graph)
         if self.settings.lora:
             with suppress(GraphError):  # the only adapter may have gone with the old head
                 tuning.merge_lora(self.graph)

@@ -28,3 +28,6 @@ class Settings:
     class_weights: str | None = None
     keep_outputs: bool = False
     keep_sparse: bool = False
+    keep_quantized: bool = False
+    keeps_structure: bool = False
+    """Whether the saved model is to have the file's own nodes, inputs and outputs."""

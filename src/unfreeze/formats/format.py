@@ -61,6 +61,8 @@ class Format:
     """If so, `write` gets None for `outputs` where the user named none."""
     holds_training_mode: bool = False
     """If not, `write` gets the graph as it is for inference."""
+    keeps_structure: bool = False
+    """Whether `write` only puts new weights and heads into the file that was read. `finetune` then adds no node."""
 
     origin: Callable[[Mapping[str, Any]], Origin] | None = None
     """`restored` of its subclass of `Origin`, with which a `.ufz` file gives that back."""

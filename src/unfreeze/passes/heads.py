@@ -64,6 +64,8 @@ def head_input(output: Variable) -> Variable | None:
     """What the dense layer behind `output` reads, if there is one."""
     data = data_dependent(graph_of(output).nodes)
     found = _find(output, data)
+    if isinstance(found, str) and (quantized := quantized_heads.find(graph_of(output), output)):
+        return quantized.layer.inputs[0]
     return None if isinstance(found, str) else next(item for item in found.layer.inputs if item in data)
 
 

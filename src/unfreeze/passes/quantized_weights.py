@@ -115,9 +115,9 @@ def unwritable(graph: GraphData) -> dict[str, list[Node]]:
             causes["they are decoded inside a branch or loop"].append(node)
         elif node.op.name == "decode_blocks":
             causes["they are in GGML's blocks"].append(node)
-        elif node.op is dequantize and node not in known and is_fixed(node.inputs[0]):
+        elif node.op is dequantize and node not in known:
             source = source_of(node.inputs[0], (MOVES_LEVELS, unpack_fields))
-            if not made_by(source, straight_through) and count_of(source) > 1:
+            if is_fixed(source) and not made_by(source, straight_through) and count_of(source) > 1:
                 is_float = dtypes.is_float(node.inputs[0].dtype)
                 causes[
                     "their levels are floats or codes" if is_float else "other ops compute or read their integers"

@@ -2,10 +2,15 @@
 
 from __future__ import annotations
 
+from typing import NamedTuple
+
+import numpy as np
+
 from unfreeze._util.errors import GraphError
 from unfreeze.core import dtypes
+from unfreeze.core.dtypes import Array
 from unfreeze.core.traits import Trait
-from unfreeze.core.variable import Node, Variable, producer
+from unfreeze.core.variable import Node, Variable, array_of, is_stored, producer
 from unfreeze.ops.quantized.masters import trained
 from unfreeze.ops.quantized.quantization import (
     dequantize,
@@ -49,3 +54,34 @@ def _quantizer(x: Variable) -> tuple[Node, bool] | None:
         if reader.op is dequantize and reader.inputs[0] is operand and reader.operands[1] is not None:
             return reader, False
     return None
+
+
+class Levels(NamedTuple):
+    """How a quantised input or output stands for real numbers."""
+
+    scale: float
+    zero: float
+    dtype: dtypes.DType
+
+    @property
+    def span(self) -> tuple[float, float]:
+        low, high = dtypes.integer_limits(self.dtype)
+        return (low - self.zero) * self.scale, (high - self.zero) * self.scale
+
+    def of(self, reals: Array) -> Array:
+        levels: Array = np.clip(np.rint(reals / self.scale) + self.zero, *dtypes.integer_limits(self.dtype))
+        return levels.astype(self.dtype)
+
+    def reals(self, levels: Array) -> Array:
+        return (levels.astype(np.float32) - self.zero) * self.scale
+
+
+def levels_of(x: Variable) -> Levels | None:
+    """None unless `x` is quantised, with a single stored scale."""
+    if x.dtype.kind not in "iu" or x.dtype.itemsize > 2 or (found := _quantizer(x)) is None:
+        return None
+    settings = found[0].operands[1:]
+    if found[0].op is dynamic_quantize or not all(is_stored(item) for item in settings if item is not None):
+        return None
+    scale, zero = (np.zeros(1) if item is None else array_of(item) for item in settings)
+    return Levels(float(scale.item()), float(zero.item()), x.dtype) if scale.size == zero.size == 1 else None

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import asdict, dataclass
 from typing import Any
 
 import numpy as np
@@ -26,7 +26,7 @@ from unfreeze.quantization import rounding
 from unfreeze.train.trainer import Trainer
 
 _CACHED_BYTES = 2**30
-_ROUNDING_BATCHES = 32
+_ROUNDING_BATCHES, _FEWEST_ROWS = 32, 16
 _LEVELS_A_STEP, _STRETCH_A_STEP, _SHARE_A_STEP = 5e-3, 3e-4, 2e-3
 """How far one step of Adam moves a master in levels, and a scale or a float weight relative to its size."""
 
@@ -70,8 +70,15 @@ class Distillation(Callback):
     It keeps the weights that were closest on the held-out batches, be they those that the student came with.
     """
 
-    def __init__(self, student: Graph, teacher: Graph, training: Sequence[Feeds], held_out: Sequence[Feeds]) -> None:
-        self._student, self._teacher, self._training = student, teacher.copy(), training
+    def __init__(
+        self, student: Graph, teacher: Graph, training: Sequence[Feeds], held_out: Sequence[Feeds], device: str = "cpu"
+    ) -> None:
+        self.student, self._teacher, self._training = student, teacher.copy(), training
+        self._device, self.holds_out = device, bool(held_out)
+        rows = max(len(np.atleast_1d(array)) for array in training[0].values())
+        is_fixed = any(isinstance((item.shape or (None,))[0], int) for item in student.inputs)
+        self._accumulate = max(min(_FEWEST_ROWS // rows, len(training)), 1) if is_fixed else 1
+        self.epoch_steps = math.ceil(len(training) / self._accumulate)
         data_of(student).outputs = student.outputs
         self._own = set(student.variables)
         self._inputs = _paired_inputs(student, self._teacher)
@@ -82,7 +89,10 @@ class Distillation(Callback):
             )
             for ours, array in zip(self._scores, self._first_scores(training[0]), strict=True)
         }
-        self._lessons, self._held_out = _Lessons(self, training), _Lessons(self, held_out or training[:4])
+        self._lessons, self._held_out = (
+            _Lessons(self, training),
+            _Lessons(self, held_out or training[: 4 * self._accumulate]),
+        )
         self._counted = {ours: self._mask_for(ours, training[0]) for ours in self._scores}
         self._variances = self._teachers_variances()
         self.loss = self._add_loss()
@@ -93,13 +103,13 @@ class Distillation(Callback):
         self.history: History | None = None
 
     def _teachers_feeds(self, feeds: Feeds) -> dict[Variable, Array]:
-        given = {self._student[key]: array for key, array in feeds.items()}
+        given = {self.student[key]: array for key, array in feeds.items()}
         computed = [ours for ours in self._inputs.values() if ours not in given]
-        values = self._student.run(feeds, computed) if computed else {}
+        values = self.student.run(feeds, computed) if computed else {}
         return {theirs: given[ours] if ours in given else values[ours.name] for theirs, ours in self._inputs.items()}
 
     def _first_scores(self, feeds: Feeds) -> list[Array]:
-        ours = self._student.run(feeds, list(self._scores))
+        ours = self.student.run(feeds, list(self._scores))
         theirs = self._teacher.run(self._teachers_feeds(feeds), list(self._scores.values()))
         for a, b in self._scores.items():
             if ours[a.name].shape != theirs[b.name].shape:
@@ -110,30 +120,26 @@ class Distillation(Callback):
         return [ours[item.name] for item in self._scores]
 
     def targets(self, feeds: Feeds) -> dict[str, Array]:
-        results = self._teacher.run(self._teachers_feeds(feeds), list(self._scores.values()))
+        results = self._teacher.run(self._teachers_feeds(feeds), list(self._scores.values()), device=self._device)
         return {self._placeholders[a].name: results[b.name].astype(np.float32) for a, b in self._scores.items()}
 
     def _mask_for(self, ours: Variable, feeds: Feeds) -> Variable | None:
         """The input that says which tokens are no padding, if the scores have a row for each token."""
         shape = self._lessons[0][self._placeholders[ours].name].shape
-        masks = [self._student[key] for key, array in feeds.items() if len(shape) == 3 and np.shape(array) == shape[:2]]
+        masks = [self.student[key] for key, array in feeds.items() if len(shape) == 3 and np.shape(array) == shape[:2]]
         return next((item for item in masks if "mask" in item.name.lower()), None)
 
     def _rows(self, lessons: _Lessons, ours: Variable, place: int, array: Array) -> Array:
         """The scores of a batch that count, with a row for each example or token."""
         if (mask := self._counted[ours]) is None:
-            return (
-                array.reshape(len(array), -1)
-                if array.ndim < 3
-                else np.moveaxis(array, 1, -1)
-                if array.ndim > 3
-                else array
-            )
-        feeds = {self._student[key]: value for key, value in lessons[place].items()}
+            if array.ndim < 3:
+                return array.reshape(len(array), -1)
+            return np.moveaxis(array, 1, -1) if array.ndim > 3 else array  # an image has its channels first
+        feeds = {self.student[key]: value for key, value in lessons[place].items()}
         return array[np.asarray(feeds[mask]) != 0]  # type: ignore[no-any-return]
 
     def _teachers_variances(self) -> dict[Variable, float]:
-        places = range(min(len(self._lessons), 4))
+        places = range(min(len(self._lessons), 4 * self._accumulate))
         found = {}
         for ours, target in self._placeholders.items():
             rows = [
@@ -155,14 +161,10 @@ class Distillation(Callback):
         return sum(terms[1:], terms[0])
 
     def measure(self) -> Closeness:
-        lessons, squares, counts, agreeing = (
-            self._held_out,
-            dict.fromkeys(self._scores, 0.0),
-            dict.fromkeys(self._scores, 0),
-            [],
-        )
+        lessons, agreeing = self._held_out, []
+        squares, counts = dict.fromkeys(self._scores, 0.0), dict.fromkeys(self._scores, 0)
         for place in range(len(lessons)):
-            results = self._student.run(lessons[place], list(self._scores))
+            results = self.student.run(lessons[place], list(self._scores), device=self._device)
             for ours, target in self._placeholders.items():
                 got, want = (
                     self._rows(lessons, ours, place, x) for x in (results[ours.name], lessons[place][target.name])
@@ -174,6 +176,9 @@ class Distillation(Callback):
         errors = [squares[ours] / max(counts[ours], 1) / self._variances[ours] for ours in self._scores]
         return Closeness(float(np.mean(errors)), float(np.concatenate(agreeing).mean()) if agreeing else None)
 
+    def figures(self) -> dict[str, Any]:
+        return {"before": asdict(self.before), "after": asdict(self.best), "epochs": list(map(asdict, self.epochs))}
+
     def _keep_if_closer(self, what: str) -> Closeness:
         if (now := self.measure()).error < self.best.error:
             self.best, self.kept = now, what
@@ -181,7 +186,7 @@ class Distillation(Callback):
         return now
 
     def _remember(self) -> None:
-        self._weights = {item: np.array(array_of(item)) for item in self._student.parameters.values()}
+        self._weights = {item: np.array(array_of(item)) for item in self.student.parameters.values()}
 
     def _restore(self) -> None:
         for item, array in self._weights.items():
@@ -190,12 +195,12 @@ class Distillation(Callback):
     def round_again(self) -> tuple[int, Closeness] | None:
         """Rounds the teacher's own weights anew, if the student was made of them. Gives their number and the result."""
         self._remember()
-        places = range(min(len(self._training), _ROUNDING_BATCHES))
+        places = range(min(len(self._training), _ROUNDING_BATCHES * self._accumulate))
         batches = [
             {item.name: array for item, array in self._teachers_feeds(self._training[place]).items()}
             for place in places
         ]
-        if not (count := rounding.round_again(data_of(self._student), data_of(self._teacher), batches)):
+        if not (count := rounding.round_again(data_of(self.student), data_of(self._teacher), batches)):
             return None
         result = self._keep_if_closer("the weights that were rounded anew")
         self._restore()
@@ -204,10 +209,10 @@ class Distillation(Callback):
     def rates(self) -> dict[Variable, float]:
         """For a quantised student that is near its teacher: a learning rate for each parameter, in its own unit."""
         found = {}
-        for item in self._student.parameters.values():
+        for item in self.student.parameters.values():
             size = float(np.sqrt(np.mean(np.square(array_of(item), dtype=np.float64))))
             found[item] = _SHARE_A_STEP * max(size, 0.01) * (1 if array_of(item).squeeze().ndim < 2 else 0.1)
-        for weight in quantized_weights(data_of(self._student)):
+        for weight in quantized_weights(data_of(self.student)):
             if weight.master in found and weight.scale is not None and not weight.is_bias:
                 step = float(np.median(np.abs(value_of(weight.scale).astype(np.float32))))
                 master, *stretch = masters.parameters_of(weight)
@@ -221,14 +226,13 @@ class Distillation(Callback):
         rate: float | None = None,
         seed: int = 0,
         *,
-        optimizer: Any = optim.Adam,
-        device: str = "cpu",
+        optimizer: Callable[[Any], optim.Optimizer] | None = None,
         callbacks: Sequence[Callback] = (),
         **options: Any,
     ) -> History:
         """Without a `rate`, each parameter has its own. `options` are those of `Trainer.fit`."""
         self._remember()
-        self._seed, steps = seed, epochs * len(self._lessons)
+        self._seed, steps = seed, epochs * self.epoch_steps
 
         def schedule(start: float) -> schedules.Schedule:
             return schedules.Warmup(schedules.Cosine(start, steps), max(steps // 20, 1))
@@ -237,13 +241,16 @@ class Distillation(Callback):
         for item, own in self.rates().items() if rate is None else ():
             by_rate.setdefault(2.0 ** (round(2 * math.log2(own or 1e-12)) / 2), []).append(item.name)
         groups = {tuple(names): {"lr": schedule(own)} for own, names in by_rate.items()}
-        trainer = Trainer(self.loss, optimizer(schedule(rate or 1e-3)), groups=groups, device=device)
+        stepper = (optimizer or optim.Adam)(schedule(rate or 1e-3))
+        trainer = Trainer(self.loss, stepper, groups=groups, accumulate=self._accumulate, device=self._device)
         try:
             return trainer.fit(self._lessons, epochs, callbacks=[self, *callbacks], **options)
         finally:
             self._restore()
 
     def on_start(self, run: Run) -> None:
+        if run.trainer.steps:
+            self._keep_if_closer("the weights of the checkpoint")
         self._shuffle(run)
 
     def on_epoch(self, run: Run, scores: Mapping[str, float]) -> None:
@@ -254,7 +261,7 @@ class Distillation(Callback):
         self._lessons.order = np.random.default_rng([self._seed, run.trainer.epochs]).permutation(len(self._lessons))
 
     def finish(self) -> None:
-        graph = data_of(self._student)
+        graph = data_of(self.student)
         needed = {
             item
             for node in nodes_between((), self._own & set(graph.variables.values()))

@@ -85,7 +85,9 @@ def quantize_graph(
     skipped = [layer.weight for layer in float_layers(data) if layer.weight in own]
     if skipped:
         graph.freeze(*skipped)
-    distillation = recover(graph, teacher, training, held_out, say, settings.epochs, seed=settings.seed)
+    distillation = Distillation(graph, teacher, training, held_out)
+    recover(distillation, say, settings.epochs, seed=settings.seed)
+    distillation.finish()
     masters.write_back(data)
     for item in graph.parameters.values():
         data.set_kind(item, "constant")
@@ -126,22 +128,19 @@ class _Log(Callback):
 
 
 def recover(
-    student: Graph,
-    teacher: Graph,
-    training: Sequence[Feeds],
-    held_out: Sequence[Feeds],
+    distillation: Distillation,
     say: Say,
     epochs: int | None = None,
     rate: float | None = None,
     callbacks: Sequence[Callback] = (),
     **options: Any,
-) -> Distillation:
+) -> None:
     """Brings the student's parameters as close to the teacher as it can, and says how far it has come."""
-    distillation = Distillation(student, teacher, training, held_out)
+    student = distillation.student
     reached = reached_by_gradient(distillation.loss)
     if idle := [item for item in student.parameters.values() if item not in reached]:
         student.freeze(*idle)
-    say(f"Before: {distillation.before}, on {'held-out' if len(held_out) else 'training'} examples.")
+    say(f"Before: {distillation.before}, on {'held-out' if distillation.holds_out else 'training'} examples.")
     if rounded := distillation.round_again():
         say(f"Rounded {counted(rounded[0], 'tensor')} of the float model anew: {rounded[1]}")
     count = sum(array_of(item).size for item in student.parameters.values())
@@ -149,12 +148,10 @@ def recover(
         rate = 1e-3 if count < _LARGE else 1e-4  # the student is a model of its own, with far to go
     if epochs is None:
         steps, most = (1200, 100) if count < _LARGE else (80, 5)
-        epochs = min(math.ceil(steps / len(training)), most)
+        epochs = min(math.ceil(steps / distillation.epoch_steps), most)
     if epochs and student.parameters:
         say(f"Training {count:,} weights for {counted(epochs, 'epoch')}.")
         distillation.history = distillation.fit(
             epochs, rate, callbacks=[_Log(distillation, epochs, say), *callbacks], **options
         )
-    distillation.finish()
     say(f"After: {distillation.best}, with {distillation.kept}.")
-    return distillation

@@ -25,6 +25,7 @@ from unfreeze.finetune.data.modality import Labelled, LabelReader, Source
 from unfreeze.finetune.data.spool import Names
 from unfreeze.finetune.data.table import Table, tidied
 from unfreeze.finetune.description import Description
+from unfreeze.passes.reals import levels_of
 
 OPTIONS = ("impute",)
 _GAPS_TRIED = 100
@@ -67,6 +68,8 @@ def _fitted(array: Array, variable: Variable, where: str) -> Array:
             array = array.reshape(len(array), *known)
         elif len(got) != len(wanted) or any(a != b for a, b in zip(wanted, got, strict=True) if isinstance(a, int)):
             raise DataError(f"{where}: expected examples of shape {wanted} for {variable.name!r}, got {got}")
+    if array.dtype.kind == "f" and (levels := levels_of(variable)) and not np.isnan(array).any():
+        return levels.of(array)
     try:
         return dtypes.convert(array, variable.dtype)
     except ValueError as error:

@@ -16,13 +16,14 @@ from unfreeze._util.text import listed
 from unfreeze.api.graph import Graph
 from unfreeze.core import dtypes
 from unfreeze.core.dtypes import Array
-from unfreeze.core.variable import Variable
+from unfreeze.core.variable import Variable, graph_of
 from unfreeze.finetune.data import imputing, numerals
 from unfreeze.finetune.data.examples import Arrays, Say, inputs_of
 from unfreeze.finetune.data.headers import folded
 from unfreeze.finetune.data.spool import Spool, StoredRows
 from unfreeze.finetune.data.table import Table
 from unfreeze.finetune.description import Feature
+from unfreeze.passes.reals import Levels, levels_of
 
 _NUMBERS_AT_ONCE = 2**18
 
@@ -134,6 +135,11 @@ def _codes(table: Table, column: str, categories: Sequence[str]) -> Array:
     return values
 
 
+def _levels(variable: Variable) -> Levels | None:
+    """ONNX states an input's scale in a node, so that a table holds the integers. Elsewhere it holds real numbers."""
+    return None if graph_of(variable).origin.format == "onnx" else levels_of(variable)
+
+
 def _values(table: Table, feature: Feature, variable: Variable) -> Array:
     """A number or the index of a category for each row, and NaN where it is missing."""
     column = table.require(feature.column)
@@ -144,7 +150,7 @@ def _values(table: Table, feature: Feature, variable: Variable) -> Array:
         raise table.error(0, column, f"expected a number, got {cells[0]!r}")
     else:
         values = numbers
-    if not feature.one_hot:
+    if not feature.one_hot and _levels(variable) is None:
         with np.errstate(all="ignore"):
             converted = values.astype(variable.dtype)
             lost = ~np.isfinite(converted) if dtypes.is_float(variable.dtype) else converted != values
@@ -216,9 +222,11 @@ class _Encoder:
         if len(typical) == len(features):
             self.typical[variable] = np.hstack(typical).reshape(shape)
         rows, totals, counts = StoredRows(variable.dtype, shape), np.zeros((1, width)), np.zeros(width)
+        levels = _levels(variable)
         for part in range(len(starts)):
             blocks = [_block(spool[place * len(starts) + part], feature) for place, feature in enumerate(features)]
-            rows.extend(block := np.hstack(blocks).astype(variable.dtype))
+            block = np.hstack(blocks)
+            rows.extend(block := levels.of(block) if levels else block.astype(variable.dtype))
             totals = np.nansum(np.vstack([totals, wide := block.astype(float)]), axis=0, keepdims=True)
             counts += (~np.isnan(wide)).sum(axis=0)
         self.means[variable.name] = totals[0] / np.maximum(counts, 1)

@@ -24,6 +24,7 @@ from unfreeze.finetune.data.modality import Labelled, LabelReader, Source
 from unfreeze.finetune.data.spool import Spool
 from unfreeze.finetune.description import Description, ImageFormat
 from unfreeze.finetune.explaining import Explainer, Explanation
+from unfreeze.passes.reals import Levels, levels_of
 
 OPTIONS = ("pixels", "flip", "crop")
 PIXELS = {
@@ -67,6 +68,14 @@ def _layout(shape: Sequence[Any], usual: tuple[int, int]) -> tuple[str, Any, Any
     return None
 
 
+def _range_of(levels: Levels, channels: int) -> str:
+    """The levels of a quantised input usually are the 256 of a pixel. ImageNet's range differs between channels."""
+    is_imagenet = channels == 3 and np.allclose(levels.span, (-2.12, 2.64), atol=0.1)
+    if is_imagenet or levels.dtype.itemsize > 1:
+        return "imagenet" if is_imagenet else "-1..1" if levels.span[0] < 0 and levels.span[1] < 2 else "0..1"
+    return "0..255"
+
+
 def choose_format(graph: Graph, files: Sequence[Path], pixels: str | None = None) -> ImageFormat:
     """Without `pixels`, a large colour model is taken to follow the custom of its layout's framework."""
     inputs, usual = inputs_of(graph), _usual_size(files)
@@ -75,7 +84,9 @@ def choose_format(graph: Graph, files: Sequence[Path], pixels: str | None = None
         raise DataError(f"for images, expected one input such as (batch, 3, 224, 224); the model has {listed(inputs)}")
     layout, *declared = found
     channels, height, width = (a if isinstance(a, int) else b for a, b in zip(declared, (3, *usual), strict=True))
-    if not dtypes.is_float(inputs[0].dtype):
+    if levels := levels_of(inputs[0]):
+        pixels = pixels or _range_of(levels, channels)
+    elif not dtypes.is_float(inputs[0].dtype):
         if pixels not in (None, "0..255"):
             raise DataError(f"{inputs[0].name!r} is {inputs[0].dtype}, which cannot hold pixels in the range {pixels}")
         pixels = "0..255"
@@ -108,6 +119,7 @@ class Images(Examples):
         self.names = list(map(str, files))
         self.format = stored if stored and not source.pixels else choose_format(graph, files, source.pixels)
         self._files, self._dtype = files, graph[self.format.input].dtype
+        self._levels = levels_of(graph[self.format.input])
         self._range_is_open = not (source.pixels or stored) and self._dtype.kind == "f"
         self._flips, self._crops, self.can_vary = source.flip, source.crop, source.flip or source.crop
         self._spool, self._places = Spool(), dict[Path, int]()
@@ -148,9 +160,14 @@ class Images(Examples):
             batch = batch.transpose(0, 3, 1, 2)
         elif format.layout != "hwc":
             batch = batch[..., 0] if format.layout == "hw" else batch.reshape(len(batch), -1)
-        return {
-            format.input: np.ascontiguousarray(batch if dtypes.is_float(self._dtype) else batch.round(), self._dtype)
-        }
+        return {format.input: np.ascontiguousarray(self._as_input(batch), self._dtype)}
+
+    def _as_input(self, batch: Array) -> Array:
+        if dtypes.is_float(self._dtype):
+            return batch
+        if self._levels and (self.format.mean, self.format.std) != PIXELS["0..255"]:
+            return self._levels.of(batch)
+        return batch.round() - 128 * (self._dtype == np.int8)
 
     def _has_channels_first(self, graph: Graph, x: Variable, shape: tuple[int, ...]) -> bool:
         return self.format.layout == "chw" and len(shape) > 2

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from unfreeze import ops
-from unfreeze.core.variable import Variable, rank
+from unfreeze.core.variable import Variable, rank, type_of
 from unfreeze.formats.importing.conversions import as_dtype
 from unfreeze.formats.onnx.import_rules import Source
 from unfreeze.formats.onnx.rules._reading import convolving, filled, fused, one_of, pooling, standard, unpacked
@@ -16,7 +16,7 @@ from unfreeze.formats.onnx.rules.microsoft import embedded
 from unfreeze.formats.onnx.rules.microsoft_attention import projected_attention
 from unfreeze.formats.onnx.rules.quantization import real, requantized
 from unfreeze.formats.onnx.rules.recurrent import lstm_layer
-from unfreeze.ops.quantized.quantization import accumulator, dequantize, differentiable, dynamic_quantize
+from unfreeze.ops.quantized.quantization import accumulator, dequantize, differentiable, dynamic_quantize, unpack_fields
 
 _FLOAT4 = np.array([0, 0.0625, 8, 12, 4, 6, 2, 3]) / 12
 _NORMAL_FLOAT4 = (
@@ -159,6 +159,14 @@ def _lstm_pass(x: Any, lengths: Any, is_reversed: bool, operands: list[Any], act
     return in_order(outputs), hidden, cell
 
 
+def _fields(packed: Variable, bits: int, like: Variable | None = None) -> Any:
+    """As many in each row as `like` has. A matrix is unpacked in the form whose weights can be written back."""
+    shape, other = type_of(packed).static_shape, None if like is None else type_of(like).static_shape
+    if shape and len(shape) == 2 and bits in (2, 4, 8) and (like is None or other):
+        return unpack_fields(packed, bits, shape[0], other[-1] if other else shape[1] * 8 // bits)
+    return unpacked(packed, bits) if like is None else unpacked(packed, bits)[..., : ops.size(like, -1)]
+
+
 @fused("GatherBlockQuantized")
 def _gather_blocks(
     node: Source, table: Variable, ids: Variable, scales: Variable, zeros: Variable | None = None
@@ -176,15 +184,11 @@ def _gather_blocks(
             return setting
         return ops.take(setting, rows // block if axis == along else rows, axis)
 
-    levels, row_scales, row_zeros = (
-        ops.take(table, rows, axis),
-        rows_of(scales),
-        None if zeros is None else rows_of(zeros),
-    )
     if table.dtype == "uint8":
-        levels = unpacked(levels, bits)
-        row_zeros = node.literal(2 ** (bits - 1), "uint8") if zeros is None else unpacked(row_zeros, bits)
-        row_zeros = row_zeros if zeros is None else row_zeros[..., : ops.size(scales, -1)]
+        zeros = node.literal(2 ** (bits - 1), "uint8") if zeros is None else _fields(zeros, bits, scales)
+        table = _fields(table, bits)
+    levels, row_scales = ops.take(table, rows, axis), rows_of(scales)
+    row_zeros = zeros if zeros is None or zeros.shape == () else rows_of(zeros)
     layout = {"axis": along, "block_size": block} if block and axis != along else {"axis": None}
     found = dequantize(differentiable(levels), row_scales, row_zeros, dtype=scales.dtype, **layout)
     found = ops.where(ops.reshape(is_inside, (-1, *[1] * (ndim - axis - 1))), found, 0)
