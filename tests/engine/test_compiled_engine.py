@@ -75,16 +75,16 @@ def test_the_arena_is_reused():
 
 def test_an_op_without_a_lowering_is_visible_and_its_errors_arrive():
     graph = uf.Graph()
-    table = graph.placeholder("table", "float16", (None,))
+    table = graph.placeholder("table", "complex64", (None,))
     ops.cast(ops.take(table, graph.placeholder("i", "int64", (None,)) - 1).rename("picked"), "float32").rename("y")
-    feeds = {"table": np.float16([1, 2, 3]), "i": [3, 1]}
+    feeds = {"table": np.complex64([1, 2, 3]), "i": [3, 1]}
     assert "take node 'picked'" in graph.explain(feeds).fallbacks
     with pytest.raises(uf.IndexRangeError, match="'picked': index 3"):
         graph.run(feeds | {"i": [4]}, engine="compiled")
     assert graph.run(feeds, engine="compiled")["y"].tolist() == [3, 1]
 
 
-@pytest.mark.parametrize("dtype", ["float16", "uint8", "bool"])
+@pytest.mark.parametrize("dtype", ["complex64", "uint8", "bool"])
 def test_a_copy_moves_exactly_its_own_bytes(dtype):
     x = (100 * normal(100_003) ** 2 % 2).astype(dtype)
     assert_matches(run(ops.identity, x), x)
