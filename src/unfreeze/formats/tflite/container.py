@@ -91,7 +91,7 @@ class LiteFile:
     def encoded(self) -> bytes:
         behind = [(record, fields, getattr(record, fields[0])) for record, fields in self._stored_behind()]
         for record, (data, _, size), array in behind:
-            record.present |= {data: None, size: array.size}
+            record.present.update({data: None, size: array.size})
         expected_size = self.content.size - sum(array.size for *_, array in behind)
         content = flat.encode(self.model, b"TFL3", max(expected_size, 0))
         if behind:  # their places take the same room whatever they are, so the first encoding tells them

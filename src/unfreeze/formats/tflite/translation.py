@@ -292,6 +292,9 @@ class Call:
             place for place, pair in enumerate(zip(record.inputs, record.outputs, strict=False)) if len({*pair}) == 1
         ]
 
+    def ops_of(self, subgraph: int) -> list[str]:
+        return list(map(self._reading.file.op_name, self._reading.file.subgraph(subgraph).operators))
+
     def initialize(self, subgraph: int) -> None:
         """Runs it now, so that what it assigns is what the variables start from."""
         if subgraph in self._reading.initialized:

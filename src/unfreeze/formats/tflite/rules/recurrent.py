@@ -17,6 +17,8 @@ from unfreeze.formats.tflite.source import Source, Takes, rule
 
 Inputs: TypeAlias = Sequence[Any]
 """Quantities, with None for those that are left out."""
+_GATE_LIMIT = 8
+"""LiteRT's integer LSTM sums its gates in int16, with 12 bits after the point."""
 _ACTIVATION_NAMES = {1: "relu", 4: "tanh"}
 
 
@@ -91,6 +93,9 @@ class _Lstm:
             outputs, hidden, cell = self._as_one_op(x, hidden, cell, reverse)
         else:
             projected = x @ _joined(self.input_weights)
+            if inputs[place].scaling is not None and all(item is None for item in self.norms):
+                bias = _joined(self.biases)  # the sum saturates before the state's share is added
+                projected = ops.clip(projected + bias, -_GATE_LIMIT, _GATE_LIMIT) - bias
             step = self._step(place)
             (hidden, cell), outputs = _over_time(
                 step, (hidden, cell), projected if extra is None else projected + extra, reverse
