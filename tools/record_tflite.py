@@ -9,6 +9,9 @@ from ai_edge_litert.interpreter import Interpreter, OpResolverType
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 from tests.formats.tflite import cases
 
+REFERENCE, USUAL = OpResolverType.BUILTIN_REF, OpResolverType.BUILTIN_WITHOUT_DEFAULT_DELEGATES
+"""The reference kernels lack some ops, and their local response norm leaves out the last channel of its window."""
+
 
 def results(model, kernels):
     machine = Interpreter(model_content=model.content(), experimental_op_resolver_type=kernels)
@@ -24,12 +27,8 @@ if __name__ == "__main__":
     recorded = {}
     for name in cases.CASES:
         try:
-            arrays = results(cases.build(name), OpResolverType.BUILTIN_REF)
-        except (RuntimeError, ValueError):  # the reference kernels lack some ops
-            try:
-                arrays = results(cases.build(name), OpResolverType.BUILTIN_WITHOUT_DEFAULT_DELEGATES)
-            except (RuntimeError, ValueError) as error:
-                print(f"LiteRT refuses {name}: {error}")
-                continue
+            arrays = results(cases.build(name), USUAL if name.startswith("LOCAL_RESPONSE") else REFERENCE)
+        except (RuntimeError, ValueError):
+            arrays = results(cases.build(name), USUAL)
         recorded |= {f"{name}/{place}": array for place, array in enumerate(arrays)}
     np.savez_compressed(cases.RECORDED, **recorded)

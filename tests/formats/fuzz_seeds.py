@@ -16,10 +16,14 @@ from tests.formats.samediff import flat_files
 from tests.formats.tensorflow import tensorflow_text as text
 from tests.formats.tensorflow.tensorflow_text import BOOL, FLOAT, INT, STRING, const, func, function, node, placeholder
 from tests.formats.tensorflow.test_tensorflow_saved_model import signature, write
+from tests.formats.tflite import cases as lite_cases
+from tests.formats.tflite import lite_files
 from tests.support.helpers import normal, write_onnx
 from unfreeze import ops
 from unfreeze.formats.samediff import records
 from unfreeze.formats.tensorflow import schemas
+from unfreeze.formats.tflite import flat
+from unfreeze.formats.tflite.container import LiteFile
 
 FEEDS = {"x": normal(3, 4), "n": 3, "p": True}
 
@@ -236,7 +240,38 @@ def array(folder):
     return Seed("m.bin", files_in(folder))
 
 
+def lite_seed(model):
+    """The tree is one of dictionaries and lists, in which "" names the table."""
+
+    def plain(value):
+        if isinstance(value, flat.Record):
+            return {"": value.layout.name} | {name: plain(item) for name, item in value.present.items()}
+        if isinstance(value, np.ndarray):
+            return value.tobytes() if value.dtype == np.uint8 else value.tolist()
+        return list(map(plain, value)) if isinstance(value, list) else value
+
+    def record(value):
+        if isinstance(value, dict):
+            return lite_files.new(value[""], **{name: record(item) for name, item in value.items() if name})
+        if isinstance(value, bytes):
+            return np.frombuffer(value, np.uint8)
+        return list(map(record, value)) if isinstance(value, list) else value
+
+    def encode(tree):
+        try:
+            return {"m.tflite": bytes(flat.encode(record(tree), b"TFL3"))}
+        except KeyError as error:
+            raise ValueError from error
+
+    content = model.content()
+    return Seed("m.tflite", {"m.tflite": content}, lambda: plain(LiteFile(content).model), encode, {})
+
+
 SEEDS = {
+    **{
+        f"tflite-{name}": lambda folder, name=name: lite_seed(lite_cases.build(name))
+        for name in ("classifier-int4", "classifier-sparse", "loop", "variable", "detections-fast")
+    },
     "onnx": nested_onnx,
     "onnx-external": external_onnx,
     "graphdef": graph_def,

@@ -15,6 +15,7 @@ from tests.formats import fuzz_seeds
 from tests.formats.fuzz_mutants import write_files
 from tests.formats.tensorflow import tensorflow_text as text
 from tests.formats.tensorflow.tensorflow_text import FLOAT, const, func, function, node, placeholder
+from tests.formats.tflite import lite_files
 from tests.support.helpers import ENGINES, write_onnx
 from unfreeze import ops
 from unfreeze._util import limits
@@ -155,7 +156,27 @@ def shared_tables(folder, count):
     return folder / "m.fb"
 
 
+def lite_calls(folder, depth, fan):
+    m = lite_files.Model()
+    for level in range(depth):
+        x = m.input((1,))
+        for _ in range(fan):
+            x = m.op("STABLEHLO_COMPOSITE", [x], None, "StableHLOComposite", decomposition_subgraph_index=level + 1)
+        m.give(x).subgraph()
+    return m.give(m.op("NEG", [m.input((1,))])).save(folder / "m.tflite")
+
+
+def lite_zeros(folder, is_sparse):
+    m, shape = lite_files.Model(), (4, 2**31 - 1)
+    stored = {"sparsity": lite_files.sparse_rows(np.zeros((4, 1)))} if is_sparse else {"is_variable": True}
+    return m.give(m.op("NEG", [m.tensor(shape, **stored)])).save(folder / "m.tflite")
+
+
 BOMBS = [
+    (limits.NODES, lite_calls, (40, 2)),
+    (limits.DEPTH, lite_calls, (110, 1)),
+    (limits.BYTES, lite_zeros, (False,)),
+    (limits.BYTES, lite_zeros, (True,)),
     (limits.NODES, onnx_calls, (40, 2)),
     (limits.NODES, tensorflow_calls, (30, 2)),
     (limits.NODES, ufz_calls, (40, 2)),

@@ -359,6 +359,7 @@ def load(
     """Opens a model file, whose format is told from its content. Its weights are constants until `unfreeze`.
 
     Of a TensorFlow SavedModel it opens one `signature`: by default the only one, or else "serving_default".
+    Of a TensorFlow Lite file it opens the first, unless `signature` names another.
 
     With `inputs` or `outputs`, only the part between those tensors is read, and other ops need not be supported.
     `inputs` may map each name to its `(dtype, shape)`, or to None to leave that to the file.

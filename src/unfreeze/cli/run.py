@@ -58,7 +58,7 @@ def command(
     from unfreeze.cli import arrays
     from unfreeze.cli.inputs import Inputs
     from unfreeze.finetune.description import Description
-    from unfreeze.finetune.running import ranked, run_examples, score_rows
+    from unfreeze.finetune.running import file_labels, ranked, run_examples, score_rows
     from unfreeze.finetune.tasks.task import Task, task_named
     from unfreeze.passes.reals import levels_of
 
@@ -90,7 +90,7 @@ def command(
     if stored is not None:
         predictions = task.predictions(stored, values, examples, top)
     elif top:
-        predictions = ranked(*score_rows(values, names, is_batch=False), top)
+        predictions = ranked(*score_rows(values, names, is_batch=False), top, classes=file_labels(graph))
     if save is not None and save.suffix.lower() == ".png":
         _save_pictures(save, task.pictures(stored or Description(), values, examples), names, len(values))
     elif save is not None:

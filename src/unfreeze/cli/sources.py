@@ -34,7 +34,9 @@ _REFUSALS = {
 }
 """By the name of the Hub's exception, the most specific first."""
 
-signature_option = click.option("--signature", metavar="NAME", help="Which signature of a SavedModel to open.")
+signature_option = click.option(
+    "--signature", metavar="NAME", help="Which signature of a SavedModel or .tflite to open."
+)
 
 
 def load_model(source: str, signature: str | None = None, outputs: Sequence[str] = (), inputs: CutInputs = ()) -> Graph:

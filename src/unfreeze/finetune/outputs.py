@@ -23,7 +23,9 @@ from unfreeze.core.walk import nodes_between
 from unfreeze.finetune import heads
 from unfreeze.finetune.data.examples import Say
 from unfreeze.finetune.description import Description
+from unfreeze.finetune.running import file_labels
 from unfreeze.finetune.settings import Settings
+from unfreeze.formats import tflite
 from unfreeze.formats.onnx import maps
 from unfreeze.passes.reals import levels_of, real
 
@@ -37,7 +39,7 @@ def _names_in(value: Any) -> list[str]:
         try:
             value = ast.literal_eval(value)
         except (ValueError, SyntaxError, RecursionError, MemoryError):
-            value = [name.strip() for name in re.split("[,\n]", value.strip())]
+            value = [name.strip() for name in value.strip().split("\n" if "\n" in value.strip() else ",")]
     if isinstance(value, dict):
         indexed = {str(index): name for index, name in value.items()}
         value = [indexed.get(str(index)) for index in range(len(indexed))]
@@ -146,6 +148,12 @@ class Outputs:
             say(f"Also saved: {listed(others)}. The loss does not cover them, so training may change what they give.")
         name = self._described(head).name
         description.output = name if name in kept or not self._maps else next(iter(self._maps))
+
+    def name_classes(self, head: heads.Head, description: Description) -> None:
+        """In the label file of a TensorFlow Lite model. A single score is that of the second of two classes."""
+        if file_labels(self._graph) and description.labels:
+            names = description.labels[-1:] if (head.logits.shape or ())[1:] == (1,) else description.labels
+            self._graph.metadata[tflite.LABEL_FILE_KEY] = "\n".join(" ".join(name.splitlines()) for name in names)
 
     def _described(self, head: heads.Head) -> Variable:
         return self._levels if self._levels is not None and head.output is self._scores else head.output

@@ -120,6 +120,7 @@ class Finetuning:
         rows = batching.some_rows(self.examples, self._fixed or 3)
         self._outputs.check(self.head, self.description, self.examples.feeds(rows), say)
         self.description.store(graph)
+        self._outputs.name_classes(self.head, self.description)
         self.trainer = self._trainer()
         self._summarize()
 

@@ -8,10 +8,11 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from unfreeze._util.errors import DataError
-from unfreeze.api.graph import Graph
+from unfreeze.api.graph import Graph, data_of
 from unfreeze.core.dtypes import Array
 from unfreeze.finetune.data.examples import Examples, fixed_batch_size
 from unfreeze.finetune.explaining import Explainer, Explanation
+from unfreeze.formats import tflite
 
 Prediction: TypeAlias = dict[str, Any]
 """The "example", and the other columns of its row. Under "top" may be several sets of those."""
@@ -66,10 +67,19 @@ def score_rows(scores: Any, names: Sequence[str] | None, is_batch: bool = True) 
     return scores.reshape(len(names), -1), names
 
 
-def ranked(rows: Array, names: Sequence[str], top: int | None, labels: Sequence[str] | None = None) -> list[Prediction]:
-    """The best classes of each example. With `labels`, the rows are their probabilities."""
+def file_labels(graph: Graph) -> list[str]:
+    """The lines of a TensorFlow Lite model's label file."""
+    is_lite = data_of(graph).origin.format == tflite.FORMAT.name
+    return graph.metadata.get(tflite.LABEL_FILE_KEY, "").splitlines() if is_lite else []
+
+
+def ranked(
+    rows: Array, names: Sequence[str], top: int | None, labels: Sequence[str] | None = None, classes: Sequence[Any] = ()
+) -> list[Prediction]:
+    """The best classes of each example. With `labels`, the rows are their probabilities; `classes` only names them."""
     label, figure = ("class", "score") if labels is None else ("label", "probability")
-    classes, found = range(rows.shape[1]) if labels is None else labels, []
+    classes = labels or (classes if len(classes) == rows.shape[1] else range(rows.shape[1]))
+    found = []
     for name, values in zip(names, rows.astype(float), strict=True):
         if np.isnan(values).any():
             raise DataError(f"the model's scores for {name} are not numbers, so it has no best class")

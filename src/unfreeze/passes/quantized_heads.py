@@ -168,8 +168,8 @@ def _regrouped(node: Node, old: int, classes: int, last: bool) -> dict[Variable,
     """The new target of a reshape that names the old number of classes, in its first or last such place."""
     if node.op is not ops.reshape:
         return {}
-    scaling = made_by(node.inputs[1], ops.multiply)  # by the size of a batch that was made dynamic
-    if not is_stored(target := (scaling.inputs[0] if scaling else node.inputs[1])) or old not in array_of(target):
+    target = source_of(node.inputs[1], (ops.cast, ops.multiply))  # by the size of a batch that was made dynamic
+    if not is_stored(target) or old not in array_of(target):
         return {}
     sizes = array_of(target).copy()
     sizes[np.flatnonzero(sizes == old)[-1 if last else 0]] = classes

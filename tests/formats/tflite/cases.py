@@ -57,29 +57,29 @@ def ints(value, dtype="int32"):
 
 X, IMAGE, POSITIVE = (2, 3, 4), (2, 5, 6, 4), np.float32([0.1, 1, 2.5, 9])
 WIDE, BOOLS = np.float32([-7, -2.5, -0.5, 0, 0.5, 1.5, 2.5, 7]), np.array([[True, False], [True, True]])
-for op in "ABS NEG SQUARE EXP SIN COS FLOOR CEIL ROUND RELU RELU6 RELU_N1_TO_1 RELU_0_TO_1 ELU HARD_SWISH".split():
+for op in ["ABS", "NEG", "SQUARE", "EXP", "SIN", "COS", "FLOOR", "CEIL", "ROUND", "RELU", "RELU6", "RELU_N1_TO_1", "RELU_0_TO_1", "ELU", "HARD_SWISH"]:
     one(op, WIDE)
-for op in "LOGISTIC TANH LOG_SOFTMAX SIGN ZEROS_LIKE".split():
+for op in ["LOGISTIC", "TANH", "LOG_SOFTMAX", "SIGN", "ZEROS_LIKE"]:
     one(op, X)
-for op in "SQRT RSQRT LOG".split():
+for op in ["SQRT", "RSQRT", "LOG"]:
     one(op, POSITIVE)
-for op in "MAXIMUM MINIMUM SQUARED_DIFFERENCE FLOOR_DIV FLOOR_MOD PRELU".split():
+for op in ["MAXIMUM", "MINIMUM", "SQUARED_DIFFERENCE", "FLOOR_DIV", "FLOOR_MOD", "PRELU"]:
     one(op, X, (3, 1))
-for op in "ATAN2 ADD_N STABLEHLO_ADD STABLEHLO_MULTIPLY STABLEHLO_MAXIMUM STABLEHLO_MINIMUM".split():
+for op in ["ATAN2", "ADD_N", "STABLEHLO_ADD", "STABLEHLO_MULTIPLY", "STABLEHLO_MAXIMUM", "STABLEHLO_MINIMUM"]:
     one(op, X, X)
-for op in "LESS LESS_EQUAL GREATER GREATER_EQUAL EQUAL NOT_EQUAL".split():
+for op in ["LESS", "LESS_EQUAL", "GREATER", "GREATER_EQUAL", "EQUAL", "NOT_EQUAL"]:
     one(op, WIDE, 0.5, gives="bool")
-for op in "FLOOR_DIV FLOOR_MOD BITWISE_XOR RIGHT_SHIFT STABLEHLO_AND STABLEHLO_SHIFT_LEFT".split():
+for op in ["FLOOR_DIV", "FLOOR_MOD", "BITWISE_XOR", "RIGHT_SHIFT", "STABLEHLO_AND", "STABLEHLO_SHIFT_LEFT"]:
     one(op, ints([7, -7, 12]), ints([2, 2, 5]), gives="int32")
 for number, op in enumerate(["ADD", "SUB", "MUL", "DIV"]):
     one(op, WIDE, (2, 1), options=op.title(), fused_activation_function=number)
-for op in "SUM MEAN REDUCE_MAX REDUCE_MIN REDUCE_PROD".split():
+for op in ["SUM", "MEAN", "REDUCE_MAX", "REDUCE_MIN", "REDUCE_PROD"]:
     one(op, X, [-1, 0], options="Reducer", keep_dims=op < "S")
-for op in "REDUCE_ANY REDUCE_ALL".split():
+for op in ["REDUCE_ANY", "REDUCE_ALL"]:
     one(op, BOOLS, [1], gives="bool", options="Reducer")
-for op in "SUM PROD MAX MIN".split():
+for op in ["SUM", "PROD", "MAX", "MIN"]:
     one(f"UNSORTED_SEGMENT_{op}", (4, 2), [2, 0, -1, 2], 3)
-for op in "AVERAGE_POOL_2D MAX_POOL_2D L2_POOL_2D".split():
+for op in ["AVERAGE_POOL_2D", "MAX_POOL_2D", "L2_POOL_2D"]:
     for padding in (0, 1):
         sweep = {"padding": padding, "stride_w": 2, "stride_h": 1, "fused_activation_function": 2 * padding}
         one(op, IMAGE, options="Pool2D", filter_width=3, filter_height=2, **sweep)
@@ -168,7 +168,7 @@ one("BUCKETIZE", WIDE, gives="int32", options="Bucketize", boundaries=[-1, 0.5, 
 one("MATRIX_DIAG", (2, 3))
 one("MATRIX_SET_DIAG", X, (2, 3))
 one("RFFT2D", X, [4, 2], gives="complex64")
-for op in "REAL IMAG COMPLEX_ABS".split():
+for op in ["REAL", "IMAG", "COMPLEX_ABS"]:
     one(op, np.complex64([3 - 4j, 1j]))
 BOXES = np.float32([[0, 0, 1, 1], [0, 0, 1, 0.5], [0, 0.1, 1, 1.1], [2, 2, 3, 3]]), np.float32([0.9, 0.8, 0.7, 0.2])
 one("NON_MAX_SUPPRESSION_V4", *BOXES, 3, 0.5, 0.1, gives="int32 int32")
@@ -269,7 +269,9 @@ CLIPS = {"fused_activation_function": 4, "cell_clip": 0.7, "proj_clip": 0.4}
 def sequence_lstm(m, time_major=False, has_norms=False, **parts):
     x, (weights, states) = m.input((3, 2, 5) if time_major else (2, 3, 5)), lstm_weights(m, **parts)
     inputs = [x, *weights, *states, *(m.weight(4) if has_norms else -1 for _ in range(4))]
-    return m.op("UNIDIRECTIONAL_SEQUENCE_LSTM", inputs, None, "UnidirectionalSequenceLSTM", time_major=time_major, **CLIPS)
+    return m.op(
+        "UNIDIRECTIONAL_SEQUENCE_LSTM", inputs, None, "UnidirectionalSequenceLSTM", time_major=time_major, **CLIPS
+    )
 
 
 @variants(**LSTMS)
@@ -318,7 +320,12 @@ def bidirectional_rnn(m, merged=False, second=False, weighted=False):
     inputs += [m.weight(4, 5) if weighted else -1 for _ in range(2)]
     outputs, options = [m.tensor() for _ in range(2 - merged)], {"merge_outputs": merged, "time_major": True}
     return m.op(
-        "BIDIRECTIONAL_SEQUENCE_RNN", inputs, outputs, "BidirectionalSequenceRNN", fused_activation_function=4, **options
+        "BIDIRECTIONAL_SEQUENCE_RNN",
+        inputs,
+        outputs,
+        "BidirectionalSequenceRNN",
+        fused_activation_function=4,
+        **options,
     )
 
 

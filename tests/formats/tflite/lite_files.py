@@ -83,7 +83,9 @@ class Model:
             code.custom_code, operator.custom_options = name, np.frombuffer(custom, np.uint8)
         for field, choice in (("builtin_options", "BuiltinOptions"), ("builtin_options2", "BuiltinOptions2")):
             if (table := f"{options}Options") in SCHEMA.choices[choice]:
-                operator.present.update({f"{field}_type": SCHEMA.choices[choice].index(table), field: new(table, **fields)})
+                operator.present.update(
+                    {f"{field}_type": SCHEMA.choices[choice].index(table), field: new(table, **fields)}
+                )
         self.root.operator_codes.append(code)
         self.current.operators.append(operator)
         return outputs

@@ -60,7 +60,9 @@ def test_every_rule_has_a_case():
 
 def test_random_ops_have_their_distributions(tmp_path):
     m = Model()
-    draws = [m.op(op, [m.constant([4000])], None, "Random", seed=1) for op in ("RANDOM_UNIFORM", "RANDOM_STANDARD_NORMAL")]
+    draws = [
+        m.op(op, [m.constant([4000])], None, "Random", seed=1) for op in ("RANDOM_UNIFORM", "RANDOM_STANDARD_NORMAL")
+    ]
     logits = m.input((1, 2), value=np.log([1, 3]))
     draws.append(m.op("MULTINOMIAL", [logits, m.constant(4000)], m.tensor((), "int64"), "Random"))
     moments = [(item.mean(), item.std()) for item in run(m.give(draws), tmp_path)]

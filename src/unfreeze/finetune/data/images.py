@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import json
 import math
 from collections import Counter
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +26,7 @@ from unfreeze.finetune.data.modality import Labelled, LabelReader, Source
 from unfreeze.finetune.data.spool import Spool
 from unfreeze.finetune.description import Description, ImageFormat
 from unfreeze.finetune.explaining import Explainer, Explanation
+from unfreeze.formats.tflite import MEAN_KEY, STD_KEY
 from unfreeze.passes.reals import Levels, levels_of
 
 OPTIONS = ("pixels", "flip", "crop")
@@ -76,6 +79,17 @@ def _range_of(levels: Levels, channels: int) -> str:
     return "0..255"
 
 
+def _stated_range(graph: Graph, x: Variable, channels: int) -> tuple[list[float], list[float]] | None:
+    """The mean and deviation in a TensorFlow Lite file's metadata. Apps give a uint8 input the pixels as they are."""
+    if x.dtype == np.uint8 or not (dtypes.is_float(x.dtype) or levels_of(x)):
+        return None
+    with suppress(KeyError, TypeError, ValueError):
+        mean, std = ([value / 255 for value in json.loads(graph.metadata[key])] for key in (MEAN_KEY, STD_KEY))
+        if {len(mean), len(std)} <= {1, channels} and all(std):
+            return mean, std
+    return None
+
+
 def choose_format(graph: Graph, files: Sequence[Path], pixels: str | None = None) -> ImageFormat:
     """Without `pixels`, a large colour model is taken to follow the custom of its layout's framework."""
     inputs, usual = inputs_of(graph), _usual_size(files)
@@ -84,6 +98,8 @@ def choose_format(graph: Graph, files: Sequence[Path], pixels: str | None = None
         raise DataError(f"for images, expected one input such as (batch, 3, 224, 224); the model has {listed(inputs)}")
     layout, *declared = found
     channels, height, width = (a if isinstance(a, int) else b for a, b in zip(declared, (3, *usual), strict=True))
+    if pixels is None and (stated := _stated_range(graph, inputs[0], channels)):
+        return ImageFormat(inputs[0].name, height, width, channels, layout, *stated)
     if levels := levels_of(inputs[0]):
         pixels = pixels or _range_of(levels, channels)
     elif not dtypes.is_float(inputs[0].dtype):
@@ -120,7 +136,7 @@ class Images(Examples):
         self.format = stored if stored and not source.pixels else choose_format(graph, files, source.pixels)
         self._files, self._dtype = files, graph[self.format.input].dtype
         self._levels = levels_of(graph[self.format.input])
-        self._range_is_open = not (source.pixels or stored) and self._dtype.kind == "f"
+        self._range_is_open = not (source.pixels or stored or MEAN_KEY in graph.metadata) and self._dtype.kind == "f"
         self._flips, self._crops, self.can_vary = source.flip, source.crop, source.flip or source.crop
         self._spool, self._places = Spool(), dict[Path, int]()
 

@@ -13,6 +13,9 @@ from unfreeze.core.origin import Origin
 from unfreeze.core.variable import Variable
 from unfreeze.formats.format import Format, lazy, starts
 
+LABEL_FILE_KEY, MEAN_KEY, STD_KEY = "labels", "input_mean", "input_std"
+"""In `graph.metadata`: the lines of the label file, and the lists by which the first input is `(x - mean) / std`."""
+
 
 @dataclass(frozen=True, eq=False)
 class LiteOrigin(Origin):
@@ -50,5 +53,6 @@ FORMAT = Format(
     cuts=True,
     write=lazy(f"{__name__}.writer:write"),
     extensions=(".tflite",),
+    keeps_structure=True,
     origin=LiteOrigin.restored,
 )

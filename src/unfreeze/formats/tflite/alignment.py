@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from unfreeze import ops
+from unfreeze.core import dtypes
 from unfreeze.core.body import Body
 from unfreeze.core.dtypes import Array
 from unfreeze.core.graph import GraphData
@@ -161,7 +162,7 @@ class Alignment:
         while x not in self._varying and (node := producer(x)) is not None:
             if node.op is ops.transpose and value.ndim == len(order := permutation(node)):
                 x, value = node.inputs[0], value.transpose(np.argsort(order))
-            elif node.op is ops.identity or (node.op is ops.cast and node.inputs[0].dtype.itemsize == 2):
+            elif node.op is ops.identity or (node.op is ops.cast and _is_widening(node)):
                 x, value = node.inputs[0], value.astype(node.inputs[0].dtype)
             elif node.op is ops.where and node.inputs[0] in self._reading.graph.literals:  # a sparse tensor
                 x = node.inputs[1]
@@ -169,12 +170,6 @@ class Alignment:
                 break
         if x in self._varying or not is_stored(x):
             return are_same(self._value(x), value)
-        if (
-            value.dtype != x.dtype
-            and value.dtype.kind == x.dtype.kind == "i"
-            and (value.astype(x.dtype) == value).all()
-        ):
-            value = value.astype(x.dtype)
         self.claims.append(Claim(x, value, pair.operator, pair.reader))
         return bool(value.dtype == x.dtype)
 
@@ -191,6 +186,12 @@ class Alignment:
                     self._pending.append(_Pair(operand, known[operand.name]))
                 elif operand in self._varying and (node := producer(operand)) is not None:
                     pending.append(node)
+
+
+def _is_widening(cast: Node) -> bool:
+    """Of float16 weights, or of an int32 shape."""
+    before, after = cast.inputs[0].dtype, cast.outputs[0].dtype
+    return dtypes.kind(before) == dtypes.kind(after) and before.itemsize < after.itemsize
 
 
 def _zipped(ours: Any, theirs: Any) -> list[tuple[Variable, Variable]] | None:

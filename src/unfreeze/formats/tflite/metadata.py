@@ -9,11 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from unfreeze.formats.tflite import flat
+from unfreeze.formats.tflite import LABEL_FILE_KEY, MEAN_KEY, STD_KEY, flat
 from unfreeze.formats.tflite.container import SCHEMA, LiteFile
-
-LABELS, MEAN, STD = "labels", "input_mean", "input_std"
-"""The lines of the label file, and the lists by which the first input is normalised as `(x - mean) / std`."""
 
 _DESCRIPTION = "TFLITE_METADATA"
 _AXIS_LABELS, _VALUE_LABELS, _CALIBRATION = 2, 3, 4
@@ -60,10 +57,10 @@ def entries(file: LiteFile) -> dict[str, str]:
         if entry.name.isprintable() and not {"\0", "\ufffd"} & set(text):
             found[entry.name] = text
     for name in _label_files(file)[:1]:
-        found[LABELS] = "\n".join(file.attachments[name].decode("utf-8-sig", "replace").splitlines())
+        found[LABEL_FILE_KEY] = "\n".join(file.attachments[name].decode("utf-8-sig", "replace").splitlines())
     for tensor in _described(file).inputs[:1]:
         for options in (unit.options for unit in tensor.process_units if unit.options is not None):
-            found |= {MEAN: json.dumps(options.mean.tolist()), STD: json.dumps(options.std.tolist())}
+            found |= {MEAN_KEY: json.dumps(options.mean.tolist()), STD_KEY: json.dumps(options.std.tolist())}
     return found
 
 
@@ -79,18 +76,18 @@ def update(file: LiteFile, wanted: Mapping[str, str], classes: Mapping[int, int]
         numbers = "\n".join(map(str, range(classes[place])))
         if name not in label_files:
             file.attachments[name] = f"{numbers}\n".encode()
-        elif wanted.get(LABELS) in (None, former[LABELS]):
-            wanted[LABELS] = numbers
-            advice = f"to name them, set graph.metadata[{LABELS!r}] to one name on each line"
+        elif wanted.get(LABEL_FILE_KEY) in (None, former[LABEL_FILE_KEY]):
+            wanted[LABEL_FILE_KEY] = numbers
+            advice = f"to name them, set graph.metadata[{LABEL_FILE_KEY!r}] to one name on each line"
             warnings.warn(f"{name} now numbers the {classes[place]} new classes; {advice}", stacklevel=5)
-        elif (count := len(wanted[LABELS].splitlines())) != classes[place]:
-            raise ValueError(f"expected {classes[place]} lines in graph.metadata[{LABELS!r}], got {count}")
+        elif (count := len(wanted[LABEL_FILE_KEY].splitlines())) != classes[place]:
+            raise ValueError(f"expected {classes[place]} lines in graph.metadata[{LABEL_FILE_KEY!r}], got {count}")
     for key in dict.fromkeys([*former, *wanted]):
         if (text := wanted.get(key)) == former.get(key):
             continue
-        if key == LABELS and label_files and text is not None:
+        if key == LABEL_FILE_KEY and label_files and text is not None:
             file.attachments.update(dict.fromkeys(label_files, f"{text.rstrip()}\n".encode()))
-        elif key in (MEAN, STD) and key in former and all(item.name != key for item in file.model.metadata):
+        elif key in (MEAN_KEY, STD_KEY) and key in former and all(item.name != key for item in file.model.metadata):
             raise ValueError(f"expected graph.metadata[{key!r}] to stay {former[key]}, which apps rely on")
         else:
             _set_entry(file, key, text)
