@@ -33,7 +33,7 @@ def replace_head(
     `GraphError` and changes nothing.
 
     With `quantized`, a quantised layer keeps its form, and the new weights are trained through masters. By default that
-    happens if the layer's result is quantised too, or if the layer was unfrozen with `quantized=True`.
+    happens if the layer's result is quantised too, if the layer was unfrozen with `quantized=True`, and in a .tflite.
     """
     inner = data_of(graph)
     if not isinstance(classes, Integral) or isinstance(classes, bool) or classes < 1:

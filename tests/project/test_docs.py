@@ -12,6 +12,8 @@ import sys
 import pytest
 
 from tests import ROOT
+from tests.formats.tflite import cases as lite_cases
+from tests.formats.tflite import lite_files
 from tests.project import manual_files
 from tests.support.command_line import call
 
@@ -85,6 +87,10 @@ def test_the_examples_run_and_their_assertions_hold(page, tmp_path, monkeypatch)
     if page.startswith("docs/finetune"):
         manual_files.flowers_and_photos()
         manual_files.data_of_tasks()
+    if page == "docs/tflite.md":
+        manual_files.flowers_and_photos()
+        lite_files.classifier("int8").save(tmp_path / "classifier.tflite")
+        lite_cases.build("variable").save(tmp_path / "stream.tflite")
     python = "".join(code for language, code in blocks if language == "python")
     assert not python or "assert " in python
     if page == "docs/frameworks.md":  # tests/interop/with_frameworks.py runs it

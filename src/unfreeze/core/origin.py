@@ -21,6 +21,8 @@ class Origin:
     """The name of the `Format`. It is empty for a graph that came from no file."""
     is_export: ClassVar[bool] = False
     """Whether files of this format come from exporters that merge and copy weights."""
+    keeps_quantized: ClassVar[bool] = False
+    """Whether a quantised layer can be written back only as one, so that its new head should be quantised too."""
 
     @classmethod
     def restored(cls, stored: Mapping[str, Any]) -> Self:

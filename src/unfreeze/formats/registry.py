@@ -11,8 +11,8 @@ from unfreeze.formats.format import Format
 
 FORMATS: list[Format] = [
     native.FORMAT,
-    tflite.FORMAT,
     tensorflow.SAVED_MODEL,
+    tflite.FORMAT,
     samediff.FORMAT,
     tensorflow.GRAPH_DEF,
     onnx.FORMAT,

@@ -196,7 +196,8 @@ def replace_head(
     if len(found) == 1:
         (only,) = found.values()
         # Unless it is asked for, a layer that can take a head of floats gets one.
-        if quantized or only.weight.master is not None or all(isinstance(_find(item, data), str) for item in outputs):
+        is_asked_for = quantized or only.weight.master is not None or graph.origin.keeps_quantized
+        if is_asked_for or all(isinstance(_find(item, data), str) for item in outputs):
             _require_no_label_table(downstream(graph.nodes, only.layer.outputs), only.weight.shape[only.class_axis])
             return quantized_heads.replace(graph, only, classes, name, seed)
     head = _only_head(outputs, data)

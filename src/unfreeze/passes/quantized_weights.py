@@ -13,7 +13,7 @@ from unfreeze.core.dtypes import Array
 from unfreeze.core.graph import GraphData
 from unfreeze.core.program import value_of
 from unfreeze.core.traits import Trait
-from unfreeze.core.variable import Node, Variable, array_of, is_stored, producer, type_of
+from unfreeze.core.variable import Node, Variable, array_of, graph_of, is_stored, producer, type_of
 from unfreeze.core.walk import leaves, nodes_between
 from unfreeze.ops.quantized.masters import as_in_file, master_levels, trained
 from unfreeze.ops.quantized.quantization import dequantize, straight_through, unpack_fields
@@ -82,8 +82,8 @@ class QuantizedWeight:
 
 
 def is_fixed(x: Variable) -> bool:
-    """Whether `x` follows from stored tensors alone."""
-    return all(map(is_stored, leaves(nodes_between((), [x]), [x])))
+    """Whether `x` follows from stored tensors alone, of which none is a state."""
+    return all(is_stored(item) and item not in graph_of(x).states for item in leaves(nodes_between((), [x]), [x]))
 
 
 def quantized_weights(graph: GraphData) -> list[QuantizedWeight]:

@@ -57,7 +57,9 @@ def ints(value, dtype="int32"):
 
 X, IMAGE, POSITIVE = (2, 3, 4), (2, 5, 6, 4), np.float32([0.1, 1, 2.5, 9])
 WIDE, BOOLS = np.float32([-7, -2.5, -0.5, 0, 0.5, 1.5, 2.5, 7]), np.array([[True, False], [True, True]])
-for op in ["ABS", "NEG", "SQUARE", "EXP", "SIN", "COS", "FLOOR", "CEIL", "ROUND", "RELU", "RELU6", "RELU_N1_TO_1", "RELU_0_TO_1", "ELU", "HARD_SWISH"]:
+for op in ["ABS", "NEG", "SQUARE", "EXP", "SIN", "COS", "FLOOR", "CEIL", "ROUND"]:
+    one(op, WIDE)
+for op in ["RELU", "RELU6", "RELU_N1_TO_1", "RELU_0_TO_1", "ELU", "HARD_SWISH"]:
     one(op, WIDE)
 for op in ["LOGISTIC", "TANH", "LOG_SOFTMAX", "SIGN", "ZEROS_LIKE"]:
     one(op, X)

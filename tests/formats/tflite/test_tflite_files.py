@@ -96,7 +96,7 @@ def two_signatures():
 
 def test_signatures_that_share_a_weight_go_on_sharing_it(tmp_path):
     graph = loaded(two_signatures(), tmp_path)
-    graph["w"].assign([[1, 0], [0, 5]])
+    graph["w"].value = [[1, 0], [0, 5]]
     graph.save(path := tmp_path / "tuned.tflite")
     assert uf.load(path, signature="second").run({"x": [[1, 1]]})["y"].tolist() == [[-1, -5]]
     with pytest.raises(uf.ModelFileError, match=r"signatures \['first', 'second'\], got 'third'"):
@@ -213,7 +213,7 @@ def test_tensors_that_shared_a_buffer_by_chance_part(tmp_path):
     graph = loaded(
         m.give(m.op("MUL", [m.op("ADD", [m.input((2,)), first], None, "Add"), second], None, "Mul")), tmp_path
     )
-    graph["first"].assign([5, 5])
+    graph["first"].value = [5, 5]
     graph.save(path := tmp_path / "tuned.tflite")
     assert called(uf.load(path), [[0, 0]])[0].tolist() == [5, 10]
 
@@ -225,7 +225,7 @@ def test_buffers_behind_the_flatbuffer_stay_there(tmp_path):
     (path := tmp_path / "m.tflite").write_bytes(m.content().ljust(1024, b"\0") + np.float32([3, 4]).tobytes())
     graph = uf.load(path)
     assert called(graph, [[1, 1]])[0].tolist() == [4, 5]
-    graph["w"].assign([7, 8])
+    graph["w"].value = [7, 8]
     graph.save(path)
     assert path.read_bytes().endswith(np.float32([7, 8]).tobytes())
     assert called(uf.load(path), [[1, 1]])[0].tolist() == [8, 9]
@@ -251,7 +251,9 @@ def test_an_edit_that_the_file_cannot_hold_is_refused_with_its_nodes(tmp_path):
 def test_onnx_runtime_runs_the_file_saved_as_onnx(form, tmp_path):
     model = classifier(form)
     (graph := loaded(model, tmp_path)).save(tmp_path / "m.onnx")
-    (scores,) = onnxruntime.InferenceSession(tmp_path / "m.onnx").run(None, {"image": model.feeds[0]})
+    options = onnxruntime.SessionOptions()  # its optimiser would round the inputs of more layers to 8 bits
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    (scores,) = onnxruntime.InferenceSession(tmp_path / "m.onnx", options).run(None, {"image": model.feeds[0]})
     np.testing.assert_allclose(scores, called(graph, model.feeds)[0], atol=1e-5 if scores.dtype.kind == "f" else 1)
 
 

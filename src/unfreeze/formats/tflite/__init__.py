@@ -22,6 +22,7 @@ class LiteOrigin(Origin):
     """The writer reads `content` again to learn what was edited, so a copy of the graph can be written too."""
 
     format = "tflite"
+    keeps_quantized = True
 
     content: Array = field(default_factory=lambda: np.zeros(0, np.uint8))
     """The whole file."""

@@ -62,16 +62,18 @@ class Quantity:
     @functools.cached_property
     def real(self) -> Any:
         with outside_bodies() if self.is_stored else nullcontext():
-            x = self.raw if self.scaling is None else self.scaling.to_real(differentiable(self.raw))
-            return x if self.pattern is None else ops.where(self.pattern, x, np.zeros((), x.dtype))
+            return self._masked(self.raw if self.scaling is None else self.scaling.to_real(differentiable(self.raw)))
+
+    def _masked(self, x: Any) -> Any:
+        return x if self.pattern is None else ops.where(self.pattern, x, np.zeros((), x.dtype))
 
     @functools.cached_property
     def wide(self) -> Any:
         """`real`, with float16 as float32."""
-        if not dtypes.is_narrow_float((x := self.real).dtype):
-            return x
+        if not dtypes.is_narrow_float(self.raw.dtype):
+            return self.real
         with outside_bodies() if self.is_stored else nullcontext():
-            return ops.cast(x, dtypes.FLOAT32)
+            return self._masked(ops.cast(self.raw, dtypes.FLOAT32))
 
     def moved(self, move: Callable[[Any], Any]) -> Any:
         """`move(real)`. Levels are moved before they are decoded, so that a layer reads them as integers."""

@@ -35,9 +35,10 @@ def _suppression(
     least: Variable,
     sigma: Any = 0.0,
 ) -> Any:
-    """LiteRT also drops a box that overlaps by just the threshold."""
+    """LiteRT also drops a box that overlaps by just the threshold, so a threshold of 0 leaves one."""
     length = int64(as_scalar(limit))
-    places, kept = ops.non_max_suppression(boxes, scores, length, overlap - 1e-7, least, sigma)
+    most = ops.where(as_scalar(overlap) > 0, length, ops.minimum(length, 1))
+    places, kept = ops.non_max_suppression(boxes, scores, most, ops.maximum(overlap - 1e-7, 0), least, sigma)
     results = [places, kept] if node.op_type.endswith("V5") else [places]
     return *(_padded(item, length) for item in results), ops.size(places)
 
