@@ -25,7 +25,9 @@ def describe(path: Path, head: bytes) -> str | None:
             "a safetensors file, which holds weights but no graph; export the model to ONNX with its own code, "
             "for a Hugging Face model with `optimum-cli export onnx --model NAME folder`"
         )
-    members = set(zip_members(path, head))
+    members = set(zip_members(path, head.lstrip(b"\0")))
+    if models := sorted(name for name in members if name.endswith(".tflite")):
+        return f"a bundle of models, such as a MediaPipe task; unzip it, and load one of {models[:5]}"
     inner = {name.partition("/")[2] for name in members}
     if "config.json" in members and any(name.startswith("model.weights.") for name in members):
         return f"a Keras .keras archive; {_FROM_KERAS}"

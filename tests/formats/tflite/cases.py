@@ -244,6 +244,32 @@ def embedding(m, dtype):
 
 
 @case
+def signed_weights_called_unsigned(m):
+    x = m.input((1, 3), value=[127, -5, 40])
+    weight = m.constant(np.int8([[-100, 3, 7], [9, -8, 127]]).view(np.uint8), "uint8", scale=0.01)
+    return m.op("FULLY_CONNECTED", [x, weight, m.weight(2)], None, "FullyConnected")
+
+
+@case
+def sums_of_levels(m):
+    inputs = [m.input(shape, "int8", scale=0.1) for shape in ((2, 3, 4), (4, 2))]
+    return m.op("BATCH_MATMUL", inputs, m.tensor((), "int32"), "BatchMatMul")
+
+
+@case
+def quantised_lstm(m):
+    """Its input's share of a gate saturates."""
+    x = m.input((2, 3, 5), "int8", scale=0.1, zero=-3)
+    weights = [m.weight(4, width, dtype="int8", scale=scale) for width, scale in [(5, 0.01)] * 4 + [(4, 0.05)] * 4]
+    biases = [m.weight(4, dtype="int32", most=500, scale=0.001) for _ in range(4)]
+    states = [m.tensor((2, 4), *form, is_variable=True) for form in (("int8", 1 / 128, 2), ("int16", 2**-11))]
+    steps = [m.tensor((0,), "int16", 2**-12) for _ in range(4)] + [m.tensor((0,), "int8", 1 / 128, 2)]
+    inputs, y = [x, *weights, -1, -1, -1, *biases, -1, -1, *states, -1, -1, -1, -1], m.tensor((), "int8", 1 / 128, 2)
+    options = {"intermediates": steps, "fused_activation_function": 4}
+    return m.op("UNIDIRECTIONAL_SEQUENCE_LSTM", inputs, y, "UnidirectionalSequenceLSTM", **options)
+
+
+@case
 def blockwise(m):
     scales = m.constant(m.random.uniform(0.01, 0.03, (4, 2)), "float16")
     weight = m.constant(m.noise((4, 64), "int8", 7), "int4")

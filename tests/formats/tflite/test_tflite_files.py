@@ -132,6 +132,14 @@ def test_a_file_for_an_accelerator_is_refused(op, cause, tmp_path):
         loaded(m.give(m.op(op, [m.input((2,))], custom=b"")), tmp_path)
 
 
+def test_a_bundle_of_models_says_how_to_get_at_them(tmp_path):
+    (path := tmp_path / "hands.task").write_bytes(bytes(2))
+    with zipfile.ZipFile(path, "a") as bundle:
+        bundle.writestr("detector.tflite", classifier("int8").content())
+    with pytest.raises(uf.ModelFileError, match=r"unzip it, and load one of \['detector.tflite'\]"):
+        uf.load(path)
+
+
 @pytest.mark.parametrize("form", FORMS)
 def test_trained_weights_go_back_in_their_own_form(form, tmp_path):
     model = classifier(form)

@@ -117,7 +117,7 @@ class Source(ForeignNode):
         dtype = tensors.dtype_of(self.scope.tensor(index))
         if dtypes.is_float(x.dtype) and (scaling := self.scope.scaling(index)) is not None:
             return scaling.to_levels(x, dtype)
-        return as_dtype(x, dtype)
+        return as_dtype(ops.round(x) if dtypes.is_float(x.dtype) and dtype.kind in "iu" else x, dtype)
 
     def activation(self, allows_tanh: bool = False) -> Callable[[Any], Any]:
         """LiteRT applies a fused tanh only in recurrent layers."""

@@ -18,7 +18,7 @@ from unfreeze.core.variable import Node, Variable, array_of, is_stored, open_bod
 from unfreeze.formats.importing.effects import NOTHING, Cell, Effects, Outcome, Value
 from unfreeze.formats.importing.errors import blaming
 from unfreeze.formats.tflite import tensors
-from unfreeze.formats.tflite.container import LiteFile, item_at
+from unfreeze.formats.tflite.container import SCHEMA, LiteFile, item_at
 from unfreeze.formats.tflite.flat import Record
 from unfreeze.formats.tflite.quantities import Quantity, Scaling
 from unfreeze.formats.tflite.source import RULES, Entry, Source, Takes
@@ -32,6 +32,8 @@ _FACTORS_OF_BIAS = {
     "SVDF": (3, 4, 2),
 }
 """The places among an op's inputs of its bias, and of the two tensors to whose product that is added."""
+_DYNAMIC_RANGE_LAYERS = ("FULLY_CONNECTED", "CONV_2D", "EMBEDDING_LOOKUP", "SVDF", "RNN", "LSTM")
+_FLOAT32, _UINT8, _INT8 = map(SCHEMA.choices["TensorType"].index, ("FLOAT32", "UINT8", "INT8"))
 _SCALES_WIDE_INTEGERS = {"QUANTIZE", "DEQUANTIZE", "ADD", "SUB", "MUL"}
 """To other ops, an int32 is an index or a size even if the file gives it a scale."""
 
@@ -66,6 +68,7 @@ class Call:
         self._reading, self._index, self._callers = reading, index, (*callers, index)
         self._subgraph = reading.file.subgraph(index)
         self._values: dict[int, Value] = {}
+        self._signed: dict[int, Record] = {}
         self._named: set[Variable] = set()
         self.effects = effects
 
@@ -88,7 +91,7 @@ class Call:
         return len(self._callers) == 1
 
     def tensor(self, index: int) -> Record:
-        found: Record = item_at(self._subgraph.tensors, index, "tensors")
+        found: Record = self._signed.get(index) or item_at(self._subgraph.tensors, index, "tensors")
         return found
 
     def name_of(self, index: int) -> str:
@@ -140,6 +143,15 @@ class Call:
 
         zero = setting(details.zero_points) if details.zero_points >= 0 else None
         return Scaling(setting(details.scales), zero, len(blocks) - 1, details.block_size)
+
+    def _settle_signs(self, node: Source) -> None:
+        """The first dynamic-range files call their int8 weights uint8."""
+        if node.op_type.endswith(_DYNAMIC_RANGE_LAYERS) and self.tensor(node.outputs[0]).type == _FLOAT32:
+            for index in node.inputs[1:]:
+                if index >= 0 and self.tensor(index).type == _UINT8:
+                    self._signed[index] = self.tensor(index).changed(type=_INT8)
+                    if (given := self._signed[index].quantization) is not None:
+                        self._signed[index].quantization = given.changed(zero_point=None)
 
     def _settle_bias(self, node: Source) -> None:
         """LiteRT adds a bias to the integer sum, whatever scale the file gives it."""
@@ -232,6 +244,7 @@ class Call:
                 self._reading.operators.setdefault(node, (self._index, place))
 
     def _apply(self, node: Source, entry: Entry) -> None:
+        self._settle_signs(node)
         self._settle_bias(node)
         values = list(map(self.value, node.inputs))
         is_alike = entry.keeps_scale and self._share_scaling(node, values)

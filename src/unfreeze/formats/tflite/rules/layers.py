@@ -97,8 +97,8 @@ def _batch_matmul(node: Source, x: Quantity, y: Quantity) -> Any:
     def side(item: Quantity, is_transposed: bool) -> Any:
         return item.moved(lambda x: ops.swapaxes(x, -1, -2)) if is_transposed else item.real
 
-    if node.dtype().itemsize == 4 and node.dtype().kind == "i" and x.raw.dtype.itemsize == 1:
-        raise NotImplementedError("a product of int8 tensors that gives their sums as int32 is not supported")
+    if node.dtype() == "int32" and x.raw.dtype == "int8":  # the plain sums of the levels' products
+        x, y = (Quantity(ops.cast(item.raw, "int32")) for item in (x, y))
     return ops.matmul(side(x, node["adj_x"]), side(y, node["adj_y"]))
 
 
