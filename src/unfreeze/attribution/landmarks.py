@@ -14,17 +14,22 @@ from unfreeze.core.graph import GraphData
 from unfreeze.core.traits import Trait
 from unfreeze.core.variable import Node, Variable, graph_of, is_stored, producer, type_of
 from unfreeze.core.walk import nodes_between
+from unfreeze.ops.quantized.quantization import dequantize, quantize, straight_through
 from unfreeze.passes.matching import Kind, is_a, made_by
+from unfreeze.passes.reals import levels_of, real
 from unfreeze.passes.scores import activation_of, permutation
 
 _MIXES_AXES = (ops.reshape, Trait.CONTRACTS)
+_ROUNDINGS = (quantize, dequantize, straight_through)
 _AUXILIARY = re.compile("mask|past|cache", re.IGNORECASE)
 _MOST_SPECIAL_TOKENS = 8
 """Class, distillation and register tokens, which a vision transformer puts before its patches."""
 
 
 def default_scores(outputs: list[Variable]) -> Variable:
-    """The only float output, or the only one that looks like rows of scores."""
+    """The only float output, or the only one that looks like rows of scores. Quantised ones count if none is."""
+    if not any(dtypes.is_float(item.dtype) for item in outputs):
+        outputs = [real(item) if levels_of(item) else item for item in outputs]
     floats = [item for item in outputs if dtypes.is_float(item.dtype) and type_of(item).is_plain]
     flat = [item for item in floats if sum(size != 1 for size in (item.shape or ())[1:]) <= 1]
     named = [item for item in floats if "logit" in item.name.lower() or before_squashing(item) is not item]
@@ -38,7 +43,7 @@ def before_squashing(scores: Variable) -> Variable:
     """The logits, if `scores` are their softmax or sigmoid, whose gradient vanishes where a model is sure."""
     variable = scores
     while (found := activation_of(variable)) is None:
-        if (node := made_by(variable, Trait.KEEPS_VALUES | Trait.RESHAPES)) is None:
+        if (node := made_by(variable, (Trait.KEEPS_VALUES | Trait.RESHAPES, *_ROUNDINGS))) is None:
             return scores
         variable = node.inputs[0]
     return found.logits
@@ -105,7 +110,8 @@ def default_source(graph: GraphData) -> Variable:
     words = embeddings(inputs)
     floats = [item for item in inputs if dtypes.is_float(item.dtype) and embeddings([item]) is None]
     # Pixels may come as bytes.
-    converted = [_as_float(item) for item in inputs if item.dtype.kind in "iu" and len(item.shape or ()) > 2]
+    integers = [item for item in inputs if item.dtype.kind in "iu"]
+    converted = [_as_float(item) for item in integers if len(item.shape or ()) > 2 or levels_of(item)]
     found = [*floats, *(item for item in (words, *converted) if item is not None)]
     data = [item for item in found if not _AUXILIARY.search(item.name)]
     if len(data or found) != 1:
@@ -115,8 +121,8 @@ def default_source(graph: GraphData) -> Variable:
 
 
 def _as_float(variable: Variable) -> Variable | None:
-    moved = _follow(variable, ops.identity, Trait.PERMUTES)
-    casts = [node.outputs[0] for node in _data_readers(moved) if node.op.name == "cast"]
+    moved = _follow(variable, ops.identity, Trait.PERMUTES, *[Trait.RESHAPES] * bool(levels_of(variable)))
+    casts = [node.outputs[0] for node in _data_readers(moved) if node.op in (ops.cast, dequantize)]
     return casts[0] if len(casts) == 1 and dtypes.is_float(casts[0].dtype) else None
 
 

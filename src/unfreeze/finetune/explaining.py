@@ -83,7 +83,8 @@ class Explainer:
         described = self._stored.scores_of(self.graph)
         outputs = [described] if described is not None and self._stored.output else self.graph.outputs
         self.scores = landmarks.default_scores(outputs) if self.of is None else self.graph[self.of]
-        self._labels = self._stored.labels if self.scores is described else []
+        is_described = self.scores is described or (self.of is None and [described] == list(outputs))
+        self._labels = self._stored.labels if is_described else []
         # One score for two labels is that of the second, and its negative that of the first.
         is_single = len(self._labels) == 2 and all(size == 1 for size in (self.scores.shape or (0, 0))[1:])
         self._negated = -landmarks.before_squashing(self.scores) if is_single else None

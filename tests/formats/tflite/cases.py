@@ -251,6 +251,14 @@ def signed_weights_called_unsigned(m):
 
 
 @case
+def shared_bias(m):
+    """Its own scale suits only the first layer."""
+    x, bias = m.input((2, 3), "int8", scale=0.1), m.constant([900, -700], scale=0.001)
+    weights = [m.weight(2, 3, dtype="int8", most=9, scale=scale) for scale in (0.01, 0.03)]
+    return [m.op("FULLY_CONNECTED", [x, item, bias], m.tensor((), "int8", 0.2), "FullyConnected") for item in weights]
+
+
+@case
 def sums_of_levels(m):
     inputs = [m.input(shape, "int8", scale=0.1) for shape in ((2, 3, 4), (4, 2))]
     return m.op("BATCH_MATMUL", inputs, m.tensor((), "int32"), "BatchMatMul")

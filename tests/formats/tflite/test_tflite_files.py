@@ -132,6 +132,16 @@ def test_a_file_for_an_accelerator_is_refused(op, cause, tmp_path):
         loaded(m.give(m.op(op, [m.input((2,))], custom=b"")), tmp_path)
 
 
+@pytest.mark.parametrize("method", ["saliency", "grad-cam", "integrated-gradients"])
+def test_a_model_with_integer_inputs_and_outputs_is_explained(method, tmp_path):
+    model = classifier("int8")
+    np.save(tmp_path / "x.npy", model.feeds[0])
+    path, heat = model.save(tmp_path / "m.tflite"), tmp_path / "heat.npz"
+    call("explain", path, f"image={tmp_path / 'x.npy'}", "--method", method, "--save", heat)
+    with np.load(heat) as saved:
+        assert saved["heat"].any()
+
+
 def test_a_bundle_of_models_says_how_to_get_at_them(tmp_path):
     (path := tmp_path / "hands.task").write_bytes(bytes(2))
     with zipfile.ZipFile(path, "a") as bundle:

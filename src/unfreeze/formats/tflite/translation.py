@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -54,6 +54,8 @@ class Reading:
     aliases: dict[str, str] = field(default_factory=dict)
     constants: dict[Key, Quantity] = field(default_factory=dict)
     scalings: dict[Key, Scaling | None] = field(default_factory=dict)
+    implied: list[Scaling | None] = field(default_factory=list)
+    """Those of biases that follow from their layer's other scales, and are not the file's."""
     results: dict[int, Variable] = field(default_factory=dict)
     """The main subgraph's tensors that are fed or computed."""
     stored: dict[Variable, Key] = field(default_factory=dict)
@@ -153,18 +155,25 @@ class Call:
                     if (given := self._signed[index].quantization) is not None:
                         self._signed[index].quantization = given.changed(zero_point=None)
 
-    def _settle_bias(self, node: Source) -> None:
-        """LiteRT adds a bias to the integer sum, whatever scale the file gives it."""
-        places = _FACTORS_OF_BIAS.get(node.op_type, ())
-        indices = [node.inputs[place] for place in places if place < len(node.inputs)]
-        if len(indices) < 3 or min(indices) < 0 or (self._index, indices[0]) in self._reading.scalings:
-            return
-        first, second = map(self.scaling, indices[1:])
+    def _operands(self, node: Source) -> list[Value]:
+        """LiteRT adds a bias to the integer sum, whatever scale the file gives it. Layers may share one of zeros."""
+        values, places = list(map(self.value, node.inputs)), _FACTORS_OF_BIAS.get(node.op_type, ())
+        found = [values[place] for place in places if place < len(values) and isinstance(values[place], Quantity)]
+        if len(found) < 3 or "int" not in found[0].raw.dtype.name:
+            return values
+        given, first, second = (item.scaling for item in found)
         if first is None or second is None or first.scale.shape or second.block_size:
-            return
-        product, given = (array_of(first.scale) * array_of(second.scale)).ravel(), self.tensor(indices[0]).quantization
-        if given is None or given.scale.size != product.size or not np.allclose(given.scale, product, 1e-5, 0):
-            self._reading.scalings[self._index, indices[0]] = self._new_scaling(indices[0], product)
+            return values
+        product = array_of(first.scale) * array_of(second.scale)
+        if (
+            given is None
+            or given.scale.shape != product.shape
+            or not np.allclose(array_of(given.scale), product, 1e-5, 0)
+        ):
+            scaling = self._new_scaling(node.inputs[places[0]], product.ravel())
+            values[places[0]] = replace(found[0], scaling=scaling)
+            self._reading.implied.append(scaling)
+        return values
 
     def _constant(self, index: int, shape: tuple[int, ...] | None = None) -> Quantity:
         key, tensor = (self._index, index), self.tensor(index)
@@ -245,8 +254,7 @@ class Call:
 
     def _apply(self, node: Source, entry: Entry) -> None:
         self._settle_signs(node)
-        self._settle_bias(node)
-        values = list(map(self.value, node.inputs))
+        values = self._operands(node)
         is_alike = entry.keeps_scale and self._share_scaling(node, values)
         if entry.takes is not Takes.QUANTITIES:
             is_raw = entry.takes is Takes.RAW or (entry.takes is Takes.LEVELS and is_alike)

@@ -67,13 +67,21 @@ def _edited(graph: GraphData, outputs: Sequence[Variable], origin: LiteOrigin) -
         _Editor(before).store(found)
         after = translate(file, origin.subgraph)
         left = Alignment(graph, outputs, after)
-        unstored = [claim for claim in left.claims if claim.is_change] + list(left.new_biases.values())
+        unstored = [*(claim for claim in left.claims if _is_missing(claim, after)), *left.new_biases.values()]
         if left.differing or unstored:
             raise _UnwritableError([*left.differing, *(claim.reader or claim.stored for claim in unstored)])
         classes = _declare_shapes(before, after)
     metadata.update(file, graph.metadata, classes if origin.subgraph == 0 else {})
     _empty_unused_buffers(file)
     return file.encoded()
+
+
+def _is_missing(claim: Claim, after: Reading) -> bool:
+    """A bias's scale that the file only implies is worked out anew, and may round in another way."""
+    if claim.is_change and any(item is not None and item.scale is claim.stored for item in after.implied):
+        implied = array_of(claim.stored)
+        return implied.shape != claim.array.shape or not np.allclose(implied, claim.array, 1e-5, 0)
+    return claim.is_change
 
 
 class _Editor:

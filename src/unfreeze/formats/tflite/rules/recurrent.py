@@ -56,6 +56,8 @@ def _over_time(step: Callable[..., Any], states: tuple[Any, ...], xs: Any, rever
         states = step(x, *states)
         return states, states[0]
 
+    # One initial state serves every example of a batch that is widened for training.
+    states = tuple(ops.broadcast_to(item, [ops.size(xs, 1), ops.size(item, 1)]) for item in states)
     return ops.scan(advance, states, xs, reverse=reverse)
 
 
