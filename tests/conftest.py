@@ -24,3 +24,18 @@ def data_that_does_not_depend_on_the_order_of_tests():
     for name in ("tests.support.onnx_layers", "tests.ops.samples"):
         if name in sys.modules:
             sys.modules[name]._random = np.random.default_rng(0)
+
+
+@pytest.fixture(autouse=True)
+def stored_blueprints_only_where_asked_for(request, monkeypatch):
+    """Many tests change or watch the compiler, which a blueprint from an earlier test would go around."""
+    if "stored_blueprints" not in request.fixturenames:
+        monkeypatch.setattr("unfreeze.engine.fingerprint.of_program", lambda program: None)
+
+
+@pytest.fixture
+def stored_blueprints(monkeypatch):
+    """Those of this test alone."""
+    compiler = os.urandom(16).hex()
+    monkeypatch.setattr("unfreeze.engine.fingerprint.of_the_compiler", lambda: compiler)
+    monkeypatch.setattr("unfreeze.engine.cpu.planning._SECONDS_WORTH_STORING", 0)

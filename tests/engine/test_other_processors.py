@@ -13,7 +13,7 @@ from unfreeze import ops
 from unfreeze.core.registry import OPS
 from unfreeze.engine.compiler.ir.scalar_math import C_LIBRARY
 from unfreeze.engine.cpu.codegen import target
-from unfreeze.engine.cpu.runtime import jit, plan, pool
+from unfreeze.engine.cpu.runtime import jit, machine_code, plan, pool
 from unfreeze.ops.quantized.quantization import dequantize
 
 
@@ -26,20 +26,21 @@ def assembly(monkeypatch):
         modules[plan.REPEAT] = True
         pool.shared_pool()
         monkeypatch.setattr(target, "host", lambda: host)
-        address_of = jit.address_of
+        addresses_of = jit.addresses_of
 
-        def note(text, optimise=True):
-            modules[text] = optimise
-            return 0 if optimise else address_of(text, optimise)  # planning runs the driver, and no kernel
+        def note(texts):
+            modules.update(texts)
+            # Planning runs the driver, and no kernel.
+            return [0 if optimise else addresses_of([(text, optimise)])[0] for text, optimise in texts]
 
-        monkeypatch.setattr(jit, "address_of", note)
+        monkeypatch.setattr(jit, "addresses_of", note)
         work()
 
         llvm.initialize_all_targets()
         llvm.initialize_all_asmprinters()
         machine = llvm.Target.from_triple(triple).create_target_machine(cpu, opt=2)
         monkeypatch.setattr(machine, "emit_object", lambda module: machine.emit_assembly(module).encode())
-        return "".join(jit.object_code(text, optimise, machine).decode() for text, optimise in modules.items())
+        return "".join(machine_code.object_code(text, optimise, machine).decode() for text, optimise in modules.items())
 
     return compile_for
 

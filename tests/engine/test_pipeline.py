@@ -14,7 +14,7 @@ from tests.support.helpers import assert_matches, normal
 from unfreeze import ops
 from unfreeze.core.program import Program
 from unfreeze.engine.compiler.ir.references import References
-from unfreeze.engine.cpu import pipeline
+from unfreeze.engine.cpu import pipeline, planning
 from unfreeze.engine.cpu.runtime.plan import Plan
 from unfreeze.engine.cuda import blueprint as cuda
 from unfreeze.engine.reference import Interpreter
@@ -85,7 +85,7 @@ def test_a_blueprint_names_weights_and_nodes_and_holds_none(stored):
 
 def test_a_blueprint_serves_an_equal_program_with_its_own_parameters_and_other_sizes(stored):
     program, feeds = model(seed=1), [normal(5, 32, 4, 4), np.array([4, 1])]
-    run, unstored = loaded(program, stored), pipeline.make_plan(program, SHAPES, lambda op, _, attributes: attributes)
+    run, unstored = loaded(program, stored), planning.make_plan(program, SHAPES, lambda op, _, attributes: attributes)
     for got, fresh, want in zip(run(feeds), unstored(feeds), Interpreter(program)(feeds), strict=True):
         assert np.array_equal(got, fresh)
         assert_matches(got, want)

@@ -16,6 +16,7 @@ from unfreeze._util.hooks import hook
 from unfreeze._util.text import listed
 from unfreeze.api import examples, execution, listing
 from unfreeze.api.differentiation import as_list, check_request, cotangent_array
+from unfreeze.api.repeats import Repeats
 from unfreeze.core import dtypes, editing, sizes
 from unfreeze.core.boxes import unbox
 from unfreeze.core.dtypes import Array
@@ -58,6 +59,7 @@ class Graph:
     def _use(self, data: GraphData) -> None:
         self._data = data
         self._programs = execution.ProgramCache(data)
+        self._repeats = Repeats(data)
 
     def __getitem__(self, key: Key) -> Variable:
         return self._data.find(key)
@@ -271,10 +273,15 @@ class Graph:
         device: str | Device = "cpu",
     ) -> dict[str, Array]:
         """Computes `outputs`. Only what they depend on must be fed; any variable can be, which cuts the graph there."""
+        keys = self._data.default_outputs() if outputs is None else as_list(outputs)
+        request = self._repeats.request(feeds, keys, engine) if device == "cpu" else None
+        if (results := self._repeats.run(request, feeds)) is not None:
+            return _Results(zip([key if isinstance(key, str) else key.name for key in keys], results, strict=False))
         device = checked_device(device, engine)
-        keys = self.outputs if outputs is None else as_list(outputs)
         prepared, inputs = self._prepare(lent_to(device, feeds), find_all(self, keys))
-        return _as_spelled(keys, prepared.runner(inputs, engine, device))
+        results = prepared.runner(inputs, engine, device)
+        self._repeats.remember(request, feeds, prepared, inputs)
+        return _as_spelled(keys, results)
 
     def explain(
         self, feeds: Feeds | None = None, outputs: Keys | None = None, *, device: str | Device = "cpu"

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import importlib
+import sys
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -80,7 +81,7 @@ def _inferred(numbers: Array) -> Array:
 
 def as_array(data: Any) -> Array:
     """Raises ValueError for ragged data, and for objects that are neither numbers nor strings."""
-    if isinstance(data, np.ma.MaskedArray):
+    if "numpy.ma" in sys.modules and isinstance(data, np.ma.MaskedArray):  # it is slow to import
         raise ValueError("expected a plain array, got a masked one, whose mask would be ignored")
     try:
         foreign = hasattr(data, "__dlpack__") and not hasattr(data, "__array__")

@@ -16,7 +16,7 @@ import numpy as np
 from unfreeze._util import limits
 from unfreeze._util.building import lazy
 from unfreeze._util.errors import OpError
-from unfreeze.core import dtypes, sizes
+from unfreeze.core import allowance, dtypes, sizes
 from unfreeze.core.assumptions import UndecidedError, require_countable
 from unfreeze.core.boxes import Box, unbox
 from unfreeze.core.coercion import coerce, find_trace
@@ -241,6 +241,10 @@ class Primitive(Op):
         results = self._as_tuple(self._types(*types, **attributes))
         if (nbytes := sum(map(_known_bytes, results))) > _NEGLIGIBLE_BYTES:
             limits.require_room(nbytes, sum(map(_known_bytes, flatten(types))), self.name)
+        if (allowed := allowance.current.get()) is not None:
+            allowed.charge(
+                nbytes, 0 if self.has(Trait.ARRANGES | Trait.LOOKS_UP) else sum(map(_known_bytes, flatten(types)))
+            )
         return self._compute(arrays, attributes, results)
 
 

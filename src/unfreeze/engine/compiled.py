@@ -35,11 +35,11 @@ from unfreeze.core.variable import (
     type_of,
 )
 from unfreeze.core.walk import leaves, nodes_between
-from unfreeze.engine.compiler.ir.plans import PrepareCall
-from unfreeze.engine.compiler.passes.lowering import StageBreakError
-from unfreeze.engine.cpu.pipeline import make_plan
+from unfreeze.engine import progress
+from unfreeze.engine.compiler.ir.plans import PrepareCall, StageBreakError
+from unfreeze.engine.cpu.planning import make_plan
 from unfreeze.engine.cpu.runtime import jit
-from unfreeze.engine.cpu.runtime.plan import Cursor, Plan
+from unfreeze.engine.cpu.runtime.plan import Cursor, DirectCall, Plan
 from unfreeze.engine.cpu.runtime.pool import shared_pool
 from unfreeze.engine.profile import timing
 from unfreeze.engine.summary import PlanSummary
@@ -79,14 +79,18 @@ class _Stage:
         self._plans: list[tuple[list[int], AnyPlan]] = []
         """With the ranks of their inputs, oldest first. Replaced and never changed, as other threads read it."""
 
+    def existing_plan(self, inputs: Sequence[Array]) -> AnyPlan | None:
+        shapes, ranks = [array.shape for array in inputs], [array.ndim for array in inputs]
+        fitting = (plan for made, plan in self._plans if made == ranks and plan.arena_bytes(shapes) is not None)
+        return next(fitting, None)
+
     def plan_for(self, inputs: Sequence[Array]) -> AnyPlan:
         shapes, ranks = [array.shape for array in inputs], [array.ndim for array in inputs]
         shared_pool()  # made now, as its code has to outlive the plan
         while True:
             seen = self._plans
-            for made, plan in seen:
-                if made == ranks and plan.arena_bytes(shapes) is not None:
-                    return plan
+            if (plan := self.existing_plan(inputs)) is not None:
+                return plan
             with building:
                 if self._plans is seen:  # or else another thread may have made just this one
                     plan = self._new_plan(shapes)
@@ -95,7 +99,8 @@ class _Stage:
 
     def _new_plan(self, shapes: Sequence[tuple[int, ...]]) -> AnyPlan:
         try:
-            return jit.with_own_code(lambda: self._planner(self.program, shapes, _with_compiled_bodies))
+            with progress.shown():
+                return jit.with_own_code(lambda: self._planner(self.program, shapes, _with_compiled_bodies))
         except (UnfreezeError, StageBreakError, UndecidedError, MemoryError, Warning):
             raise
         except Exception as error:
@@ -346,6 +351,14 @@ class CompiledProgram:
             results.append(owned(array := on_host(array), [array]) if shared else array)
             fresh.discard(variable)
         return results
+
+    def direct_call(self, inputs: Sequence[Array], places: Sequence[int]) -> DirectCall | None:
+        """See `Runner.direct_call`. There is none unless the program is one stage."""
+        if (whole := self.whole) is None:
+            return None
+        arrays = [inputs[number] for number in self.order]
+        plan = whole.existing_plan(arrays)
+        return plan.direct_call(arrays, [places[number] for number in self.order]) if isinstance(plan, Plan) else None
 
     def summary(self, inputs: Sequence[Array]) -> PlanSummary:
         """Runs only as much as later sizes depend on, and makes no update."""

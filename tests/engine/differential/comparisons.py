@@ -68,11 +68,13 @@ def types(case, folder):
 
 @contextlib.contextmanager
 def compiling(fenced, host, optimised):
-    address_of = jit.address_of
+    addresses_of = jit.addresses_of
     with (
         guard_pages.fences() if fenced else contextlib.nullcontext(),
         mock.patch.object(target, "host", return_value=host),
-        mock.patch.object(jit, "address_of", lambda text, optimise=True: address_of(text, optimise and optimised)),
+        mock.patch.object(
+            jit, "addresses_of", lambda texts: addresses_of([(text, on and optimised) for text, on in texts])
+        ),
     ):
         yield
 

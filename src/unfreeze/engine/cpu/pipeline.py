@@ -7,7 +7,7 @@ from collections.abc import Collection, Sequence
 from unfreeze.core.program import Program
 from unfreeze.core.variable import Variable, map_operands
 from unfreeze.engine.compiler.ir.loops import THREADS, Buffer
-from unfreeze.engine.compiler.ir.plans import Fallback, PrepareCall
+from unfreeze.engine.compiler.ir.plans import Fallback
 from unfreeze.engine.compiler.ir.references import References
 from unfreeze.engine.compiler.passes.fusion import fuse, place_results
 from unfreeze.engine.compiler.passes.lowering import lower
@@ -17,7 +17,6 @@ from unfreeze.engine.compiler.rules import RULES
 from unfreeze.engine.cpu.blueprint import Blueprint, CheckStep, HostStep, KernelStep, Output, SizeWord
 from unfreeze.engine.cpu.codegen import driver, steps, target
 from unfreeze.engine.cpu.codegen.steps import CpuCompilation, Launch
-from unfreeze.engine.cpu.runtime.plan import Plan
 from unfreeze.engine.threads import get_threads
 
 PASSES: list[Pass[CpuCompilation]] = [
@@ -32,14 +31,6 @@ PASSES: list[Pass[CpuCompilation]] = [
     steps.hoist_packing,
     steps.plan_memory,
 ]
-
-
-def make_plan(
-    program: Program, shapes: Sequence[tuple[int, ...]], prepare_call: PrepareCall, invariant: Collection[Variable] = ()
-) -> Plan:
-    """`invariant` has the inputs that stay the same throughout `Plan.repeat`."""
-    references = References(program)
-    return Plan(make_blueprint(program, shapes, references, invariant), references, prepare_call)
 
 
 def make_blueprint(

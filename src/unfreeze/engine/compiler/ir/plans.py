@@ -135,3 +135,11 @@ class Fallback:
     @property
     def buffers(self) -> list[Buffer]:
         return [*flatten(self.operands), *self.call.results]
+
+
+class StageBreakError(Exception):
+    """The size of a result of `node` depends on data, so a compiled stage has to end before it."""
+
+    def __init__(self, node: Node) -> None:
+        super().__init__(node)
+        self.node = node

@@ -28,9 +28,10 @@ from unfreeze.core.variable import (
     stored_value,
     type_of,
 )
+from unfreeze.engine import progress
 from unfreeze.engine.compiler.ir import references, values
 from unfreeze.engine.compiler.ir.loops import Buffer
-from unfreeze.engine.compiler.ir.plans import KernelCall
+from unfreeze.engine.compiler.ir.plans import KernelCall, StageBreakError
 from unfreeze.engine.compiler.ir.references import derive
 from unfreeze.engine.compiler.ir.values import Value
 from unfreeze.engine.compiler.passes.pipeline import Compilation
@@ -43,14 +44,6 @@ _FOLDED_GROWTH = 4096
 """Folding may make a constant larger than its operands only up to this many elements."""
 _DECODERS = ("cast", "dequantize", "unpack_fields")
 _VIEWS = ("reshape", "expand_dims", "squeeze", "check_shape", "transpose", "slice")
-
-
-class StageBreakError(Exception):
-    """The size of a result of `node` depends on data, so a compiled stage has to end before it."""
-
-    def __init__(self, node: Node) -> None:
-        super().__init__(node)
-        self.node = node
 
 
 class _Lowering(Trace):
@@ -248,7 +241,8 @@ def lower(work: Compilation) -> None:
     token = references.current.set(work.references)
     try:
         with work.assumptions.active():
-            for node in program.nodes:
+            for number, node in enumerate(program.nodes):
+                progress.report("node", number, len(program.nodes))
                 results = trace.replay(node, map_operands(twins.__getitem__, node.operands))
                 for variable, result in zip(node.outputs, results, strict=True):
                     twins.setdefault(variable, result)

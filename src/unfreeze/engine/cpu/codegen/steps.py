@@ -9,6 +9,7 @@ from typing import TypeAlias
 
 from unfreeze.core.sizes import Size
 from unfreeze.core.variable import Node, Variable, map_operands
+from unfreeze.engine import progress
 from unfreeze.engine.compiler.ir import printing
 from unfreeze.engine.compiler.ir.groups import Group, Placement, Stage, counters_over, reader
 from unfreeze.engine.compiler.ir.loops import THREADS, Buffer, Kernel
@@ -86,7 +87,10 @@ class CpuCompilation(Compilation):
 
 
 def write_kernels(work: CpuCompilation) -> None:
-    work.steps_of = {group: _steps(group, work) for group in work.groups}
+    work.steps_of = {}
+    for number, group in enumerate(work.groups):
+        progress.report("loop", number, len(work.groups))
+        work.steps_of[group] = _steps(group, work)
     work.steps = [step for steps in work.steps_of.values() for step in steps]
 
 
@@ -148,7 +152,8 @@ def chain_kernels(work: CpuCompilation) -> None:
 def emit_code(work: CpuCompilation) -> None:
     """Kernels that differ only in their buffers are written once."""
     written: dict[Hashable, tuple[KernelCode, list[Buffer]]] = {}
-    for step in work.steps:
+    for number, step in enumerate(work.steps):
+        progress.report("step", number, len(work.steps))
         if not isinstance(step, Launch):
             work.codes.append(KernelCode("", step.buffers if isinstance(step, Fallback) else [step.gate], []))
             continue

@@ -19,7 +19,7 @@ from unfreeze.engine.cpu import blueprint as words
 from unfreeze.engine.cpu.blueprint import HostStep
 from unfreeze.engine.profile import timing
 
-_WORK_BETWEEN_POLLS = 2**30
+WORK_BETWEEN_POLLS = 2**30
 """In the units of `Kernel.work`: a twentieth of a second or so."""
 
 
@@ -33,7 +33,7 @@ class Turns:
     resumed: float = 0
 
     def patience(self) -> int:
-        return _WORK_BETWEEN_POLLS if self.spans is None else 0
+        return WORK_BETWEEN_POLLS if self.spans is None else 0
 
 
 def connect(frame: Any, steps: Mapping[int, HostStep], symbol_words: Mapping[sizes.Atom, int], turns: Turns) -> object:

@@ -3,11 +3,9 @@
 from __future__ import annotations
 
 import ctypes
-import functools
 import hashlib
-import re
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 
@@ -16,7 +14,10 @@ import llvmlite.binding as llvm
 
 from unfreeze._util.building import building
 from unfreeze._version import __version__
-from unfreeze.engine import cache
+from unfreeze.engine import cache, progress
+from unfreeze.engine.cpu.runtime import helpers, machine_code
+from unfreeze.engine.cpu.runtime.machine_code import Job
+from unfreeze.engine.threads import get_threads
 
 T = TypeVar("T")
 
@@ -35,29 +36,6 @@ class Statistics:
 statistics = Statistics()
 
 
-@functools.cache
-def _processor() -> tuple[str, str]:
-    return llvm.get_host_cpu_name(), llvm.get_host_cpu_features().flatten()
-
-
-@functools.cache
-def _addresses_near() -> bool:
-    """Near addresses save x86 an instruction and a register for each constant. Only ELF objects are tested so."""
-    return bool(llvm.get_process_triple().startswith("x86_64") and llvm.get_object_format() == "ELF")
-
-
-def _new_machine(level: int) -> llvm.TargetMachine:
-    llvm.initialize_native_target()
-    llvm.initialize_native_asmprinter()
-    cpu, features = _processor()
-    model = {"reloc": "pic", "codemodel": "small"} if _addresses_near() else {}
-    target = llvm.Target.from_triple(llvm.get_process_triple())
-    return target.create_target_machine(cpu, features, opt=level, jit=True, **model)
-
-
-_machine = functools.cache(_new_machine)
-
-
 class _Library:
     """Functions that are unloaded together, as LLVM cannot unload one alone."""
 
@@ -65,12 +43,13 @@ class _Library:
         self.addresses: dict[str, int] = {}
         self.owners: weakref.WeakSet[object] = weakref.WeakSet()
         # llvmlite's own memory manager keeps an object's sections together. None leaves the choice to llvmlite.
-        self.engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), _new_machine(0), _addresses_near() or None)
+        machine, own_manager = machine_code.new_machine(0), machine_code.addresses_near() or None
+        self.engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), machine, own_manager)
 
-    def load(self, key: str, code: bytes) -> None:
+    def load(self, name: str, code: bytes) -> None:
         self.engine.add_object_file(llvm.ObjectFileRef.from_data(code))
         self.engine.finalize_object()
-        self.addresses[key] = self.engine.get_function_address(f"k{key}")
+        self.addresses[name] = self.engine.get_function_address(name)
 
 
 _libraries: list[_Library] = []
@@ -105,56 +84,68 @@ def with_own_code(make: Callable[[], T]) -> T:
             _borrowed.pop()
 
 
-def _free(manager: llvm.ModulePassManager) -> None:
-    """Its own `close` finds an empty `_dispose` in another base class first, and so leaks tens of kilobytes."""
-    if dispose := getattr(llvm.NewPassManager, "_dispose", None):
-        dispose(manager)
-        manager.detach()
+def _job(text: str, optimise: bool) -> Job:
+    setting = (__version__, llvmlite.__version__, llvm.get_process_triple(), *machine_code.processor(), str(optimise))
+    return Job(text, optimise, "k" + hashlib.sha256("\n".join((*setting, text)).encode()).hexdigest())
 
 
-def object_code(text: str, optimise: bool, machine: llvm.TargetMachine) -> bytes:
-    with llvm.create_context() as context, llvm.parse_assembly(text, context) as module:
-        module.triple, module.data_layout = machine.triple, str(machine.target_data)
-        module.verify()
-        if optimise:
-            options = llvm.create_pipeline_tuning_options(speed_level=1)
-            options.loop_vectorization = options.slp_vectorization = options.loop_unrolling = (
-                options.loop_interleaving
-            ) = False
-            passes = llvm.create_pass_builder(machine, options)
-            manager = passes.getModulePassManager()
-            manager.run(module, passes)
-            _free(manager)
-        return bytes(machine.emit_object(module))
+def _holder(job: Job) -> _Library | None:
+    return next((library for library in reversed(_libraries) if job.name in library.addresses), None)
 
 
-def _without_call_stubs(text: str) -> str:
-    """The loader reserves room for the addresses of C functions only if the code reads them from its table itself."""
-    flags = '!llvm.module.flags = !{!0}\n!0 = !{i32 7, !"RtLibUseGOT", i32 1}'
-    return re.sub(r"^(declare [^@]*@(?!llvm\.).*)$", r"\1 nonlazybind", text, flags=re.MULTILINE) + f"\n{flags}\n"
+def _compiled(jobs: list[Job]) -> Iterator[tuple[Job, bytes]]:
+    left = dict.fromkeys(jobs)
+    if count := helpers.helpers_for(jobs, get_threads()):
+        for job, code in helpers.compiled_by_helpers(jobs, count):
+            del left[job]
+            yield job, code
+    for job in left:
+        yield job, machine_code.for_this_processor(job)
+
+
+def _load(jobs: Iterable[Job]) -> dict[Job, int]:
+    addresses: dict[Job, int] = {}
+
+    def keep(job: Job, library: _Library, code: bytes | None = None) -> None:
+        if code is not None:
+            library.load(job.name, code)
+        (_borrowed[-1] if _borrowed else _pinned).add(library)
+        addresses[job] = library.addresses[job.name]
+
+    missing = []
+    for job in dict.fromkeys(jobs):
+        if (library := _holder(job)) is not None:
+            keep(job, library)
+        elif (code := cache.read(job.name[1:])) is not None:
+            statistics.read_from_disk += 1
+            keep(job, _library_with_room(), code)
+        else:
+            missing.append(job)
+    for done, (job, code) in enumerate(_compiled(missing)):
+        progress.report("kernel", done, len(missing))
+        cache.write(job.name[1:], code)
+        statistics.compiled += 1
+        keep(job, _library_with_room(), code)
+    return addresses
+
+
+def addresses_of(modules: Sequence[tuple[str, bool]]) -> list[int]:
+    """Compiles texts, each optimised or not, and returns where their functions `@entry` are.
+
+    Outside `with_own_code`, they stay for ever.
+    """
+    statistics.requested += len(modules)
+    with building:
+        jobs = [_job(*module) for module in modules]
+        addresses = _load(jobs)
+        return [addresses[job] for job in jobs]
 
 
 def address_of(text: str, optimise: bool = True) -> int:
-    """Compiles a module and returns where its function `@entry` is. Outside `with_own_code`, it stays for ever."""
-    statistics.requested += 1
-    if (address := _lasting.get((text, optimise))) is not None:
-        return address
-    with building:
-        source = _without_call_stubs(text) if _addresses_near() else text
-        setting = (__version__, llvmlite.__version__, llvm.get_process_triple(), *_processor(), str(optimise))
-        key = hashlib.sha256("\n".join((*setting, source)).encode()).hexdigest()
-        library = next((library for library in reversed(_libraries) if key in library.addresses), None)
-        if library is None:
-            if (code := cache.read(key)) is None:
-                code = object_code(source.replace("@entry(", f"@k{key}("), optimise, _machine(2 if optimise else 0))
-                cache.write(key, code)
-                statistics.compiled += 1
-            else:
-                statistics.read_from_disk += 1
-            (library := _library_with_room()).load(key, code)
-        if _borrowed:
-            _borrowed[-1].add(library)
-        else:
-            _pinned.add(library)
-            _lasting[text, optimise] = library.addresses[key]
-        return library.addresses[key]
+    """`addresses_of` for one text, which is quick to ask for again."""
+    if (address := _lasting.get((text, optimise))) is None:
+        with building:
+            (address,) = addresses_of([(text, optimise)])
+            if not _borrowed:
+                _lasting[text, optimise] = address
+    return address

@@ -5,7 +5,7 @@ from __future__ import annotations
 import ctypes
 import time
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -18,11 +18,12 @@ from unfreeze.engine.compiler.ir.references import References
 from unfreeze.engine.cpu import blueprint as words
 from unfreeze.engine.cpu.blueprint import Blueprint, HostStep
 from unfreeze.engine.cpu.runtime import jit
-from unfreeze.engine.cpu.runtime.callback import Turns, connect
+from unfreeze.engine.cpu.runtime.callback import WORK_BETWEEN_POLLS, Turns, connect
 from unfreeze.engine.cpu.runtime.pool import Pool, shared_pool
 from unfreeze.engine.profile import Event, recording
 from unfreeze.ops.indexing.indexing import out_of_range
 
+DirectCall: TypeAlias = Callable[[Sequence[Array]], list[Array]]
 _Entry = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p)
 _Repeat = ctypes.CFUNCTYPE(ctypes.c_int64, _Entry, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int64, ctypes.c_int64)
 
@@ -83,6 +84,8 @@ class _Workspace:
         """What the frame was last measured for, with `pool`."""
         self.pool: Pool | None = None
         self.output_shapes: list[list[int]] = []
+        self.is_allocated = False
+        """Whether the arena is known to be large enough for `shapes`."""
 
 
 def _address(array: Array) -> int:
@@ -90,6 +93,15 @@ def _address(array: Array) -> int:
         return ctypes.addressof(ctypes.c_char.from_buffer(array))  # type: ignore[arg-type]  # several times quicker
     except (TypeError, ValueError):  # read-only, empty, or of a dtype without a buffer format
         return int(array.ctypes.data)
+
+
+def fits(blueprint: Blueprint, shapes: Sequence[tuple[int, ...]]) -> bool:
+    """Whether inputs of these shapes pass its guards. That loads no kernel and packs no weight."""
+    frame = (ctypes.c_int64 * blueprint.frame_length)()
+    frame[blueprint.threads_word] = shared_pool().threads
+    for word, number, axis in blueprint.size_words.values():
+        frame[word] = shapes[number][axis]
+    return bool(_Entry(jit.address_of(blueprint.measure, optimise=False))(frame) == words.FITS)
 
 
 class Plan:
@@ -101,16 +113,19 @@ class Plan:
         self._size_words, self._threads_word = list(blueprint.size_words.values()), blueprint.threads_word
         self._symbol_words = {atom: place.word for atom, place in blueprint.size_words.items()}
         self._pointer_words, self._outputs = blueprint.pointer_words, blueprint.outputs
-        self._measure = _Entry(jit.address_of(blueprint.measure, optimise=False))
-        self._run = _Entry(jit.address_of(blueprint.run, optimise=False))
+        drivers = [(blueprint.measure, False), (blueprint.run, False)]
+        measure, run, *kernels = jit.addresses_of(
+            [*drivers, *((text, True) for text in blueprint.kernel_words.values())]
+        )
+        self._measure, self._run = _Entry(measure), _Entry(run)
 
         self._template = (ctypes.c_int64 * blueprint.frame_length)()
         self._arrays: list[Array] = []
         for word, name in blueprint.array_words.items():
             self._arrays.append(np.require(find(name), requirements=("C", "A")))
             self._template[word] = self._arrays[-1].ctypes.data
-        for word, text in blueprint.kernel_words.items():
-            self._template[word] = jit.address_of(text)
+        for word, address in zip(blueprint.kernel_words, kernels, strict=True):
+            self._template[word] = address
 
         self._launches = {number: step._replace(nodes=find(step.nodes)) for number, step in blueprint.kernels.items()}
         self._checks = {number: step._replace(node=find(step.node)) for number, step in blueprint.checks.items()}
@@ -133,7 +148,7 @@ class Plan:
         frame, pool = workspace.frame, shared_pool()
         if shapes == workspace.shapes and pool is workspace.pool:
             return True
-        workspace.shapes = None
+        workspace.shapes, workspace.is_allocated = None, False
         frame[words.POOL], frame[words.LAUNCH], frame[self._threads_word] = pool.address, pool.launch, pool.threads
         for word, number, axis in self._size_words:
             frame[word] = shapes[number][axis]
@@ -168,6 +183,51 @@ class Plan:
             return outputs
         finally:
             self._idle.append(workspace)
+
+    def direct_call(self, inputs: Sequence[Array], places: Sequence[int]) -> DirectCall:
+        """`__call__` with the least work, for arrays like `inputs` that lie at `places` in a list, however strided."""
+        shapes = [array.shape for array in inputs]
+        slots = [(self._pointer_words[n], place, inputs[n].dtype.alignment) for n, place in enumerate(places)]
+        results = list(zip(self._pointer_words[len(inputs) :], self._outputs, strict=True))
+        idle, run, address_of, view, empty = (
+            self._idle,
+            self._run,
+            ctypes.addressof,
+            ctypes.c_char.from_buffer,
+            np.empty,
+        )
+
+        def in_general(arrays: Sequence[Array]) -> list[Array]:
+            outputs = self([np.require(arrays[place], requirements=("C", "A")) for place in places])
+            assert outputs is not None
+            return outputs
+
+        def call(arrays: Sequence[Any]) -> list[Array]:
+            workspace = self._workspace()
+            try:
+                frame, outputs = workspace.frame, []
+                is_ready = workspace.shapes == shapes and workspace.pool is shared_pool() and recording.get() is None
+                if is_ready and workspace.is_allocated:
+                    try:
+                        for word, place, alignment in slots:
+                            frame[word] = address = address_of(view(arrays[place]))
+                            is_ready = is_ready and not address % alignment
+                        for (word, output), shape in zip(results, workspace.output_shapes, strict=False):
+                            outputs.append(array := empty(shape, output.dtype))
+                            frame[word] = address_of(view(array))
+                    except (TypeError, ValueError, BufferError, MemoryError):  # strided, read-only, empty or too large
+                        is_ready = False
+                    if is_ready:
+                        workspace.turns.spans, frame[words.PATIENCE] = None, WORK_BETWEEN_POLLS
+                        frame[words.FAILED] = frame[words.ITERATION] = 0
+                        if (step := run(frame)) != words.FINISHED or workspace.turns.errors:
+                            self._raise_failure(step, workspace)
+                        return outputs
+            finally:
+                idle.append(workspace)
+            return in_general(arrays)
+
+        return call
 
     def repeat(self, cursors: Sequence[Cursor], count: int) -> None:
         """Runs `count` times in one foreign call. There is a cursor for each input and then each output."""
@@ -207,6 +267,7 @@ class Plan:
                 arena = aligned_bytes(frame[words.ARENA_BYTES])
                 frame[words.ARENA] = arena.ctypes.data
                 workspace.arena = arena
+            workspace.is_allocated = True
             return [
                 np.empty(shape, output.dtype)
                 for shape, output in zip(workspace.output_shapes, self._outputs, strict=True)
