@@ -204,7 +204,9 @@ def test_many_threads_share_one_graph(tmp_path):
 
 PROGRAM = """
 import hashlib, os, numpy as np, unfreeze as uf
+from unfreeze.engine import fingerprint
 from unfreeze.engine.cpu.runtime import jit
+fingerprint.of_program = lambda program: None  # as in conftest.py
 graph = uf.Graph()
 x = graph.placeholder("x", "float32", (None, 300))
 y = uf.ops.softmax(x @ uf.ops.transpose(x))

@@ -214,7 +214,7 @@ class Plan:
                             is_ready = is_ready and not address % alignment
                         for (word, output), shape in zip(results, workspace.output_shapes, strict=False):
                             outputs.append(array := empty(shape, output.dtype))
-                            frame[word] = address_of(view(array))
+                            frame[word] = address_of(view(array))  # type: ignore[arg-type]
                     except (TypeError, ValueError, BufferError, MemoryError):  # strided, read-only, empty or too large
                         is_ready = False
                     if is_ready:
