@@ -328,10 +328,12 @@ BOTH_WAYS = {"merged": {"merged": True}, "second": {"second": True}, "weighted":
 
 @variants(**BOTH_WAYS)
 def bidirectional_lstm(m, merged=False, second=False, weighted=False):
-    x, (forward, first), (backward, last) = m.input((2, 3, 5)), lstm_weights(m), lstm_weights(m)
-    extra = [m.input((2, 3, 5)) if second else -1, *(m.weight(4, 5) if weighted else -1 for _ in range(8))]
+    """With merged outputs and the batch first, LiteRT's results for the second example vary from run to run."""
+    shape = (3, 2, 5) if merged else (2, 3, 5)
+    x, (forward, first), (backward, last) = m.input(shape), lstm_weights(m), lstm_weights(m)
+    extra = [m.input(shape) if second else -1, *(m.weight(4, 5) if weighted else -1 for _ in range(8))]
     inputs, outputs = [x, *forward, *backward, *first, *last, *extra], [m.tensor() for _ in range(2 - merged)]
-    options = {"merge_outputs": merged, "time_major": False, **CLIPS}
+    options = {"merge_outputs": merged, "time_major": merged, **CLIPS}
     return m.op("BIDIRECTIONAL_SEQUENCE_LSTM", inputs, outputs, "BidirectionalSequenceLSTM", **options)
 
 

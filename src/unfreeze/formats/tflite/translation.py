@@ -26,7 +26,7 @@ from unfreeze.formats.tflite.source import RULES, Entry, Source, Takes
 Key: TypeAlias = tuple[int, int]
 """A subgraph, and a tensor or operator in it."""
 
-_FACTORS_OF_BIAS = {
+_FACTORS_OF_BIAS: dict[str, tuple[int, ...]] = {
     **dict.fromkeys(["CONV_2D", "DEPTHWISE_CONV_2D", "FULLY_CONNECTED"], (2, 0, 1)),
     "TRANSPOSE_CONV": (3, 2, 1),
     "SVDF": (3, 4, 2),
