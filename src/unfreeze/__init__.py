@@ -1,7 +1,7 @@
 """Opens a model file as a graph that you can run, differentiate, edit, fine-tune and save.
 
 The names here, and those in `ops`, `init`, `losses`, `optim`, `schedules`, `metrics`, `callbacks`, `tuning`,
-`quantization`, `analysis`, `attribution`, `pictures`, `sequences`, `onnx`, `nd4j`
+`quantization`, `language`, `analysis`, `attribution`, `pictures`, `sequences`, `onnx`, `nd4j`
 and `interop`, are the public interface. All else may change.
 """
 
@@ -44,6 +44,7 @@ if TYPE_CHECKING:
         callbacks,
         init,
         interop,
+        language,
         losses,
         metrics,
         nd4j,
@@ -79,6 +80,7 @@ else:
         "callbacks",
         "init",
         "interop",
+        "language",
         "losses",
         "metrics",
         "nd4j",
@@ -163,6 +165,7 @@ __all__ = [
     "interop",
     "jacobian",
     "jvp",
+    "language",
     "load",
     "losses",
     "metrics",

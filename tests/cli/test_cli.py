@@ -14,9 +14,10 @@ import pytest
 import unfreeze as uf
 from tests.support.command_line import call, call_json, failure
 from tests.support.helpers import normal
-from unfreeze.cli import options, output, sources
+from unfreeze.cli import options, output
 from unfreeze.cli.main import _COMMANDS
 from unfreeze.finetune.data.images import PIXELS
+from unfreeze.formats.hub import _REFUSALS
 
 HOSTILE = "a\x1b[2J\x9b\r\n\u202eb"
 
@@ -119,7 +120,7 @@ def test_no_csv_cell_is_a_formula():
 @pytest.fixture
 def hub(tmp_path, monkeypatch):
     """Copies files from `hub.files` on request, and knows no network."""
-    errors = SimpleNamespace(**{name: type(name, (Exception,), {}) for name in sources._REFUSALS})
+    errors = SimpleNamespace(**{name: type(name, (Exception,), {}) for name in _REFUSALS})
     hub = SimpleNamespace(errors=errors, files={}, requests=[], failure=errors.EntryNotFoundError())
 
     def download(repo_id, filename, revision):

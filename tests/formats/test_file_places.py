@@ -10,8 +10,8 @@ import pytest
 
 import unfreeze as uf
 from tests.support.onnx_layers import model_of, normal
-from unfreeze.cli.sources import hub_parts
 from unfreeze.core import mapped
+from unfreeze.formats.hub import hub_parts
 
 WEIGHT, FEEDS = normal(80, 80), {"x": np.eye(80, dtype=np.float32)}
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import csv
-import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -11,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from unfreeze.cli.options import PIXEL_RANGES, header_option
+from unfreeze.cli.other_jobs import is_language_job, keep_work, teach, tune_language, unused_name
 from unfreeze.cli.output import json_option, note, print_json, say, status
 from unfreeze.cli.sources import load_model, local_path, signature_option
 from unfreeze.cli.training import (
@@ -19,7 +19,6 @@ from unfreeze.cli.training import (
     Number,
     data_source,
     existing,
-    require_savable,
     require_writable,
     save,
     tell,
@@ -27,26 +26,8 @@ from unfreeze.cli.training import (
 from unfreeze.finetune.tasks import TASKS
 
 if TYPE_CHECKING:
-    from unfreeze.api.graph import Graph
     from unfreeze.callbacks import History
-    from unfreeze.finetune.data.modality import Source
     from unfreeze.finetune.recipe import Finetuning
-    from unfreeze.finetune.settings import Settings
-    from unfreeze.finetune.teaching import Teaching
-
-
-def _unused_name(path: Path) -> Path:
-    names = (path.with_stem(f"{path.stem}-{number}") if number > 1 else path for number in range(1, sys.maxsize))
-    return next(name for name in names if not name.exists())
-
-
-def _keep_work(job: Finetuning | Teaching, what: str, out: Path, checkpoint: Path) -> None:
-    """After Ctrl-C. What is half done replaces no file."""
-    job.finish()
-    job.graph.save(partial := _unused_name(out))
-    note(f"Saved {what} as {str(partial)!r}.")
-    if checkpoint.exists():
-        note(f"To go on, run the same command with --checkpoint {str(checkpoint)!r}.")
 
 
 def _write_report(
@@ -69,32 +50,6 @@ def _write_report(
     path.parent.mkdir(parents=True, exist_ok=True)
     changes = {title: (before.get(title, "?"), after[title]) for title in titles}
     tuning_report(history, changes, lead, details, sections).save(path)
-
-
-def _teach(
-    graph: Graph, teacher: Graph, source: Source, settings: Settings, out: Path, checkpoint: Path | None, as_json: bool
-) -> None:
-    from unfreeze._util.interrupts import uninterrupted
-    from unfreeze.finetune.teaching import Teaching
-
-    job = Teaching(graph, teacher, source, settings, tell)
-    require_savable(graph, out)
-    spare, result = _unused_name(out.with_suffix(".checkpoint.ufz")), job.distillation
-    try:
-        job.fit(checkpoint, spare)
-    except KeyboardInterrupt:
-        with uninterrupted():
-            _keep_work(job, "the closest model so far", out, checkpoint or spare)
-        raise
-    with uninterrupted():
-        job.finish()
-        save(graph, out)
-    if result.best is result.before:
-        note("Warning: nothing came closer to the teacher, so the weights are as they were. Try more examples.")
-    if as_json:
-        print_json({"out": out, **result.figures()})
-    else:
-        say(f"Saved {out}; {'held out' if result.holds_out else 'on training examples'}: {result.best}")
 
 
 def _names(ctx: click.Context, param: click.Parameter, value: str | None) -> list[str]:
@@ -158,6 +113,11 @@ def _names(ctx: click.Context, param: click.Parameter, value: str | None) -> lis
 )
 @click.option("--lora", type=COUNT, metavar="RANK", help="Train low-rank updates of the matrices, merged on saving.")
 @click.option(
+    "--adapter",
+    type=click.Path(path_type=Path),
+    help="Also save a language model's adapters alone: a .safetensors file, or a folder for PEFT.",
+)
+@click.option(
     "--seed", type=click.IntRange(min=0), default=0, metavar="N", help="For the split, order and new weights."
 )
 @click.option("--checkpoint", type=FILE, help="A .ufz file to keep the run in. If it exists, the run goes on from it.")
@@ -173,6 +133,7 @@ def command(
     checkpoint: Path | None,
     report: Path | None,
     teacher: str | None,
+    adapter: Path | None,
     signature: str | None,
     as_json: bool,
     **options: Any,
@@ -187,6 +148,7 @@ def command(
       unfreeze finetune mlp.onnx --data flowers.csv --label species --out tuned.onnx
       unfreeze finetune resnet.onnx --data photos/ --out tuned.onnx
       unfreeze finetune int8.onnx --teacher float.onnx --data photos/ --keep-quantized --out better.onnx
+      unfreeze finetune smollm2/model.onnx --data chats.jsonl --lora 8 --out tuned/model.onnx
       unfreeze finetune bert.onnx --data mail.tsv --label topic --text body --tokenizer tokenizer.json --out tuned.onnx
     """
     from unfreeze.formats import writers
@@ -204,17 +166,25 @@ def command(
     from unfreeze.finetune.quantized import is_quantized
     from unfreeze.finetune.recipe import Finetuning, describe_scores
     from unfreeze.finetune.settings import Settings
+    from unfreeze.language.companions import Companions
 
     graph = load_model(model, signature)
+    tokenizer = options["tokenizer"]
+    is_language = teacher is None and is_language_job(graph, model, data, options)
+    if report is not None and (is_language or teacher is not None):
+        raise click.UsageError("--report is for learning labels; leave it out")
     source = data_source(model, graph, data, options, is_labelled=teacher is None)
     keeps_structure = writers()[out.suffix.lower()].keeps_structure
     options["keep_quantized"] |= keeps_structure and is_quantized(graph)  # such a format has no other way
     options["keeps_structure"] = keeps_structure or options["keep_quantized"]
     settings = Settings(**options, classes_beside=classes_beside(local_path(model)))
     if teacher is not None:
-        if report is not None:
-            raise click.UsageError("--report is for learning labels; leave out either it or --teacher")
-        return _teach(graph, load_model(teacher), source, settings, out, checkpoint, as_json)
+        return teach(graph, load_model(teacher), source, settings, out, checkpoint, as_json)
+    if adapter is not None and not is_language:
+        raise click.UsageError("--adapter is for language models; in Python, uf.tuning.save_adapter serves any")
+    if is_language:
+        companions = Companions(model, tokenizer)
+        return tune_language(graph, companions, source, settings, out, checkpoint, adapter, as_json)
     job = Finetuning(graph, source, settings, tell)
     where = "held out" if len(job.held_out) else "on training examples"
     with status("Checking that the model can be saved"):
@@ -222,13 +192,13 @@ def command(
         job.require_savable(out)
     note(f"Before training, {where}: {describe_scores(job.task, before := job.measure())}")
     job.task.remark(job.objective.metric, note)
-    spare = _unused_name(out.with_suffix(".checkpoint.ufz"))
+    spare = unused_name(out.with_suffix(".checkpoint.ufz"))
     try:
         history = job.fit(checkpoint, spare)
     except KeyboardInterrupt:
         if job.trainer.steps:
             with uninterrupted():
-                _keep_work(job, f"the model after {job.trainer.steps} steps", out, checkpoint or spare)
+                keep_work(job, f"the model after {job.trainer.steps} steps", out, checkpoint or spare)
         raise
     with uninterrupted():
         after = job.measure()

@@ -2,20 +2,18 @@
 
 from __future__ import annotations
 
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import click
 
-from unfreeze._util.errors import DataError, FeedError, ModelFileError
+from unfreeze._util.errors import DataError, FeedError
 from unfreeze.analysis.samples import sample_feeds
 from unfreeze.api.graph import Graph, Keys, data_of, find_all
 from unfreeze.cli import arrays
 from unfreeze.cli.options import Sizes
 from unfreeze.cli.output import note
-from unfreeze.cli.sources import hub_parts, local_path
 from unfreeze.core.feeds import checked_feeds, needed_feeds
 from unfreeze.finetune.data import reading
 from unfreeze.finetune.data.examples import Examples, inputs_of
@@ -23,6 +21,7 @@ from unfreeze.finetune.data.modality import Source
 from unfreeze.finetune.data.texts import takes_strings
 from unfreeze.finetune.description import Description
 from unfreeze.finetune.tasks.task import Task, task_named
+from unfreeze.formats.hub import beside, local_path
 
 
 @dataclass
@@ -85,22 +84,10 @@ def tokenizer_file(graph: Graph, model: str, given: str | None, has_texts: bool)
     """For a model that holds none, by default the one that was published with it."""
     stored = Description.of(graph)
     if given is None and has_texts and not (stored and stored.tokenizer) and not takes_strings(inputs_of(graph)):
-        given = _tokenizer_beside(model)
+        given = beside(model, "tokenizer.json", levels=Path(model).parent.name == "onnx")
+        if given is not None:
+            note(f"Tokenizer: {given}")
     return None if given is None else local_path(given)
-
-
-def _tokenizer_beside(model: str) -> str | None:
-    if model.startswith("hf://"):
-        places = [hub_parts(model)[0]]
-    else:
-        folder = Path(model).parent
-        places = [str(folder), *([str(folder.parent)] if folder.name == "onnx" else [])]
-    for source in (f"{place}/tokenizer.json" for place in places):
-        with suppress(ModelFileError):
-            if local_path(source).is_file():
-                note(f"Tokenizer: {source}")
-                return source
-    return None
 
 
 def class_index(graph: Graph, target: str) -> int:

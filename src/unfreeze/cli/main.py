@@ -15,7 +15,19 @@ from unfreeze._util.errors import UnfreezeError
 from unfreeze._version import __version__
 from unfreeze.cli.output import note, printable_lines
 
-_COMMANDS = ("inspect", "run", "finetune", "quantize", "grad", "explain", "convert", "compare", "bench", "ops")
+_COMMANDS = (
+    "inspect",
+    "run",
+    "generate",
+    "finetune",
+    "quantize",
+    "grad",
+    "explain",
+    "convert",
+    "compare",
+    "bench",
+    "ops",
+)
 _INTERRUPTED, _PIPE_CLOSED = 130, 141
 """What a shell reports for SIGINT and SIGPIPE."""
 

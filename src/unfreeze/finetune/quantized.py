@@ -9,6 +9,7 @@ from unfreeze._util.text import counted
 from unfreeze.api.graph import Graph, data_of
 from unfreeze.finetune.data.examples import Say
 from unfreeze.finetune.settings import Settings
+from unfreeze.passes.dense_layers import quantized_layers
 from unfreeze.passes.quantized_weights import quantized_weights, unwritable
 
 
@@ -26,6 +27,8 @@ def prepare(graph: Graph, settings: Settings, say: Say) -> bool:
                 say(f"Gave the quantised model {len(restored)} float weights, which it is saved with.{advice}")
                 return True
         return False
+    if settings.lora and quantized_layers(data_of(graph)):
+        return True  # no integer changes
     for cause, nodes in unwritable(data_of(graph)).items():
         raise TrainingError(
             f"the quantised weights of the {nodes[0]} cannot be written back, as {cause}; "
@@ -37,3 +40,8 @@ def prepare(graph: Graph, settings: Settings, say: Say) -> bool:
         raise TrainingError("--keep-sparse is for float weights; leave out either it or --keep-quantized")
     say(f"Quantised: {counted(len(weights), 'tensor')}, rounded in each step as in the file, and saved so.")
     return True
+
+
+def lora_line(rank: int, settings: Settings) -> str:
+    fate = "saved beside the quantised weights" if settings.keep_quantized else "merged into their matrices on saving"
+    return f"LoRA: adapters of rank {rank}, which are {fate}."

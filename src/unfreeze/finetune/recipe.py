@@ -211,7 +211,7 @@ class Finetuning:
             raise TrainingError("merging LoRA's updates fills the zeros in; leave out either --lora or --keep-sparse")
         self._freeze_all()
         tuning.add_lora(self.graph, *(self.settings.train or ["*"]), rank=rank, seed=self.settings.seed)
-        self._say(f"LoRA: adapters of rank {rank}, which are merged into their matrices on saving.")
+        self._say(quantized.lora_line(rank, self.settings))
 
     def _start(self, starts: list[tuple[scaling.Choice, ...]], is_head_alone: bool) -> None:
         """Settles the encoding, the pace and the scaling, and then computes any features that will not change."""

@@ -14,8 +14,8 @@ import numpy as np
 
 from unfreeze import ops, sequences
 from unfreeze._util.errors import DataError, FeedError, MissingExtraError, OpError
-from unfreeze._util.extras import import_extra
 from unfreeze._util.text import listed
+from unfreeze._util.tokenizing import encoder_for
 from unfreeze.api.graph import Graph
 from unfreeze.core import dtypes
 from unfreeze.core.dtypes import Array
@@ -69,12 +69,6 @@ def is_mask(item: Variable) -> bool:
 
 def takes_strings(inputs: Sequence[Variable]) -> bool:
     return len(inputs) == 1 and inputs[0].dtype == dtypes.STRING
-
-
-def encoder_for(settings: dict[str, Any]) -> Any:
-    """`settings` is the content of a tokenizer.json."""
-    encoder = import_extra("tokenizers", "text", "tokenizing texts").Tokenizer.from_str(json.dumps(settings))
-    return encoder.compile() if hasattr(encoder, "compile") else encoder  # from tokenizers 1.0 on
 
 
 @contextmanager

@@ -18,6 +18,7 @@ from unfreeze.formats.files import loading
 from unfreeze.formats.importing.errors import blaming, explaining, require_support
 from unfreeze.formats.importing.provenance import ImportedNode, NodeState
 from unfreeze.formats.onnx import channel_blocks, functions, hoisting, parsing, protos, tensors
+from unfreeze.formats.onnx.caches import cache_pairs
 from unfreeze.formats.onnx.cutting import cut_graph
 from unfreeze.formats.onnx.import_rules import lookup
 from unfreeze.formats.onnx.origin import OnnxOrigin
@@ -114,6 +115,7 @@ class _Reader:
                     self._add(node)
         with blaming("the outputs"):
             graph.outputs = [scope.value(info.name) for info in source.output]
+        graph.states |= cache_pairs(graph)
         graph.reserved_names, graph.relies_on_ranks = (), True
         graph.origin, graph.metadata = self._origin(), protos.metadata_of(self._model)
         return graph

@@ -29,6 +29,12 @@ def low_rank_update(weight: Float, left: Float, right: Float, scale: float = 1.0
     return restored(widened(weight) + (widened(left) * scale) @ widened(right), weight)
 
 
+@composite()
+def low_rank_branch(result: Float, x: Float, left: Float, right: Float, scale: float = 1.0) -> Tensor:
+    """`result + scale * x @ left @ right`: a LoRA adapter beside the layer that made `result` of `x`."""
+    return result + (x @ left * scale) @ right
+
+
 @composite(no_gradient)
 def running_statistic(x: Statistic, momentum: float = DEFAULT_MOMENTUM) -> Tensor:
     """`x`, the stored mean or variance of a batch norm. It follows the batches, and not a gradient."""
