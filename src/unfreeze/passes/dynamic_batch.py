@@ -9,6 +9,7 @@ from __future__ import annotations
 import functools
 import warnings
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -26,7 +27,9 @@ from unfreeze.core.sizes import Size
 from unfreeze.core.traits import Trait
 from unfreeze.core.types import TensorType, normalize_axes, normalize_axis
 from unfreeze.core.variable import Node, Variable, map_operands, rank, sizes_of, type_of
+from unfreeze.ops.quantized.quantization import dynamic_quantize, quantize
 from unfreeze.passes.copying import snapshot
+from unfreeze.passes.dequantization import dequantize_graph
 from unfreeze.passes.surgery import call_of, data_dependent
 
 Repair: TypeAlias = Callable[[Variable, Variable], Variable]
@@ -53,10 +56,22 @@ def make_dynamic(graph: GraphData, axes: Mapping[Variable, int], name: str, exam
     trial = snapshot(graph)
     try:
         _free(trial, places, name)
-        _verify(graph, trial, places, examples)
+        _verify(_unrounded(graph), _unrounded(trial), places, examples)
     except UnfreezeError as error:
         raise GraphError(f"cannot make the batch dynamic, and left the graph as it was: {error}") from None
     _free(graph, places, name)
+
+
+def _unrounded(graph: GraphData) -> GraphData:
+    """A batch changes the last digit of a float, which may tip a rounding, and later layers enlarge that."""
+    used = {node.op for node in graph.nodes}
+    if quantize not in used or dynamic_quantize in used:  # a range that is measured does mix the rows
+        return graph
+    twin = snapshot(graph)
+    twin.derivations = []
+    with suppress(GraphError):  # which says that nothing could be changed
+        dequantize_graph(twin, keeps_limits=True)
+    return twin
 
 
 def narrow_to_one(graph: GraphData, inputs: Sequence[Variable], batch: Mapping[str, Array]) -> None:

@@ -142,6 +142,15 @@ def test_a_model_with_integer_inputs_and_outputs_is_explained(method, tmp_path):
         assert saved["heat"].any()
 
 
+def test_the_batch_of_a_quantised_model_that_mixes_rows_stays_fixed(tmp_path):
+    m = Model()
+    x = m.op("QUANTIZE", [m.input((1, 4))], m.tensor((1, 4), "int8", 0.01))
+    mean = m.op("MEAN", [x, m.constant([0])], m.tensor((1, 4), "int8", 0.01), "Reducer", keep_dims=True)
+    graph = loaded(m.give(m.op("ADD", [x, mean], m.tensor((1, 4), "int8", 0.02), "Add")), tmp_path)
+    with pytest.raises(uf.GraphError, match="not what each example gives alone"):
+        graph.make_batch_dynamic()
+
+
 def test_a_bundle_of_models_says_how_to_get_at_them(tmp_path):
     (path := tmp_path / "hands.task").write_bytes(bytes(2))
     with zipfile.ZipFile(path, "a") as bundle:
