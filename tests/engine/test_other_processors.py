@@ -13,7 +13,7 @@ from unfreeze import ops
 from unfreeze.core.registry import OPS
 from unfreeze.engine.compiler.ir.scalar_math import C_LIBRARY
 from unfreeze.engine.cpu.codegen import target
-from unfreeze.engine.cpu.runtime import jit, machine_code, plan, pool
+from unfreeze.engine.cpu.runtime import jit, machine_code, pool, scripts
 from unfreeze.ops.quantized.quantization import dequantize
 
 
@@ -23,7 +23,7 @@ def assembly(monkeypatch):
 
     def compile_for(triple, cpu, host, work):
         modules = {pool._shared_code(triple) + code: True for code in (pool._LAUNCH, pool._WORKER)}
-        modules[plan.REPEAT] = True
+        modules[scripts.FOLLOW] = True
         pool.shared_pool()
         monkeypatch.setattr(target, "host", lambda: host)
         addresses_of = jit.addresses_of

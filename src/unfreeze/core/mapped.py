@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import mmap
 import os
 import weakref
@@ -69,6 +70,17 @@ def files_behind(arrays: Iterable[Any]) -> set[MappedFile]:
         if isinstance(owner, MappedFile):
             found.add(owner)
     return found
+
+
+def let_go(array: Array) -> None:
+    """Takes a read-only file's pages under `array` out of this process's memory. They come back if it is read again."""
+    for file in files_behind([array]) if hasattr(mmap, "MADV_DONTNEED") else ():
+        whole = np.frombuffer(file, np.uint8)
+        if not whole.flags.writeable and array.size:  # or else changes would be lost
+            first, end = (address - whole.ctypes.data for address in np.lib.array_utils.byte_bounds(array))
+            first -= first % mmap.PAGESIZE
+            with contextlib.suppress(OSError):  # locked pages stay
+                file.madvise(mmap.MADV_DONTNEED, first, end - first)
 
 
 def require_unchanged(arrays: Iterable[Any]) -> None:

@@ -1,6 +1,6 @@
 """The compiled engine. It splits a program into compiled stages around what generated code cannot do.
 
-That is lists, strings and sizes that depend on data. Loops and branches start from Python, with compiled bodies.
+That is lists, strings and sizes that depend on data. The bodies of loops and branches are programs too.
 """
 
 from __future__ import annotations
@@ -13,8 +13,8 @@ from typing import Any, Protocol, TypeAlias
 import numpy as np
 
 from unfreeze._util.building import building
-from unfreeze._util.errors import CompilerFaultError, UnfreezeError
-from unfreeze.core import sizes
+from unfreeze._util.errors import CompilerFaultError, OpError, UnfreezeError
+from unfreeze.core import dtypes, sizes
 from unfreeze.core.assumptions import UndecidedError
 from unfreeze.core.body import Body
 from unfreeze.core.dtypes import Array
@@ -37,13 +37,14 @@ from unfreeze.core.variable import (
 from unfreeze.core.walk import leaves, nodes_between
 from unfreeze.engine import progress
 from unfreeze.engine.compiler.ir.plans import PrepareCall, StageBreakError
+from unfreeze.engine.cpu.control_flow import script_for
 from unfreeze.engine.cpu.planning import make_plan
 from unfreeze.engine.cpu.runtime import jit
-from unfreeze.engine.cpu.runtime.plan import Cursor, DirectCall, Plan
+from unfreeze.engine.cpu.runtime.plan import DirectCall, Plan
 from unfreeze.engine.cpu.runtime.pool import shared_pool
 from unfreeze.engine.profile import timing
 from unfreeze.engine.summary import PlanSummary
-from unfreeze.ops.control.flow_nodes import ControlFlow, scan_node
+from unfreeze.ops.control.flow_nodes import ControlFlow, cond_node, scan_node
 from unfreeze.ops.shapes.creation import identity
 
 _KEPT_PLANS = 32
@@ -138,14 +139,16 @@ class _Subprogram:
         places, program = self._compiled_for(arrays)
         return program([arrays[place] for place in places], own=False)
 
-    def _compiled_for(self, arrays: Sequence[Any]) -> tuple[list[int], CompiledProgram]:
-        key = tuple(
+    def _key(self, arrays: Sequence[Any]) -> Hashable:
+        return tuple(
             [
                 array.item_rank if type.containers else None if self._holds(type, array) else array.ndim
                 for type, array in zip(self._declared, arrays, strict=True)
             ]
         )
-        if key not in self._programs:
+
+    def _compiled_for(self, arrays: Sequence[Any]) -> tuple[list[int], CompiledProgram]:
+        if (key := self._key(arrays)) not in self._programs:
             with building:
                 self._programs.setdefault(key, self._compile(arrays))
         return self._programs[key]
@@ -182,7 +185,8 @@ class _Subprogram:
 
 
 class _CompiledBody(_Subprogram):
-    def __init__(self, body: Body, captured: Sequence[Array | None], sweeps: bool) -> None:
+    def __init__(self, body: Body, captured: Sequence[Array | None], is_scripted: bool, is_loop: bool) -> None:
+        """A script needs each result in a buffer of its own."""
         inputs = body.program.inputs
         constants = {
             place: array for place, array in enumerate(captured, len(inputs) - len(captured)) if array is not None
@@ -190,49 +194,58 @@ class _CompiledBody(_Subprogram):
 
         def build(graph: GraphData, arguments: list[Variable]) -> list[Variable]:
             results = body.replay(graph, arguments)
-            return [
-                identity(item) if sweeps and type_of(item).is_plain else item for item in results
-            ]  # each its own buffer
+            return [identity(item) if is_scripted and type_of(item).is_plain else item for item in results]
 
-        super().__init__(build, [type_of(variable) for variable in inputs], constants, len(captured) if sweeps else 0)
+        invariant = len(captured) if is_scripted and is_loop else 0
+        super().__init__(build, [type_of(variable) for variable in inputs], constants, invariant)
         self.infer, self.program = body.infer, body.program
+
+    def only_plan(self, arrays: Sequence[Array]) -> tuple[Plan, list[int]] | None:
+        try:
+            places, program = self._compiled_for(arrays)
+            plan = program.only_plan([arrays[place] for place in places])
+        except OpError:  # perhaps in a loop that never runs; Python finds out
+            return None
+        return (plan, [places[number] for number in program.order]) if isinstance(plan, Plan) else None
+
+    def has_plan(self, arrays: Sequence[Array]) -> bool:
+        if (known := self._programs.get(self._key(arrays))) is None or (whole := known[1].whole) is None:
+            return False
+        places, program = known
+        return whole.existing_plan([arrays[places[number]] for number in program.order]) is not None
 
     def sweep(
         self, carries: Sequence[Any], sequences: Sequence[Any], outer: Sequence[Any], stacks: Sequence[Any]
     ) -> list[Any] | None:
         """Runs the loop in generated code, if the body is a single stage."""
-        arrays = [*carries, *(sequence[0, ...] for sequence in sequences), *outer]
-        places, program = self._compiled_for(arrays)
-        if program.whole is None:
+        if not all(
+            isinstance(item, np.ndarray) and item.dtype != dtypes.STRING for item in (*carries, *outer, *sequences)
+        ):
             return None
-        places, count = [places[number] for number in program.order], len(sequences[0])
-        pairs = [np.ascontiguousarray(np.stack([carry, carry])) for carry in carries]
-
-        def cursor(place: int) -> Cursor:
-            if place < len(carries):
-                return Cursor(pairs[place][0, ...], carries[place].nbytes, alternates=True)
-            if place >= len(carries) + len(sequences):
-                return Cursor(_dense(arrays[place]))
-            rows = sequences[place - len(carries)]
-            rows = rows if _dense(arrays[place]) is arrays[place] and rows.flags.aligned else np.array(rows, order="C")
-            return Cursor(rows[0, ...], rows.strides[0])
-
-        inputs = list(map(cursor, places))
-        outputs = [Cursor(pair[1, ...], -pair[1, ...].nbytes, alternates=True) for pair in pairs]
-        outputs += [Cursor(stack[0, ...], stack.strides[0]) for stack in stacks]
-        plan = program.whole.plan_for([item.first for item in inputs])
-        assert isinstance(plan, Plan), "bodies run on the CPU"
-        plan.repeat([*inputs, *outputs], count)
-        return [pair[count % 2, ...] for pair in pairs]
+        rows = [x if x.flags.aligned and x[0, ...].flags.c_contiguous else np.array(x, order="C") for x in sequences]
+        operands = [*map(_dense, carries), *rows, *map(_dense, outer)]
+        last = [np.empty(carry.shape, carry.dtype) for carry in carries]
+        arrays, attributes = [*operands, *last, *stacks], {"carried": len(carries), "captured": len(outer)}
+        script = script_for(scan_node, {"body": self, "reverse": False, **attributes}, arrays, len(operands))
+        if script is None:
+            return None
+        addresses = np.array([array.ctypes.data for array in arrays], np.int64)
+        try:
+            script(addresses.ctypes.data)
+        finally:
+            script.release()
+        return last
 
 
-def _with_compiled_bodies(op: Op, constants: Sequence[Array | None], attributes: Attributes) -> Attributes:
+def _with_compiled_bodies(
+    op: Op, constants: Sequence[Array | None], attributes: Attributes, in_stage: bool = True
+) -> Attributes:
     """`constants` has the value of each operand that cannot change, and None for the others."""
     if not isinstance(op, ControlFlow):
         return attributes
-    captured = constants[len(constants) - attributes["captured"] :]
+    captured, is_scripted = constants[len(constants) - attributes["captured"] :], in_stage or op is scan_node
     return {
-        name: _CompiledBody(value, captured, op is scan_node) if isinstance(value, Body) else value
+        name: _CompiledBody(value, captured, is_scripted, op is not cond_node) if isinstance(value, Body) else value
         for name, value in attributes.items()
     }
 
@@ -245,7 +258,7 @@ class _HostStep:
         constants = [
             stored_value(item) if item.kind == "constant" and item not in fed else None for item in node.inputs
         ]
-        self._attributes = _with_compiled_bodies(node.op, constants, node.attributes)
+        self._attributes = _with_compiled_bodies(node.op, constants, node.attributes, in_stage=False)
         self._expanded: _Subprogram | None = None
         if isinstance(op := node.op, Composite) and any(isinstance(value, Body) for value in node.attributes.values()):
             self._expanded = _Subprogram(
@@ -351,6 +364,14 @@ class CompiledProgram:
             results.append(owned(array := on_host(array), [array]) if shared else array)
             fresh.discard(variable)
         return results
+
+    def only_plan(self, inputs: Sequence[Array]) -> AnyPlan | None:
+        """None unless the program is one stage."""
+        try:
+            return self.whole and self.whole.plan_for([inputs[number] for number in self.order])
+        except StageBreakError as error:
+            self._break_at(error.node)
+            return None
 
     def direct_call(self, inputs: Sequence[Array], places: Sequence[int]) -> DirectCall | None:
         """See `Runner.direct_call`. There is none unless the program is one stage."""

@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from unfreeze.core import sizes
+from unfreeze.core import mapped, sizes
 from unfreeze.core.body import Body
 from unfreeze.core.dtypes import Array
 from unfreeze.core.op import Op
@@ -117,4 +117,5 @@ def _contents(array: Array) -> Any:
         raise _OpaqueError
     once = array[tuple(slice(1) if stride == 0 else slice(None) for stride in array.strides)]
     digest = hashlib.sha256(np.ravel(once, order="K").view(np.uint8).data).hexdigest()
+    mapped.let_go(array)
     return repr(array.dtype), array.shape, array.strides, digest

@@ -16,7 +16,7 @@ from unfreeze.core.sizes import Atom, Size
 from unfreeze.core.variable import Operands
 from unfreeze.engine.compiler.ir.references import Name
 
-FAILED, DETAIL, POOL, LAUNCH, CALLBACK, ARGUMENTS, PATIENCE, ITERATION, ARENA, ARENA_BYTES = range(10)
+FAILED, DETAIL, POOL, LAUNCH, CALLBACK, ARGUMENTS, PATIENCE, ITERATION, FOLLOW, ARENA, ARENA_BYTES = range(11)
 """The first words of a frame. `FAILED` and `DETAIL` are the status."""
 MISFITS, FITS, TOO_LARGE = range(3)
 """What `measure` returns."""
@@ -63,6 +63,8 @@ class HostStep(NamedTuple):
     tensors: list[tuple[DType, tuple[Size, ...]]]
     operands: Operands
     results: range
+    script_word: int
+    """Has the address of the script that runs a loop or branch without Python, once there is one."""
 
 
 @dataclass(frozen=True)

@@ -71,13 +71,18 @@ def make_blueprint(
             for number, step in launches.items()
             if (check := step.check)
         },
-        fallbacks={n: _host_step(step, references) for n, step in enumerate(work.steps) if isinstance(step, Fallback)},
+        fallbacks={
+            number: _host_step(step, references, layout["script", number])
+            for number, step in enumerate(work.steps)
+            if isinstance(step, Fallback)
+        },
     )
 
 
-def _host_step(step: Fallback, references: References) -> HostStep:
+def _host_step(step: Fallback, references: References, script_word: int) -> HostStep:
     call, buffers = step.call, step.buffers
     node, op, attributes, constants = references.name((call.node, call.op, dict(call.attributes), call.constants))
     tensors = [(buffer.dtype, buffer.shape) for buffer in buffers]
     results = range(len(buffers) - len(call.results), len(buffers))
-    return HostStep(node, op, attributes, constants, tensors, map_operands(buffers.index, step.operands), results)
+    operands = map_operands(buffers.index, step.operands)
+    return HostStep(node, op, attributes, constants, tensors, operands, results, script_word)

@@ -18,6 +18,7 @@ from unfreeze.engine.compiler.ir.plans import PrepareCall, StageBreakError
 from unfreeze.engine.compiler.ir.references import References
 from unfreeze.engine.cpu.blueprint import Blueprint
 from unfreeze.engine.cpu.codegen import target
+from unfreeze.engine.cpu.control_flow import script_for
 from unfreeze.engine.cpu.runtime.plan import Plan, fits
 from unfreeze.engine.threads import get_threads
 
@@ -32,7 +33,7 @@ _fingerprints: weakref.WeakKeyDictionary[Program, str | None] = weakref.WeakKeyD
 def make_plan(
     program: Program, shapes: Sequence[tuple[int, ...]], prepare_call: PrepareCall, invariant: Collection[Variable] = ()
 ) -> Plan:
-    """`invariant` has the inputs that stay the same throughout `Plan.repeat`."""
+    """`invariant` has the inputs that stay the same in each iteration of a loop."""
     references, vacant = References(program), None
     for key in _keys(program, shapes, invariant):
         vacant, found = key, _read(key)
@@ -41,7 +42,7 @@ def make_plan(
         if isinstance(found, int):
             raise StageBreakError(program.nodes[found])
         if fits(found, shapes):
-            return Plan(found, references, prepare_call)
+            return Plan(found, references, prepare_call, script_for)
 
     from unfreeze.engine.cpu import pipeline  # most of the compiler, which a stored blueprint does without
 
@@ -52,7 +53,7 @@ def make_plan(
         _write(vacant, program.nodes.index(error.node), start)
         raise
     _write(vacant, blueprint, start)
-    return Plan(blueprint, references, prepare_call)
+    return Plan(blueprint, references, prepare_call, script_for)
 
 
 def _keys(program: Program, shapes: Sequence[tuple[int, ...]], invariant: Collection[Variable]) -> list[str]:

@@ -78,6 +78,7 @@ def _rules(precision: Precision) -> Mapping[str, Rule]:
         return RULES["scatter_add"](site, x, *others, axis=axis) if has_atomics else None
 
     primitives = {name: rule for name, rule in RULES.items() if not isinstance(OPS.get(name), Composite)}
+    del primitives["combine_rows"]  # its updates must be made in order
     return primitives | {"matmul": matmul, "scatter_add": scatter_add}
 
 

@@ -97,6 +97,10 @@ class RowScatter(ScatterAdd):
     """Only the rows that the indices name need to get their start value, as no other is read."""
 
 
+class ScatterSet(ScatterAdd):
+    """Each update replaces what was there, so that the last one stays."""
+
+
 @dataclass
 class IndexCheck(Plan):
     """The input as int64 positions from the front, or a failure."""

@@ -12,6 +12,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from unfreeze.core import mapped
 from unfreeze.core.body import Body
 from unfreeze.core.dtypes import Array
 from unfreeze.core.op import Op
@@ -99,11 +100,20 @@ class References:
             self._derived[id(result)] = weakref.ref(result), recipe
 
 
+def _made(function: Callable[..., Any], arguments: Sequence[Any]) -> Any:
+    """A weight that is mapped from a file need not stay in memory beside what was made of it."""
+    result = function(*arguments)
+    for argument in arguments:
+        if isinstance(argument, np.ndarray) and argument.size > _LARGEST_LITERAL:
+            mapped.let_go(argument)
+    return result
+
+
 def _found(name: Name, things: MutableMapping[Part | Recipe, Any]) -> Any:
     if not isinstance(name, Part | Recipe):
         return _each(lambda item: _found(item, things), name)
     if isinstance(name, Recipe) and name not in things:
-        things[name] = name.function(*_found(name.arguments, things))
+        things[name] = _made(name.function, _found(name.arguments, things))
     return things[name]
 
 
@@ -124,7 +134,7 @@ def derive_once(function: Callable[..., Any], *arguments: Any) -> Array:
     references = current.get()
     recipe = Recipe(function, references.name(arguments, keep=False))
     if (result := references.shared.get(key := _spelled(recipe))) is None:
-        result = references.shared[key] = function(*arguments)
+        result = references.shared[key] = _made(function, arguments)
     references.note(result, recipe)
     return result
 

@@ -34,6 +34,7 @@ from unfreeze.engine.compiler.ir.loops import Buffer
 from unfreeze.engine.compiler.ir.plans import KernelCall, StageBreakError
 from unfreeze.engine.compiler.ir.references import derive
 from unfreeze.engine.compiler.ir.values import Value
+from unfreeze.engine.compiler.passes.long_rows import LongRows
 from unfreeze.engine.compiler.passes.pipeline import Compilation
 from unfreeze.engine.compiler.rules.decoding import is_decodable
 from unfreeze.engine.compiler.rules.movement import size_table
@@ -42,15 +43,17 @@ from unfreeze.ops.control.flow_nodes import ControlFlow, cond_node
 
 _FOLDED_GROWTH = 4096
 """Folding may make a constant larger than its operands only up to this many elements."""
+_FOLDED_INDICES = 2**16
+"""The same for int64, in which exporters spell out the coordinates of a slice."""
 _DECODERS = ("cast", "dequantize", "unpack_fields")
 _VIEWS = ("reshape", "expand_dims", "squeeze", "check_shape", "transpose", "slice")
 
 
 class _Lowering(Trace):
-    def __init__(self, tiling: Tiling, rules: Mapping[str, Rule]) -> None:
+    def __init__(self, tiling: Tiling, rules: Mapping[str, Rule], long_rows: LongRows | None) -> None:
         super().__init__()
         self.node: Node
-        self._tiling, self._rules = tiling, rules
+        self._tiling, self._rules, self._long_rows = tiling, rules, long_rows
         self._values: dict[Variable, Value] = {}
         self._seen: dict[Hashable, tuple[Variable, ...]] = {}
         self._unfolded: dict[Variable, tuple[Op, Operands, Attributes]] = {}
@@ -154,7 +157,11 @@ class _Lowering(Trace):
         can_fold = not isinstance(op, ControlFlow) and self._can_fold(op, operands, results)
         if can_fold and not self._stays_narrow(op, operands, results[0]):
             return tuple(map(self.literal, references.fold(op, map_operands(_array_or_zeros, operands), attributes)))
+        if op.name == "matmul" and self._long_rows and (blocked := self._long_rows.product(op, *operands)) is not None:
+            return (blocked,)
         if lowered := self._by_rule(op, operands, attributes, results):
+            if self._long_rows:
+                self._long_rows.note(op, operands, attributes, lowered[0])
             return lowered
         inputs = map_operands(self.value, operands)
         constants = list(map(stored_value, flatten(operands)))
@@ -184,7 +191,7 @@ class _Lowering(Trace):
 
     @staticmethod
     def _can_fold(op: Op, operands: Operands, results: Sequence[TensorType]) -> bool:
-        budget = _FOLDED_GROWTH
+        budget = _FOLDED_INDICES if all(result.dtype == dtypes.INT64 for result in results) else _FOLDED_GROWTH
         for role, operand in op.schema.paired(operands):
             if role.use == "type" and type_of(operand).static_shape is not None:
                 continue
@@ -226,7 +233,7 @@ def lower(work: Compilation) -> None:
     program = work.program
     work.inputs, work.symbols = _input_buffers(program, work.shapes)
     work.assumptions = Assumptions({atom: work.shapes[at][axis] for atom, (at, axis) in work.symbols.items()})
-    trace = _Lowering(work.tiling, work.rules)
+    trace = _Lowering(work.tiling, work.rules, LongRows() if work.has_quick_loops else None)
     homes = dict(zip(program.inputs, work.inputs, strict=True))
     twins: dict[Variable, Variable] = {}
     for variable in (*program.stored, *program.updates):

@@ -29,7 +29,7 @@ from unfreeze.engine.compiler.ir.loops import (
     guarded,
     unflatten,
 )
-from unfreeze.engine.compiler.ir.plans import IndexCheck
+from unfreeze.engine.compiler.ir.plans import IndexCheck, ScatterSet
 from unfreeze.engine.compiler.ir.values import Read, Value, loaded_index
 
 _CHUNK = 2048
@@ -245,7 +245,10 @@ def scatter_kernel(value: Value, axis: int, target: Buffer, read: Read, lanes: i
     place = (*before, loaded_index(read, checked, which), *after)
     offset = flat_offset(place, value.shape)
     terms = Load(value.dtype, target, offset), read(updates, (*before, *which, *after))
-    total = Apply(value.dtype, "add", terms) if adds else read(start, place)
+    if isinstance(value.plan, ScatterSet):
+        total = terms[1]
+    else:
+        total = Apply(value.dtype, "add", terms) if adds else read(start, place)
     body: list[Statement] = [Store(target, offset, total)]
     for counter in reversed(nested):
         body = [Loop(counter, body, lanes=lanes if after and counter is nested[-1] else 1)]

@@ -10,7 +10,7 @@ import sys
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TypeAlias, TypeVar
+from typing import ClassVar, TypeAlias, TypeVar
 
 from unfreeze.core.assumptions import Assumptions
 from unfreeze.core.program import Program
@@ -44,6 +44,8 @@ class Compilation:
     references: References
     rules: Mapping[str, Rule]
     tiling: Tiling
+    has_quick_loops: ClassVar[bool] = False
+    """Whether a `scan` runs without Python, so that a pass may make one."""
 
     # From `lower`:
     inputs: list[Buffer] = field(init=False)

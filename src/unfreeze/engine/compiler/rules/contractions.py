@@ -7,7 +7,14 @@ from typing import Any
 from unfreeze.core import dtypes, sizes
 from unfreeze.engine.compiler.ir import values
 from unfreeze.engine.compiler.ir.values import Shape, Value
-from unfreeze.engine.compiler.rules import integer_convolutions, integer_products, narrow_products, products, winograd
+from unfreeze.engine.compiler.rules import (
+    depthwise,
+    integer_convolutions,
+    integer_products,
+    narrow_products,
+    products,
+    winograd,
+)
 from unfreeze.engine.compiler.rules.registry import Site, rule
 
 
@@ -28,4 +35,7 @@ def _matmul(site: Site, x: Value, y: Value) -> Value:
 @rule("conv")
 def _conv(site: Site, *operands: Any, **attributes: Any) -> Value | None:
     """Without a result, the convolution becomes its body, which is a product with a view of windows."""
-    return integer_convolutions.conv(site, *operands, **attributes) or winograd.conv(site, *operands, **attributes)
+    for lower in (integer_convolutions.conv, winograd.conv, depthwise.conv):
+        if result := lower(site, *operands, **attributes):
+            return result
+    return None

@@ -129,7 +129,10 @@ def _concatenate(site: Site, tensors: Sequence[Value], axis: int) -> Value:
 
 
 def checked_indices(site: Site, indices: Value, extent: Size, from_end: bool) -> Value:
-    key = ("checked", extent, from_end)
+    key, known = ("checked", extent, from_end), indices.constant
+    is_table = indices.buffer is not None and indices.dtype == dtypes.INT64 and indices.size != 0
+    if is_table and known is not None and isinstance(extent, int) and 0 <= known.min() <= known.max() < extent:
+        return indices
     if key not in indices.derived:
         indices.derived[key] = Value(
             dtypes.INT64, indices.shape, (indices,), plan=IndexCheck(extent, from_end, site.node)

@@ -1,4 +1,4 @@
-"""Lowers `scatter_add`. In a large table, as an embedding has, rows that no index names are never written or read."""
+"""Lowers scatters. In a large table, as an embedding has, rows that no index names are never written or read."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ import numpy as np
 from unfreeze.core import dtypes
 from unfreeze.engine.compiler.ir import values
 from unfreeze.engine.compiler.ir.loops import Const, Expr, Index, guarded
-from unfreeze.engine.compiler.ir.plans import RowScatter, ScatterAdd
+from unfreeze.engine.compiler.ir.plans import RowScatter, ScatterAdd, ScatterSet
 from unfreeze.engine.compiler.ir.values import Cost, Read, Value, loaded_index
 from unfreeze.engine.compiler.rules.movement import checked_indices
 from unfreeze.engine.compiler.rules.registry import Site, rule
@@ -22,6 +22,13 @@ def _scattered(start: Value, checked: Value, updates: Value, plan: ScatterAdd) -
 
 def _filled(number: int, shape: values.Shape) -> Value:
     return values.broadcast(values.constant(np.array(number, dtypes.INT64)), shape)
+
+
+@rule("combine_rows")
+def _combine_rows(site: Site, x: Value, rows: Value, updates: Value, mode: str) -> Value | None:
+    if mode != "set":
+        return None
+    return _scattered(x, checked_indices(site, rows, x.shape[0], from_end=False), updates, ScatterSet(0))
 
 
 @rule("scatter_add")

@@ -23,6 +23,7 @@ from unfreeze.engine.cpu.blueprint import (
     FAILED,
     FINISHED,
     FITS,
+    FOLLOW,
     ITERATION,
     LAUNCH,
     MISFITS,
@@ -153,12 +154,35 @@ def run_code(layout: FrameLayout, arena: Arena, steps: Sequence[tuple[Step, Kern
             code.do(f"call void {launch.name}({pool}, {address}, {block}, {count}, {grain})")
             work = function.size(step.kernel.work * step.kernel.task.extent + _COST_OF_A_LAUNCH)
         else:
-            work = integer(2**62)
+            script = function.read(layout["script", number], "ptr")
+            work = code.value("i64", 1, f"call i64 @try_script(ptr %frame, {script}, {block})")
         failed = code.value("i1", 1, f"call i1 @after_step(ptr %frame, i64 {number}, {work})")
         if not committed:  # updates are never interrupted
             code.leave_if(failed, f"i64 {number}")
-    return function.text(FINISHED) + _AFTER_STEP
+    return function.text(FINISHED) + _TRY_SCRIPT + _AFTER_STEP
 
+
+# Returns no work if a script did the step, and otherwise enough for Python to get a turn. A profile leaves no patience.
+_TRY_SCRIPT = f"""
+define internal i64 @try_script(ptr %frame, ptr %script, ptr %arguments) {{
+  %patience.at = getelementptr i64, ptr %frame, i64 {PATIENCE}
+  %follow.at = getelementptr i64, ptr %frame, i64 {FOLLOW}
+  %patience = load i64, ptr %patience.at
+  %patient = icmp sgt i64 %patience, 0
+  %exists = icmp ne ptr %script, null
+  %tries = and i1 %patient, %exists
+  br i1 %tries, label %follow, label %python
+follow:
+  %function = load ptr, ptr %follow.at
+  %outcome = call i64 %function(ptr %script, ptr %arguments)
+  %succeeded = icmp ne i64 %outcome, 0
+  br i1 %succeeded, label %done, label %python
+done:
+  ret i64 0
+python:
+  ret i64 {2**62}
+}}
+"""
 
 # Python gets a turn when the patience in the frame runs out: to run a fallback, to time a step or to notice Ctrl-C.
 _AFTER_STEP = f"""

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Collection, Hashable, Iterator
 from dataclasses import dataclass, field
-from typing import TypeAlias
+from typing import ClassVar, TypeAlias
 
 from unfreeze.core.sizes import Size
 from unfreeze.core.variable import Node, Variable, map_operands
@@ -64,6 +64,7 @@ class CpuCompilation(Compilation):
     threads: int
     invariant: Collection[Variable]
     """If the program is the body of a loop, the inputs that are the same in each iteration."""
+    has_quick_loops: ClassVar[bool] = True
 
     steps_of: dict[Group, list[Step]] = field(init=False)
     steps: list[Step] = field(init=False, default_factory=list)

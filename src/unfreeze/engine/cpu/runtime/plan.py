@@ -18,67 +18,40 @@ from unfreeze.engine.compiler.ir.references import References
 from unfreeze.engine.cpu import blueprint as words
 from unfreeze.engine.cpu.blueprint import Blueprint, HostStep
 from unfreeze.engine.cpu.runtime import jit
-from unfreeze.engine.cpu.runtime.callback import WORK_BETWEEN_POLLS, Turns, connect
+from unfreeze.engine.cpu.runtime.callback import WORK_BETWEEN_POLLS, ScriptWriter, Turns, connect
 from unfreeze.engine.cpu.runtime.pool import Pool, shared_pool
 from unfreeze.engine.profile import Event, recording
 from unfreeze.ops.indexing.indexing import out_of_range
 
 DirectCall: TypeAlias = Callable[[Sequence[Array]], list[Array]]
 _Entry = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p)
-_Repeat = ctypes.CFUNCTYPE(ctypes.c_int64, _Entry, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int64, ctypes.c_int64)
-
-REPEAT = f"""
-define i64 @entry(ptr %run, ptr %frame, ptr %cursors, i64 %cursor_count, i64 %count) {{
-start:
-  br label %iteration
-iteration:
-  %number = phi i64 [0, %start], [%number.next, %ran]
-  br label %move
-move:
-  %i = phi i64 [0, %iteration], [%i.next, %move]
-  %cursor.at = getelementptr [4 x i64], ptr %cursors, i64 %i
-  %cursor = load [4 x i64], ptr %cursor.at
-  %word = extractvalue [4 x i64] %cursor, 0
-  %first = extractvalue [4 x i64] %cursor, 1
-  %stride = extractvalue [4 x i64] %cursor, 2
-  %mask = extractvalue [4 x i64] %cursor, 3
-  %steps = and i64 %number, %mask
-  %distance = mul i64 %steps, %stride
-  %address = add i64 %first, %distance
-  %word.at = getelementptr i64, ptr %frame, i64 %word
-  store i64 %address, ptr %word.at
-  %i.next = add i64 %i, 1
-  %i.more = icmp slt i64 %i.next, %cursor_count
-  br i1 %i.more, label %move, label %ran
-ran:
-  %step = call i64 %run(ptr %frame)
-  %finished = icmp eq i64 %step, {words.FINISHED}
-  %number.next = add i64 %number, 1
-  %more = icmp slt i64 %number.next, %count
-  %again = and i1 %finished, %more
-  br i1 %again, label %iteration, label %done
-done:
-  ret i64 %step
-}}
-"""
-"""Runs a plan at least once. A cursor `(word, first, stride, mask)` moves one of its buffers with each iteration."""
 
 
-class Cursor(NamedTuple):
-    """A buffer that moves by `stride` bytes with each iteration of a loop, or back and forth if it `alternates`."""
+class Seat(NamedTuple):
+    """What a script needs to run a plan."""
 
-    first: Array
-    stride: int = 0
-    alternates: bool = False
+    run_address: int
+    frame_address: int
+    pointer_words: list[int]
+    output_shapes: list[tuple[int, ...]]
+    failed_step: ctypes.c_int64
+    """Where the script puts what the run returned, if it failed."""
+    report_to: Callable[[list[BaseException]], None]
+    begin: Callable[[], None]
+    end: Callable[[], None]
+    """Raises what went wrong since `begin`."""
+    release: Callable[[], None]
 
 
 class _Workspace:
     """The frame and arena of one call. Calls that run at the same time each have their own."""
 
-    def __init__(self, template: Any, steps: dict[int, HostStep], symbol_words: dict[sizes.Atom, int]) -> None:
+    def __init__(
+        self, template: Any, steps: dict[int, HostStep], symbol_words: dict[sizes.Atom, int], write: ScriptWriter
+    ) -> None:
         self.frame = type(template).from_buffer_copy(template)
         self.turns = Turns()
-        self._callback = connect(self.frame, steps, symbol_words, self.turns)
+        self._callback = connect(self.frame, steps, symbol_words, self.turns, write)
         self.arena = aligned_bytes(0)
         self.shapes: Sequence[tuple[int, ...]] | None = None
         """What the frame was last measured for, with `pool`."""
@@ -104,10 +77,20 @@ def fits(blueprint: Blueprint, shapes: Sequence[tuple[int, ...]]) -> bool:
     return bool(_Entry(jit.address_of(blueprint.measure, optimise=False))(frame) == words.FITS)
 
 
+def _no_script(*step: object) -> None:
+    return None
+
+
 class Plan:
-    def __init__(self, blueprint: Blueprint, references: References, prepare_call: PrepareCall) -> None:
+    def __init__(
+        self,
+        blueprint: Blueprint,
+        references: References,
+        prepare_call: PrepareCall,
+        write_script: ScriptWriter = _no_script,
+    ) -> None:
         """Loads `blueprint` for the program that `references` belong to."""
-        find = references.find
+        find, self._write_script = references.find, write_script
         for parameter in find(blueprint.updated):
             assert parameter.flags.carray, "a parameter must be writable, aligned and contiguous"
         self._size_words, self._threads_word = list(blueprint.size_words.values()), blueprint.threads_word
@@ -142,13 +125,14 @@ class Plan:
         try:
             return self._idle.pop()
         except IndexError:
-            return _Workspace(self._template, self._host_steps, self._symbol_words)
+            return _Workspace(self._template, self._host_steps, self._symbol_words, self._write_script)
 
     def _measured(self, workspace: _Workspace, shapes: Sequence[tuple[int, ...]]) -> bool:
         frame, pool = workspace.frame, shared_pool()
         if shapes == workspace.shapes and pool is workspace.pool:
             return True
         workspace.shapes, workspace.is_allocated = None, False
+        workspace.turns.drop_scripts(frame)
         frame[words.POOL], frame[words.LAUNCH], frame[self._threads_word] = pool.address, pool.launch, pool.threads
         for word, number, axis in self._size_words:
             frame[word] = shapes[number][axis]
@@ -179,7 +163,7 @@ class Plan:
             frame, outputs = workspace.frame, self._allocate(workspace)
             for word, array in zip(self._pointer_words, (*inputs, *outputs), strict=True):
                 frame[word] = _address(array)
-            self._enter(workspace, self._run)
+            self._enter(workspace)
             return outputs
         finally:
             self._idle.append(workspace)
@@ -229,33 +213,49 @@ class Plan:
 
         return call
 
-    def repeat(self, cursors: Sequence[Cursor], count: int) -> None:
-        """Runs `count` times in one foreign call. There is a cursor for each input and then each output."""
+    def seat(self, shapes: Sequence[tuple[int, ...]]) -> Seat:
+        """A workspace for a script, ready for inputs of `shapes`, which must fit."""
         workspace = self._workspace()
-        try:
-            shapes = [cursor.first.shape for cursor in cursors]
-            inputs = len(cursors) - len(self._outputs)
-            fits = (
-                self._measured(workspace, shapes[:inputs])
-                and [array.shape for array in self._allocate(workspace)] == shapes[inputs:]
-            )
-            assert fits, "the caller must have seen this plan give these shapes"
-            rows = zip(self._pointer_words, cursors, strict=True)
-            moves = [(word, c.first.ctypes.data, c.stride, 1 if c.alternates else -1) for word, c in rows]
-            table = np.array([*moves, (words.ITERATION, 0, 1, -1)], np.int64)
-            repeat = _Repeat(jit.address_of(REPEAT))
-            self._enter(workspace, lambda frame: repeat(self._run, frame, table.ctypes.data, len(table), count))
-        finally:
+        is_fit = self._measured(workspace, shapes)
+        assert is_fit
+        self._allocate(workspace)
+        failed_step = ctypes.c_int64()
+
+        def begin() -> None:
+            failed_step.value = words.FINISHED
+            self._begin(workspace)
+
+        def release() -> None:
+            workspace.turns.report_to([])
             self._idle.append(workspace)
 
-    def _enter(self, workspace: _Workspace, entry: Callable[[Any], int]) -> None:
-        frame, turns, events = workspace.frame, workspace.turns, recording.get()
-        turns.spans, turns.resumed = (None, 0) if events is None else ([], time.perf_counter())
+        return Seat(
+            ctypes.cast(self._run, ctypes.c_void_p).value or 0,
+            ctypes.addressof(workspace.frame),
+            self._pointer_words,
+            list(map(tuple, workspace.output_shapes)),
+            failed_step,
+            workspace.turns.report_to,
+            begin,
+            lambda: self._end(workspace, failed_step.value),
+            release,
+        )
+
+    def _enter(self, workspace: _Workspace) -> None:
+        self._begin(workspace)
+        self._end(workspace, self._run(workspace.frame))
+
+    def _begin(self, workspace: _Workspace) -> None:
+        frame, turns = workspace.frame, workspace.turns
+        turns.spans, turns.resumed = (None, 0) if recording.get() is None else ([], time.perf_counter())
         frame[words.FAILED], frame[words.ITERATION], frame[words.PATIENCE] = 0, 0, turns.patience()
-        step = entry(frame)
-        if events is not None:
+
+    def _end(self, workspace: _Workspace, step: int) -> None:
+        if (events := recording.get()) is not None:
             self._record(workspace, events)
-        if step != words.FINISHED or turns.errors:
+            workspace.turns.spans = None  # a script may run this frame next, without `_begin`
+            workspace.frame[words.PATIENCE] = WORK_BETWEEN_POLLS
+        if step != words.FINISHED or workspace.turns.errors:
             self._raise_failure(step, workspace)
 
     def _allocate(self, workspace: _Workspace) -> list[Array]:
