@@ -368,7 +368,7 @@ class CompiledProgram:
     def only_plan(self, inputs: Sequence[Array]) -> AnyPlan | None:
         """None unless the program is one stage."""
         try:
-            return self.whole and self.whole.plan_for([inputs[number] for number in self.order])
+            return None if (whole := self.whole) is None else whole.plan_for([inputs[number] for number in self.order])
         except StageBreakError as error:
             self._break_at(error.node)
             return None

@@ -10,6 +10,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
 from unfreeze._util import limits
+from unfreeze.core.body import Body
 from unfreeze.core.dtypes import Array
 from unfreeze.core.op import Op
 from unfreeze.core.variable import Attributes
@@ -141,7 +142,7 @@ _WRITERS: dict[Op, Callable[..., None]] = {scan_node: _scan, while_loop_node: _w
 
 def script_for(op: Op, attributes: Attributes, arrays: Sequence[Array], operands: int) -> Script | None:
     """`operands` says how many of `arrays` are not results."""
-    if op not in _WRITERS:
+    if op not in _WRITERS or any(isinstance(value, Body) for value in attributes.values()):  # not compiled
         return None
     script = Script()
     try:

@@ -164,5 +164,5 @@ class LongRows:
         self._scores.remove(scores.variable)  # the plain product only lends its shape
         start = zeros_like(op(x, y))
         self._scores.add(scores.variable)
-        result, _ = scan(add_block, start, (places, numbers < count))
-        return result
+        total: Variable = scan(add_block, start, (places, numbers < count))[0]
+        return total
