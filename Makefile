@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test frameworks lint package benchmark gpu
+.PHONY: demo test frameworks keras lint package benchmark gpu
 
 demo: $(VENV)/.demo
 	$(BIN)/python examples/finetune_text.py
@@ -23,6 +23,10 @@ lint: $(VENV)/.lint
 
 frameworks: $(VENV)/.frameworks
 	$(BIN)/python -m pytest -q tests/interop/with_frameworks.py
+
+keras: $(VENV)/.keras-test
+	$(BIN)/python -m pytest -q tests/formats/keras/with_keras.py
+	$(BIN)/python benchmarks/keras_step.py
 
 package: $(VENV)/.package
 	$(BIN)/python tools/check_package.py

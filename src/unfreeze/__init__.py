@@ -1,7 +1,7 @@
 """Opens a model file as a graph that you can run, differentiate, edit, fine-tune and save.
 
 The names here, and those in `ops`, `init`, `losses`, `optim`, `schedules`, `metrics`, `callbacks`, `tuning`,
-`quantization`, `language`, `analysis`, `attribution`, `pictures`, `sequences`, `onnx`, `nd4j`
+`quantization`, `language`, `analysis`, `attribution`, `pictures`, `sequences`, `onnx`, `keras`, `nd4j`
 and `interop`, are the public interface. All else may change.
 """
 
@@ -44,6 +44,7 @@ if TYPE_CHECKING:
         callbacks,
         init,
         interop,
+        keras,
         language,
         losses,
         metrics,
@@ -80,6 +81,7 @@ else:
         "callbacks",
         "init",
         "interop",
+        "keras",
         "language",
         "losses",
         "metrics",
@@ -165,6 +167,7 @@ __all__ = [
     "interop",
     "jacobian",
     "jvp",
+    "keras",
     "language",
     "load",
     "losses",

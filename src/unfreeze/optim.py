@@ -39,7 +39,7 @@ class Optimizer(Configurable, ABC):
 
     `l1 * sign(w)` and `l2 * w` are added to the gradient. So is `weight_decay * w` if `decay_mode` is "coupled";
     "decoupled" takes `lr * weight_decay * w` off the weight instead, and "unscaled" takes `weight_decay * w`.
-    `variant="samediff"` picks SameDiff's formula where it differs from PyTorch's, but not its defaults.
+    `variant="samediff"` or "keras" picks that formula where it differs from PyTorch's, but not its defaults.
     """
 
     lr: float | Schedule = 1e-3
@@ -48,12 +48,12 @@ class Optimizer(Configurable, ABC):
     l2: float | Schedule = 0.0
     weight_decay: float | Schedule = 0.0
     decay_mode: _DecayMode = "coupled"
-    variant: Literal["pytorch", "samediff"] = "pytorch"
+    variant: Literal["pytorch", "samediff", "keras"] = "pytorch"
 
     def __post_init__(self) -> None:
         self._require_rates("lr", "l1", "l2", "weight_decay")
         self._require_choice("decay_mode", "coupled", "decoupled", "unscaled")
-        self._require_choice("variant", "pytorch", "samediff")
+        self._require_choice("variant", "pytorch", "samediff", "keras")
         self._check()
 
     def _require_rates(self, *names: str) -> None:
@@ -112,6 +112,11 @@ def rule_of(optimizer: Optimizer) -> Rule:
     return Rule(optimizer._slots, optimizer._scalars, optimizer._update)  # noqa: SLF001
 
 
+def _root(square: Variable, eps: float, variant: str) -> Variable:
+    root: Variable = ops.sqrt(square + float(eps)) if variant == "keras" else ops.sqrt(square) + float(eps)
+    return root
+
+
 def _average(old: Variable, new: Variable, decay: float) -> Variable:
     return float(decay) * old + (1 - float(decay)) * new
 
@@ -145,10 +150,10 @@ class SGD(Optimizer):
     def _move(self, gradient: Variable, state: _Named, scalars: _Named) -> _Move:
         if not self.momentum:
             return scalars["lr"] * gradient, {}
-        push = -scalars["lr"] * gradient if self.variant == "samediff" else gradient
+        push = -scalars["lr"] * gradient if self.variant != "pytorch" else gradient
         velocity = scalars["momentum"] * state["velocity"] + scalars["share"] * push
         direction = push + scalars["momentum"] * velocity if self.nesterov else velocity
-        return -direction if self.variant == "samediff" else scalars["lr"] * direction, {"velocity": velocity}
+        return -direction if self.variant != "pytorch" else scalars["lr"] * direction, {"velocity": velocity}
 
 
 @dataclass(frozen=True)
@@ -172,7 +177,7 @@ class Adam(Optimizer):
     def _factors(self, lr: float, step: int, epoch: int) -> dict[str, float]:
         first, second = self.betas
         size, root = lr / (1 - first ** (step + 1)), math.sqrt(1 - second ** (step + 1))
-        if self.variant == "samediff":
+        if self.variant != "pytorch":
             return {"step_size": size * root, "correction": 1}
         return {"step_size": size, "correction": 1 / root}
 
@@ -306,7 +311,7 @@ class AdaGrad(Optimizer):
 
     def _move(self, gradient: Variable, state: _Named, scalars: _Named) -> _Move:
         total = state["sum_square"] + gradient * gradient
-        return scalars["lr"] * gradient / (ops.sqrt(total) + float(self.eps)), {"sum_square": total}
+        return scalars["lr"] * gradient / _root(total, self.eps, self.variant), {"sum_square": total}
 
 
 @dataclass(frozen=True)
@@ -334,7 +339,7 @@ class RMSProp(Optimizer):
         if self.centered:
             new["mean"] = _average(state["mean"], gradient, self.alpha)
             spread = ops.maximum(spread - new["mean"] * new["mean"], 0)  # rounding can take it below 0
-        direction = gradient / (ops.sqrt(spread) + float(self.eps))
+        direction = gradient / _root(spread, self.eps, self.variant)
         if self.momentum:
             direction = new["velocity"] = float(self.momentum) * state["velocity"] + direction
         return scalars["lr"] * direction, new

@@ -252,7 +252,7 @@ def test_resuming_needs_a_config_that_fits():
     [
         (lambda loss: optim.Adam(lr=-1), "0 <= lr"),
         (lambda loss: optim.Adam(betas=(0.9, 1)), "beta < 1"),
-        (lambda loss: optim.SGD(variant="keras"), "'pytorch' or 'samediff'"),
+        (lambda loss: optim.SGD(variant="flax"), "'pytorch' or 'samediff'"),
         (lambda loss: schedules.Piecewise({5: 0.1}), "a value for 0"),
         (lambda loss: schedules.Cosine(0.1, 0), "length"),
         (lambda loss: uf.Trainer(loss, optim.SGD(), accumulate=0), "accumulate"),

@@ -4,9 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Container, Mapping
 from dataclasses import dataclass, fields
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, Literal, Self, TypeAlias
 
 from unfreeze.core.variable import Variable
+
+Standing: TypeAlias = Literal["trained", "frozen", "biased", "unbiased", "fixed"]
+"""A weight is "trained", or "frozen" until it is asked for. A batch norm's statistic follows the "biased" or "unbiased"
+moments of the batches. What is "fixed" never changes."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,6 +44,14 @@ class Origin:
     def meant_by(self, name: str) -> str:
         """For a name that no variable has: the variable's name, if the file knows it by both."""
         return name
+
+    def standing(self, name: str) -> Standing | None:
+        """What the file says of a stored tensor. Most formats say nothing, and then its readers tell."""
+        return None
+
+    def constrained(self, name: str, value: Variable) -> Variable:
+        """A weight's value after an update, within the bounds that the file sets it."""
+        return value
 
     def inner_steps(self) -> set[Variable] | None:
         """The results that the importer added inside one node of the file. None if it kept no record."""

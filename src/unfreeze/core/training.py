@@ -42,6 +42,8 @@ class TrainingConfig:
     """How far the latest call of `fit` has come, as JSON. Empty before any."""
     training_mode: tuple[str, ...] = ()
     """Which of "batch_norm" and "dropout" a step turns on."""
+    clips_each: bool = False
+    """Whether `clip_norm` limits each parameter's gradient by itself, as Keras's `clipnorm` does."""
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"state": self.state}

@@ -10,16 +10,17 @@ from typing import Any
 from unfreeze._util.errors import ModelFileError, UnsupportedOpError
 from unfreeze.core import mapped
 from unfreeze.core.graph import GraphData
+from unfreeze.core.training import TrainingConfig
 from unfreeze.core.types import TensorType
 from unfreeze.core.variable import Variable, stored_value, type_of
 from unfreeze.formats.cutting import Cut, finish
 from unfreeze.formats.files import as_path, loading
 from unfreeze.formats.format import Outline
-from unfreeze.formats.registry import FORMATS, format_of, writers
+from unfreeze.formats.registry import FORMATS, format_of, named, writers
 from unfreeze.passes import copying
 from unfreeze.passes.finishing import finished
 
-__all__ = ["Cut", "Outline", "as_path", "format_of", "load", "outline", "save", "writers"]
+__all__ = ["Cut", "Outline", "as_path", "format_of", "load", "outline", "save", "training_of", "writers"]
 
 _ATTEMPTS = 8
 
@@ -89,6 +90,12 @@ def save(graph: GraphData, outputs: Sequence[Variable] | None, path: str | os.Pa
     if not format.holds_training_mode:
         graph, outputs = finished(graph, outputs)
     format.write(graph, outputs, path, **options)
+
+
+def training_of(graph: GraphData) -> TrainingConfig | None:
+    """The training config of a file whose loss is not part of its graph. This adds the loss."""
+    format = named(graph.origin.format)
+    return None if format is None or format.training is None else format.training(graph)
 
 
 def _given(options: dict[str, Any]) -> dict[str, Any]:

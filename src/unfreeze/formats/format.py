@@ -12,6 +12,7 @@ from typing import Any, TypeAlias
 
 from unfreeze.core.graph import GraphData
 from unfreeze.core.origin import Origin
+from unfreeze.core.training import TrainingConfig
 from unfreeze.core.types import TensorType
 from unfreeze.core.variable import Variable
 
@@ -66,6 +67,8 @@ class Format:
 
     origin: Callable[[Mapping[str, Any]], Origin] | None = None
     """`restored` of its subclass of `Origin`, with which a `.ufz` file gives that back."""
+    training: Callable[[GraphData], TrainingConfig | None] | None = None
+    """For `Trainer.from_config`, where the file names a loss that `read` leaves out of the graph."""
     translate_deferred: Callable[[bytes, list[Variable]], Sequence[Variable]] | None = None
     """Translates the payload of a `deferred.Recipe`, given its operands."""
 

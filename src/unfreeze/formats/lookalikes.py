@@ -6,18 +6,14 @@ from pathlib import Path
 
 from unfreeze.formats.files import zip_members
 
-_FROM_KERAS = "write a SavedModel with keras.saving.load_model(path).export('folder'), and load that folder"
 _FROM_PYTORCH = "load it in PyTorch, call torch.onnx.export(model, example_inputs, 'model.onnx'), and load that"
 _PYTORCH = f"a PyTorch checkpoint, which needs the model's Python code; {_FROM_PYTORCH}"
-_HDF5 = b"\x89HDF\r\n\x1a\n"
 _OLD_PYTORCH_MAGIC = (0x1950A86A20F9469CFC6C).to_bytes(10, "little")
 
 
 def describe(path: Path, head: bytes) -> str | None:
     if head.startswith(b"version https://git-lfs.github.com/spec/"):
         return "a Git LFS pointer, not the model itself; run `git lfs install` and `git lfs pull` in its repository"
-    if head.startswith(_HDF5):
-        return f"an HDF5 file such as Keras's .h5; {_FROM_KERAS} (weights alone need the model's code first)"
     if head.startswith(b"\x80") and _OLD_PYTORCH_MAGIC in head[:32]:
         return _PYTORCH
     if head[8:10] in (b'{"', b"{}", b"{ ", b"{\n") and head[4:8] == bytes(4):
@@ -29,8 +25,6 @@ def describe(path: Path, head: bytes) -> str | None:
     if models := sorted(name for name in members if name.endswith(".tflite")):
         return f"a bundle of models, such as a MediaPipe task; unzip it, and load one of {models[:5]}"
     inner = {name.partition("/")[2] for name in members}
-    if "config.json" in members and any(name.startswith("model.weights.") for name in members):
-        return f"a Keras .keras archive; {_FROM_KERAS}"
     if {"data.pkl", "constants.pkl"} <= inner or "archive_format" in inner:
         return f"a TorchScript or torch.export archive from PyTorch; {_FROM_PYTORCH}"
     if "data.pkl" in inner:
@@ -38,6 +32,6 @@ def describe(path: Path, head: bytes) -> str | None:
     if "configuration.json" in members and not members.isdisjoint({"coefficients.bin", "noParams.marker"}):
         return (
             "a DL4J network (MultiLayerNetwork or ComputationGraph), which holds layers and not a SameDiff graph; "
-            "rebuild it in SameDiff and save that as .fb, or if it came from Keras, export it there as a SavedModel"
+            "rebuild it in SameDiff and save that as .fb, or if it came from Keras, load that file"
         )
     return None

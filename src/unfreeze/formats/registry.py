@@ -5,7 +5,7 @@ from __future__ import annotations
 from pathlib import Path
 
 from unfreeze._util.errors import ModelFileError
-from unfreeze.formats import lookalikes, native, onnx, samediff, tensorflow, tflite
+from unfreeze.formats import keras, lookalikes, native, onnx, samediff, tensorflow, tflite
 from unfreeze.formats.files import head_of
 from unfreeze.formats.format import Format
 
@@ -13,6 +13,7 @@ FORMATS: list[Format] = [
     native.FORMAT,
     tensorflow.SAVED_MODEL,
     tflite.FORMAT,
+    keras.FORMAT,
     samediff.FORMAT,
     tensorflow.GRAPH_DEF,
     onnx.FORMAT,

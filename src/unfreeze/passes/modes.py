@@ -22,7 +22,7 @@ from unfreeze.core.types import TensorType
 from unfreeze.core.variable import Node, Variable, is_stored, producer
 from unfreeze.core.walk import leaves, nodes_between
 from unfreeze.ops.nn.normalization import moving_average
-from unfreeze.ops.nn.tuning import DEFAULT_MOMENTUM, dropout_site, running_statistic, statistics_in
+from unfreeze.ops.nn.tuning import DEFAULT_MOMENTUM, dropout_site, noise_site, running_statistic, statistics_in
 from unfreeze.passes.matching import made_by, readers_of, source_of, way_back
 from unfreeze.passes.surgery import call_of, remove_unread, substitute
 
@@ -62,7 +62,7 @@ def _prepare_dropout(graph: GraphData, losses: Sequence[Variable]) -> bool:
     editing.rewire(
         graph, {node: call_of(dropout_site, *node.operands, alpha=node.op is ops.alpha_dropout) for node in active}
     )
-    if not any(node.op is dropout_site for node in nodes):
+    if not any(node.op in (dropout_site, noise_site) for node in nodes):
         return False
     if graph.run_counter is None:
         graph.run_counter = graph.add_placeholder(graph.fresh_name("run_counter"), TensorType(dtypes.INT64, ()))
@@ -71,6 +71,7 @@ def _prepare_dropout(graph: GraphData, losses: Sequence[Variable]) -> bool:
 
 def _prepare_norms(graph: GraphData, losses: Sequence[Variable]) -> bool:
     norms = [node for node in nodes_between((), losses) if node.op is ops.batch_norm]
+    norms = [node for node in norms if _standing(graph, node.inputs[_MEAN]) != "fixed"]
     momenta: dict[Variable, float] = {}
     stuck: list[Node] = []
     for norm in norms:
@@ -97,6 +98,10 @@ def _prepare_norms(graph: GraphData, losses: Sequence[Variable]) -> bool:
     for item in statistics:
         graph.set_kind(item, "parameter")  # as plans build constants in
     return bool(statistics)
+
+
+def _standing(graph: GraphData, statistic: Variable) -> str | None:
+    return graph.origin.standing(source_of(statistic, _PASSES_ON).name)
 
 
 def _is_fixed(x: Variable) -> bool:
@@ -160,6 +165,10 @@ def turn_on_dropout(graph: GraphData, counter: Variable) -> None:
         *operands, seed = node.operands
         op = ops.alpha_dropout if node.attributes["alpha"] else ops.dropout
         calls[node] = call_of(op, *operands, graph.random_seed(None) if seed is None else seed)
+    for node in [node for node in graph.nodes if node.op is noise_site]:
+        x, multiplies = node.inputs[0], node.attributes["multiplies"]
+        noise = ops.random_normal(ops.shape(x), float(multiplies), node.attributes["stddev"], dtype=x.dtype)
+        calls[node] = call_of(ops.multiply if multiplies else ops.add, x, noise)
     editing.rewire(graph, calls)
 
 
@@ -177,7 +186,9 @@ def turn_on_norms(graph: GraphData) -> dict[Variable, Variable]:
             mean, variance = ops.batch_statistics(x, axis)
             used = [ops.where(has_spread, new, old) for new, old in zip((mean, variance), running, strict=True)]
             calls[norm] = Call(norm.op, (*norm.operands[:_MEAN], *used), norm.attributes)
-            for marker, seen in zip(markers, (mean, variance * (count / ops.maximum(count - 1, 1))), strict=True):
+            if _standing(graph, markers[1].inputs[0]) != "biased":
+                variance = variance * (count / ops.maximum(count - 1, 1))
+            for marker, seen in zip(markers, (mean, variance), strict=True):
                 old = following.get(marker.inputs[0], marker.inputs[0])  # a layer that runs twice is updated twice
                 seen = ops.reshape(ops.cast(seen, old.dtype), ops.shape(old))
                 new = moving_average(old, seen, marker.attributes["momentum"])

@@ -58,6 +58,8 @@ def to_unfreeze(graph: GraphData, patterns: Sequence[Key], with_quantized: bool)
         raise GraphError(f"{error}{_advice(graph, with_quantized)}") from None
     if with_quantized and not patterns and (advice := _advice(graph, True)):
         warnings.warn(f"some weights stay frozen{advice}", stacklevel=3)
+    if not patterns:
+        choice.floats = _without_frozen(graph, choice.floats)
     if graph.origin.is_export:
         if sharing.separate(graph, choice.floats):
             choice = _Choice(graph, patterns, quantized)
@@ -66,6 +68,13 @@ def to_unfreeze(graph: GraphData, patterns: Sequence[Key], with_quantized: bool)
     if new := [weight for weight in choice.quantized if weight.master is None]:
         masters.add_masters(graph, new)
     return choice.with_masters()
+
+
+def _without_frozen(graph: GraphData, weights: list[Variable]) -> list[Variable]:
+    kept = [item for item in weights if item.kind == "parameter" or graph.origin.standing(item.name) != "frozen"]
+    if weights and not kept:
+        raise GraphError("the file freezes every layer; name those to train, or all with unfreeze('*')")
+    return kept
 
 
 def _advice(graph: GraphData, with_quantized: bool) -> str:

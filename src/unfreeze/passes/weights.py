@@ -43,6 +43,12 @@ _LARGEST_EPSILON = 1e-3
 _MOST_COLOURS = 4
 _KEEPS_FEATURES = Trait.KEEPS_VALUES | Trait.RESHAPES | Trait.PERMUTES
 _NORMS = (ops.group_norm, ops.layer_norm, ops.rms_norm, ops.batch_norm)
+_STATED = {
+    "trained": "the file says that it is trained",
+    "frozen": "a weight that the file freezes",
+    "fixed": "the file says that it is not trained",
+    **dict.fromkeys(("biased", "unbiased"), "a running statistic"),
+}
 _EXPORTERS_NAME = re.compile(
     r"\d+|(val|_v|_val|ones|zeros|full)_?\d*|onnx::.*|.*(Constant|const_fold|/ones|/zeros|/Const).*"
 )
@@ -158,6 +164,8 @@ class WeightFinder:
         """By what reads the tensor, and then by its values."""
         if variable.kind == "parameter":
             return Verdict(True, "trainable already")
+        if is_stored(variable) and (standing := self._graph.origin.standing(variable.name)):
+            return Verdict(standing in ("trained", "frozen") and dtypes.is_float(variable.dtype), _STATED[standing])
         array = stored_value(variable)
         if not isinstance(array, np.ndarray) or not dtypes.is_float(array.dtype) or array.size == 0:
             return Verdict(False, "no stored floats")

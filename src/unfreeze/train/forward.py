@@ -37,6 +37,7 @@ class Forward:
         drops = "dropout" in config.training_mode
         counter = graph_of(config.losses[0]).run_counter if drops else None
         self.fed, self.graph, self.twins = cut_out(feeds, [*config.losses, *([] if counter is None else [counter])])
+        self.graph.origin = graph_of(config.losses[0]).origin.for_copy()
         factor_adapters(self.graph)
         multiply_in_float32(self.graph)
         self._masters: dict[Variable, tuple[Variable, Variable]] = {}

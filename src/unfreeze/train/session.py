@@ -7,6 +7,7 @@ import threading
 import warnings
 from collections.abc import Iterable
 
+from unfreeze import formats
 from unfreeze._util.errors import TrainingError, UntrainedParameterWarning
 from unfreeze._util.interrupts import uninterrupted
 from unfreeze._util.text import listed
@@ -39,7 +40,7 @@ def _listed(variables: Iterable[Variable]) -> str:
 def stored_config(graph: Graph) -> tuple[GraphData, TrainingConfig]:
     if not isinstance(graph, Graph):
         raise TrainingError(f"expected a graph, got {type(graph).__name__}")
-    if (stored := data_of(graph).training) is None:
+    if (stored := data_of(graph).training or formats.training_of(data_of(graph))) is None:
         raise TrainingError("the graph has no training config; make a Trainer(loss, optimizer) instead")
     config = stored.within(set(graph.variables))
     if config is None or not config.losses or not all(dtypes.is_float(loss.dtype) for loss in config.losses):

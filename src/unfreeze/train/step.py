@@ -19,7 +19,7 @@ from unfreeze.core.dtypes import Array
 from unfreeze.core.program import Program
 from unfreeze.core.training import MASTER, TrainingConfig
 from unfreeze.core.types import TensorType
-from unfreeze.core.variable import Variable
+from unfreeze.core.variable import Variable, graph_of
 from unfreeze.engine.choice import Runner
 from unfreeze.optim import Optimizer, rule_of
 from unfreeze.train.forward import Forward
@@ -100,6 +100,7 @@ def prepare_step(
         first += len(names)
         for item in members:
             weight, slots = rule.update(twins[item], gradients[item], state[item], scalars[twins[item].dtype])
+            weight = graph_of(item).origin.constrained(item.name, weight)
             for old, new in [(twins[item], weight), *((state[item][slot], value) for slot, value in slots.items())]:
                 updates[old] = ops.where(completes, new, old) if config.accumulate > 1 else new
     updates = forward.writes(updates)
@@ -115,6 +116,8 @@ def _total(terms: Sequence[Variable]) -> Variable:
 def _clipped(gradients: dict[Variable, Variable], config: TrainingConfig) -> dict[Variable, Variable]:
     if (limit := config.clip_value) is not None:
         gradients = {item: ops.minimum(ops.maximum(gradient, -limit), limit) for item, gradient in gradients.items()}
+    if config.clip_norm is not None and config.clips_each:
+        return {item: ops.clip_by_norm(gradient, config.clip_norm) for item, gradient in gradients.items()}
     if config.clip_norm is not None:
         # In float64, as the squares of the very gradients that need clipping can overflow.
         wide = [ops.cast(gradient, dtypes.FLOAT64) for gradient in gradients.values()]

@@ -77,7 +77,7 @@ class Trainer:
 
     @classmethod
     def from_config(cls, graph: Graph, engine: Engine = "auto", *, device: str | Device = "cpu") -> Self:
-        """Goes on from where the graph's latest trainer is, or from the training config of its .ufz or .fb file."""
+        """Goes on from where the graph's latest trainer is, or from the training config of its file."""
         trainer: Self = cls.__new__(cls)
         trainer._session = Session(*stored_config(graph), engine, device)
         return trainer

@@ -255,8 +255,6 @@ def zipped(*names):
 
 
 LOOKALIKES = {
-    "Keras's .h5.*export": b"\x89HDF\r\n\x1a\n" + bytes(99),
-    "Keras .keras.*export": zipped("metadata.json", "config.json", "model.weights.h5"),
     "PyTorch checkpoint.*torch.onnx.export": zipped("model/data.pkl", "model/version"),
     "PyTorch checkpoint": pickle.dumps(0x1950A86A20F9469CFC6C, protocol=2),
     "TorchScript": zipped("model/data.pkl", "model/constants.pkl"),

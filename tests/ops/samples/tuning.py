@@ -1,5 +1,5 @@
 from tests.ops.samples import f32, floats, sample
-from unfreeze.ops.nn.tuning import dropout_site, low_rank_update, running_statistic
+from unfreeze.ops.nn.tuning import dropout_site, low_rank_update, noise_site, running_statistic
 
 sample(
     low_rank_update,
@@ -10,4 +10,5 @@ sample(
     scale=0.5,
 )
 sample(dropout_site, lambda x, rate: x, floats(3, 4), f32(0.5))
+sample(noise_site, lambda x, stddev: x, floats(3, 4), stddev=0.5)
 sample(running_statistic, lambda x: x, floats(3), smooth=False)

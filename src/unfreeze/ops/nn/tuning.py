@@ -49,5 +49,11 @@ def dropout_site(
     return identity(x)
 
 
+@composite(lambda g, *others, **attributes: g, traits=Trait.FORWARDS)
+def noise_site(x: Float, *, stddev: float, multiplies: bool = False) -> Tensor:
+    """`x`. A step with dropout on adds normal noise to it, or multiplies it by 1 plus that noise."""
+    return identity(x)
+
+
 def statistics_in(nodes: Iterable[Node]) -> list[Variable]:
     return [node.inputs[0] for node in nodes if node.op is running_statistic]

@@ -1,0 +1,1 @@
+"""The rules for layers, with a file for each family. `rules.py` imports them all."""
