@@ -7,11 +7,13 @@ import zipfile
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
+import h5py
 import numpy as np
 import onnx
 from google.protobuf import text_format
 
 import unfreeze as uf
+from tests.formats.keras import recorded
 from tests.formats.samediff import flat_files
 from tests.formats.tensorflow import tensorflow_text as text
 from tests.formats.tensorflow.tensorflow_text import BOOL, FLOAT, INT, STRING, const, func, function, node, placeholder
@@ -20,6 +22,7 @@ from tests.formats.tflite import cases as lite_cases
 from tests.formats.tflite import lite_files
 from tests.support.helpers import normal, write_onnx
 from unfreeze import ops
+from unfreeze.formats.keras import source
 from unfreeze.formats.samediff import records
 from unfreeze.formats.tensorflow import schemas
 from unfreeze.formats.tflite import flat
@@ -267,7 +270,26 @@ def lite_seed(model):
     return Seed("m.tflite", {"m.tflite": content}, lambda: plain(LiteFile(content).model), encode, {})
 
 
+def keras_seed(folder, major, name):
+    """The tree is the architecture."""
+    content, arrays = recorded.members(major)[name], recorded.arrays_of(major, name)
+    feeds = recorded.feeds_of(recorded.load(folder, major, name), arrays)
+
+    def encode(tree):
+        if name.endswith(".keras"):
+            return {name: zipped(source.unzipped(content) | {"config.json": json.dumps(tree).encode()})}
+        with h5py.File(edited := io.BytesIO(content), "r+") as file:
+            file.attrs["model_config"] = json.dumps(tree)
+        return {name: edited.getvalue()}
+
+    return Seed(name, {name: content}, lambda: source.parse(content).document, encode, feeds)
+
+
 SEEDS = {
+    **{
+        f"keras-{name}": functools.partial(keras_seed, major=major, name=name)
+        for major, name in ((2, "nested.h5"), (3, "given_states.keras"), (3, "reshaping.h5"))
+    },
     **{
         f"tflite-{name}": lambda folder, name=name: lite_seed(lite_cases.build(name))
         for name in ("classifier-int4", "classifier-sparse", "loop", "variable", "detections-fast")

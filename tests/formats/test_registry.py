@@ -77,7 +77,7 @@ def test_it_writes_back_from_its_file_even_by_way_of_ufz(path):
 
 def test_refusals_name_it(path):
     graph = uf.load(path)
-    with pytest.raises(uf.ModelFileError, match=r"expected the extension \.fb or \.line or \.onnx"):
+    with pytest.raises(uf.ModelFileError, match=r"expected the extension \.fb or .*\.line or \.onnx"):
         graph.save(path)
     with pytest.raises(uf.ModelFileError, match=r"\.line files have no option opset"):
         graph.save(path.with_suffix(".line"), opset=18)

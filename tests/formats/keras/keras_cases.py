@@ -53,7 +53,9 @@ def dense(keras, major):
 
 def convolutions(keras, major, layout):
     kl, inputs, outputs = keras.layers, [], []
-    for rank in (1, 2) if (major, layout) == (2, "channels_first") else (1, 2, 3):  # TensorFlow's CPU kernels fall short
+    for rank in (
+        (1, 2) if (major, layout) == (2, "channels_first") else (1, 2, 3)
+    ):  # TensorFlow's CPU kernels fall short
         inputs.append(x := keras.Input((4, *[5, 6, 4][:rank])[:: 1 if layout == "channels_first" else -1]))
 
         def make(kind, *arguments, rank=rank, **options):
@@ -110,7 +112,9 @@ def norms(keras, major):
     layers += [kl.LayerNormalization(), kl.LayerNormalization([1, 3], center=False), kl.LayerNormalization([2, 3])]
     layers += [kl.GroupNormalization(2), kl.GroupNormalization(-1, axis=1, scale=False)]
     layers += (
-        [kl.RMSNormalization(), kl.SpectralNormalization(kl.Dense(2))] if major == 3 else [kl.BatchNormalization([1, 2]), kl.BatchNormalization(renorm=True)]
+        [kl.RMSNormalization(), kl.SpectralNormalization(kl.Dense(2))]
+        if major == 3
+        else [kl.BatchNormalization([1, 2]), kl.BatchNormalization(renorm=True)]
     )
     return fan(keras, (2, 3, 4), *layers)
 

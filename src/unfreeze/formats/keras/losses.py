@@ -14,7 +14,7 @@ from unfreeze.formats.keras.rules import Function
 
 
 def _logits(y: Any, from_logits: bool) -> Any:
-    """Like Keras, this reaches behind the softmax or sigmoid that made `y`, whichever the loss expects. None if there is none."""
+    """Like Keras, this reaches behind the softmax or sigmoid that made `y`. None if there is neither."""
     node = producer(behind_identities(y))
     if node is not None and node.op in (ops.softmax, ops.sigmoid):
         return node.inputs[0]
