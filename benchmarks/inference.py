@@ -7,7 +7,7 @@ import numpy as np
 
 
 def require_compiled(summary):
-    """A scan is listed because it starts from Python, though its body and its loop are generated code."""
+    """A scan is listed because Python sets it up once, though its body and its loop are generated code."""
     if others := [node for node in summary.fallbacks if node.split()[0] not in ("scan", "lstm")]:
         raise SystemExit(f"these nodes fell back to NumPy: {others}")
 
@@ -57,6 +57,10 @@ def images(batch):
 
 def sequences(length, batch):
     return {"x": np.random.default_rng(0).standard_normal((length, batch, 128), np.float32)}
+
+
+def noise(*shape):
+    return {"x": np.random.default_rng(0).standard_normal(shape, np.float32)}
 
 
 def next_token(cache, length=32):

@@ -76,7 +76,7 @@ def mobilenet_file():
     return _image_model_file("mobilenet-v2", _mobilenet_module)
 
 
-def _lstm_module():
+def lstm_module():
     import torch
 
     torch.manual_seed(0)
@@ -84,7 +84,54 @@ def _lstm_module():
 
 
 def lstm_file():
-    return _exported("lstm", _lstm_module, {"x": ((5, 1, 128), "float32")}, {"x": {0: "time", 1: "batch"}})
+    return _exported("lstm", lstm_module, {"x": ((5, 1, 128), "float32")}, {"x": {0: "time", 1: "batch"}})
+
+
+def whisper_module():
+    """The encoder of Whisper's tiny size, with random weights."""
+    import torch
+    from transformers import WhisperConfig
+    from transformers.models.whisper.modeling_whisper import WhisperEncoder
+
+    torch.manual_seed(0)
+    return WhisperEncoder(WhisperConfig(return_dict=False)).eval()
+
+
+def whisper_file():
+    return _exported("whisper", whisper_module, {"x": ((1, 80, 3000), "float32")}, {"x": {0: "batch"}})
+
+
+def _unet_module():
+    import torch
+    from torch import nn
+
+    def block(inputs, outputs):
+        layers = [(nn.Conv2d(n, outputs, 3, padding=1), nn.GroupNorm(8, outputs), nn.SiLU()) for n in (inputs, outputs)]
+        return nn.Sequential(*layers[0], *layers[1])
+
+    class UNet(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.down = nn.ModuleList([block(3, 32), block(32, 64)])
+            self.middle, self.up = block(64, 128), nn.ModuleList([block(192, 64), block(96, 32)])
+            self.head = nn.Conv2d(32, 3, 1)
+
+        def forward(self, x):
+            skips = []
+            for layer in self.down:
+                skips.append(layer(x))
+                x = nn.functional.max_pool2d(skips[-1], 2)
+            x = self.middle(x)
+            for layer in self.up:
+                x = layer(torch.cat([nn.functional.interpolate(x, scale_factor=2), skips.pop()], 1))
+            return self.head(x)
+
+    torch.manual_seed(0)
+    return UNet().eval()
+
+
+def unet_file():
+    return _exported("unet", _unet_module, {"x": ((2, 3, 128, 128), "float32")}, {"x": {0: "batch"}})
 
 
 def _step_module(build):

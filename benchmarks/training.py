@@ -70,6 +70,29 @@ def pytorch_resnet(threads):
     )
 
 
+def unfreeze_pooled(file, feeds, time_axis, threads):
+    """Classifies by the mean over time of the first three features."""
+    import unfreeze as uf
+
+    graph = uf.load(file())
+    graph.unfreeze()
+    logits, labels = uf.ops.mean(graph.outputs[0], axis=time_axis)[:, :3], _pooled_labels(feeds, time_axis)
+    return _stepper(graph, logits, feeds, labels, uf.optim.AdamW(**ADAMW))
+
+
+def pytorch_pooled(module, feeds, time_axis, threads):
+    import torch
+
+    torch.set_num_threads(threads)
+    model, x = module().requires_grad_(), torch.from_numpy(feeds["x"])
+    optimizer = torch.optim.AdamW(model.parameters(), fused=True, **ADAMW)
+    return _torch_stepper(lambda: model(x)[0].mean(time_axis)[:, :3], _pooled_labels(feeds, time_axis), optimizer)
+
+
+def _pooled_labels(feeds, time_axis):
+    return np.arange(feeds["x"].shape[1 - time_axis]) % 3
+
+
 def _mlp_data():
     random = np.random.default_rng(0)
     weights = [0.1 * random.standard_normal(shape, np.float32) for shape in ((64, 128), (128,), (128, 10), (10,))]

@@ -43,6 +43,11 @@ def steps(contenders, prepare=int):
     return Workload(contenders, prepare, checked_calls=3, tolerance=1e-3)
 
 
+def pooled_steps(file, module, feeds, time_axis):
+    ours, theirs = partial(training.unfreeze_pooled, file), partial(training.pytorch_pooled, module)
+    return steps({"unfreeze": partial(ours, feeds, time_axis), "PyTorch": partial(theirs, feeds, time_axis)}, file)
+
+
 MINILM_TRAINERS = {"unfreeze": training.unfreeze_minilm, "PyTorch": training.pytorch_minilm}
 MINILM_TRAINERS["torch.compile"] = partial(training.pytorch_minilm, compiled=True)
 WORKLOADS = {
@@ -59,6 +64,14 @@ WORKLOADS = {
     ),
     "64-128-10 MLP, SGD step, batch 32": steps({"unfreeze": training.unfreeze_mlp, "JAX": training.jax_mlp}),
     "gradient over a million 3-vectors": Workload({"unfreeze": training.unfreeze_vectors, "JAX": training.jax_vectors}),
+}
+SEQUENCES, SOUND = inference.sequences(64, 16), inference.noise(1, 80, 3000)
+WORKLOADS |= {
+    "more: LSTM 2x256, 64 steps, batch 16": once(models.lstm_file, SEQUENCES),
+    "more: U-Net with group norm, 128x128": once(models.unet_file, inference.noise(1, 3, 128, 128)),
+    "more: Whisper's encoder": once(models.whisper_file, SOUND),
+    "more: AdamW step of the LSTM": pooled_steps(models.lstm_file, models.lstm_module, SEQUENCES, 0),
+    "more: AdamW step of Whisper": pooled_steps(models.whisper_file, models.whisper_module, SOUND, 1),
 }
 WORKLOADS |= {
     "narrow: MiniLM in dynamic int8, 4x64": rounding(once(narrow_models.minilm_int8, inference.tokens(4, 64))),

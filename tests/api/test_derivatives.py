@@ -81,3 +81,15 @@ def test_the_check_names_the_order_the_variable_and_the_node():
     assert report.nodes == ("first_order_only node 'product'",)
     assert "double node" in str(uf.check_gradients(double(y), x, {"x": X}))
     assert not uf.check_gradients(ops.log(x), x, {"x": -np.abs(X)})
+
+
+def test_each_example_of_a_batch_gets_its_own_jacobian():
+    graph, random = uf.Graph(), np.random.default_rng(0)
+    x, w = graph.placeholder("x", "float64", ("batch", 3)), graph.parameter("w", random.normal(size=(3, 4)))
+    y, batch = ops.tanh(x @ w), random.normal(size=(5, 3))
+    each = uf.jacobian(y, x, per_example=True)
+    want = (1 - np.tanh(batch @ w.value) ** 2)[:, :, None] * w.value.T
+    for engine in ("reference", "compiled"):
+        np.testing.assert_allclose(graph.run({x: batch}, each, engine)[each], want, rtol=1e-10)
+    with pytest.raises(uf.UnfreezeError, match="same batch axis"):
+        uf.jacobian(y, w, per_example=True)

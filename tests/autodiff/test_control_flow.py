@@ -94,3 +94,32 @@ def test_a_position_outside_a_list_is_refused(position):
     for edit in (lambda: ops.list_insert(items, normal(3), position), lambda: ops.list_erase(items, position)):
         with pytest.raises(uf.IndexRangeError):
             edit()
+
+
+@pytest.mark.parametrize(("reverse", "length"), [(False, 4), (True, 3), (False, 0)])
+def test_a_recurrence_has_the_first_and_second_derivatives_of_its_unrolled_form(reverse, length):
+    graph, random = uf.Graph(), np.random.default_rng(0)
+    x = graph.placeholder("x", "float64", ("time", "batch", 3))
+    start = graph.placeholder("start", "float64", ("batch", 3))
+    w, bias = graph.parameter("w", random.normal(size=(3, 3))), graph.parameter("bias", random.normal(size=3))
+    feeds = {x: random.normal(size=(length, 2, 3)), start: random.normal(size=(2, 3))}
+    on_rows, on_last = random.normal(size=(length, 2, 3)), random.normal(size=(2, 3))
+
+    def step(state, row):
+        state = ops.tanh(row + ops.linear(ops.sigmoid(state @ w) * state, w, bias))
+        return state, state * row
+
+    last, rows = ops.scan(step, start, x, reverse=reverse)
+    looped, state, unrolled = ops.sum(rows * on_rows) + ops.sum(last * on_last), start, 0
+    for time in range(length)[:: -1 if reverse else 1]:
+        state, row = step(state, x[time])
+        unrolled += ops.sum(row * on_rows[time])
+    sides = []
+    for total in (looped, unrolled + ops.sum(state * on_last)):
+        first = uf.grad(total, [x, start, w, bias])
+        sides.append([*first, *uf.grad(sum(ops.sum(item * item) for item in first), [x, start, w, bias])])
+    want = graph.run(feeds, sides[1], "reference")
+    for engine in ("reference", "compiled"):
+        got = graph.run(feeds, sides[0], engine)
+        for ours, theirs in zip(*sides, strict=True):
+            np.testing.assert_allclose(got[ours], want[theirs], rtol=1e-9, atol=1e-12)

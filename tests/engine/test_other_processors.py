@@ -88,7 +88,7 @@ def test_narrow_layers_compile_to_the_instructions_that_are_made_for_them(triple
 
 _BOTH_WIDTHS = "acos acosh asin asinh atan atan2 atanh cos cosh erf erfc exp expm1 floor fmod log log1p pow rint sin"
 _BOTH_WIDTHS += " sinh tan tanh trunc"
-WINDOWS_EXPORTS = {name + suffix for name in _BOTH_WIDTHS.split() for suffix in ("", "f")} | {"hypot"}
+WINDOWS_EXPORTS = {name + suffix for name in _BOTH_WIDTHS.split() for suffix in ("", "f")} | {"hypot", "memcpy"}
 """Of the 64-bit ucrtbase.dll. Its `hypotf`, `fabsf`, `ldexpf` and `frexpf` exist only in headers."""
 
 

@@ -9,7 +9,8 @@ from unfreeze import ops
 from unfreeze._util.errors import GradientError
 from unfreeze.api.differentiation import as_seeds, check_request, deriving, find_request
 from unfreeze.autodiff import reverse
-from unfreeze.core.variable import Variable, graph_of
+from unfreeze.core import assumptions
+from unfreeze.core.variable import Variable, graph_of, rank, type_of
 
 
 def _like(request: Any, results: list[Variable]) -> Any:
@@ -51,20 +52,35 @@ def hvp(of: Any, wrt: Any, tangents: Any) -> Any:
     return _like(wrt, results)
 
 
-def jacobian(of: Variable | str, wrt: Any) -> Any:
+def _require_one_batch(output: Variable, inputs: Sequence[Variable]) -> None:
+    for item in inputs:
+        batches: list[Any] = [(type_of(x).sizes or (None,))[0] for x in (output, item)]
+        if None in batches or item.kind == "parameter" or assumptions.are_equal(*batches) is False:
+            raise GradientError(
+                f"expected {output.name!r} and {item.name!r} to start with the same batch axis, got shapes "
+                f"{output.shape} and {item.shape}; leave out per_example"
+            )
+
+
+def jacobian(of: Variable | str, wrt: Any, *, per_example: bool = False) -> Any:
     """The derivative of each element of `of` by each of `wrt`, with shape `of.shape + wrt.shape`.
 
     It runs one backward pass for each element of `of`. Returns one for one, and a list for a list.
+    `per_example` is for a batch along the first axis of both, whose examples do not affect each other. It gives each
+    example its own Jacobian, with shape `of.shape + wrt.shape[1:]`, in the passes that one example takes.
     """
     if not isinstance(of, Variable | str):
         raise GradientError(f"expected one variable to differentiate, got {type(of).__name__}")
     (output,), inputs = find_request(of, wrt)
     check_request([output], inputs, None)
+    if per_example:
+        _require_one_batch(output, inputs)
     graph = graph_of(output)
     results: list[Variable] = []
     with deriving([output], inputs), graph.keeping_only(results):
-        positions = ops.iota(ops.size(output))
-        grid = ops.reshape(positions, ops.shape(output))
+        own = ops.shape(output)[1:] if per_example else ops.shape(output)
+        positions = ops.iota(ops.size(output, range(1, rank(output))) if per_example else ops.size(output))
+        grid = ops.broadcast_to(ops.reshape(positions, own), ops.shape(output))
 
         def row(carry: Variable, position: Variable) -> tuple[Variable, tuple[Variable, ...]]:
             found = reverse.backpropagate([(output, ops.cast(ops.equal(grid, position), output.dtype))], inputs)
@@ -72,6 +88,8 @@ def jacobian(of: Variable | str, wrt: Any) -> Any:
 
         _, stacks = ops.scan(row, ops.size(output), positions)
         for stack, item in zip(stacks, inputs, strict=True):
-            results.append(ops.reshape(stack, ops.concatenate([ops.shape(output), ops.shape(item)])))
+            by_position = ops.moveaxis(stack, 0, 1) if per_example else stack
+            across = ops.shape(item)[1:] if per_example else ops.shape(item)
+            results.append(ops.reshape(by_position, ops.concatenate([ops.shape(output), across])))
     graph.relies_on_ranks = True
     return _like(wrt, results)

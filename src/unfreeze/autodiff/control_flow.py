@@ -11,6 +11,7 @@ import numpy as np
 
 from unfreeze import ops
 from unfreeze._util.errors import GradientError
+from unfreeze.autodiff import recurrences
 from unfreeze.autodiff.reverse import PULLBACKS, backpropagate
 from unfreeze.core import dtypes, sizes
 from unfreeze.core.assumptions import UndecidedError
@@ -197,6 +198,8 @@ class _Reversal:
 
 
 def _scan_pullback(node: Node, cotangents: list[Variable | None], needed: Sequence[bool]) -> list[Variable | None]:
+    if (gradients := recurrences.pull_back(node, cotangents, needed)) is not None:
+        return gradients
     carried, reverse = node.attributes["carried"], node.attributes["reverse"]
     loop = _Reversal(node, cotangents, needed, carried)
     start, sequences, outer = scan_parts(loop.values, carried, node.attributes["captured"])

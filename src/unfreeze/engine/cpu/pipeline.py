@@ -38,7 +38,7 @@ def make_blueprint(
 ) -> Blueprint:
     """`references` keeps the constants that are made on the way, so loading with it does not make them again."""
     host = target.host()
-    work = CpuCompilation(program, shapes, references, RULES, host, host, get_threads(), invariant)
+    work = CpuCompilation(program, shapes, references, RULES, host, host, get_threads(), invariant=invariant)
     run_passes(PASSES, work)
     assert work.arena is not None
 

@@ -109,6 +109,8 @@ class Value:
     """Whether an element reads its inputs at its own index, at another, or where other elements read too."""
     reduces_rows: bool = False
     starts_group: bool = False
+    is_invariant: bool = False
+    """Whether it is an input of a loop's body that is the same in each iteration."""
     buffer: Buffer | None = None
     constant: Array | None = None
     plan: Plan | None = None

@@ -244,6 +244,7 @@ def lower(work: Compilation) -> None:
             homes[variable] = Buffer(variable.dtype, array_of(variable).shape, "array", array_of(variable))
     for variable, buffer in homes.items():
         twins[variable] = trace.bind(TensorType(buffer.dtype, buffer.shape), values.leaf(buffer))
+        trace.value(twins[variable]).is_invariant = variable in work.invariant
 
     token = references.current.set(work.references)
     try:

@@ -8,14 +8,14 @@ from __future__ import annotations
 import os
 import sys
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import ClassVar, TypeAlias, TypeVar
 
 from unfreeze.core.assumptions import Assumptions
 from unfreeze.core.program import Program
 from unfreeze.core.sizes import Atom
-from unfreeze.core.variable import Node
+from unfreeze.core.variable import Node, Variable
 from unfreeze.engine.compiler.ir import printing
 from unfreeze.engine.compiler.ir.groups import Group, Placement
 from unfreeze.engine.compiler.ir.loops import Buffer
@@ -44,6 +44,8 @@ class Compilation:
     references: References
     rules: Mapping[str, Rule]
     tiling: Tiling
+    invariant: Collection[Variable] = field(default=(), kw_only=True)
+    """If the program is the body of a loop, the inputs that are the same in each iteration."""
     has_quick_loops: ClassVar[bool] = False
     """Whether a `scan` runs without Python, so that a pass may make one."""
 

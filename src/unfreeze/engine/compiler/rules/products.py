@@ -129,7 +129,8 @@ def matmul(x: Value, y: Value, batch: Shape, tiling: Tiling) -> Value:
 
     tile = tiling.tile(x.dtype, rows, columns)
     # Panels that only one task will use are packed by that task, and never leave its cache.
-    if y.constant is not None or (len(y.shape) == 2 and not (isinstance(rows, int) and rows <= _FEW_ROWS)):
+    is_shared = len(y.shape) == 2 and not (isinstance(rows, int) and rows <= _FEW_ROWS)
+    if y.constant is not None or is_shared or (len(y.shape) == 2 and views(y)[-1].is_invariant):
         right = packed_right(panels(y, tile[1]), batch)
     else:
         chain = _batched(y, batch, 2)

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Collection, Hashable, Iterator
+from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field
 from typing import ClassVar, TypeAlias
 
 from unfreeze.core.sizes import Size
-from unfreeze.core.variable import Node, Variable, map_operands
+from unfreeze.core.variable import Node, map_operands
 from unfreeze.engine import progress
 from unfreeze.engine.compiler.ir import printing
 from unfreeze.engine.compiler.ir.groups import Group, Placement, Stage, counters_over, reader
@@ -62,8 +62,6 @@ Step: TypeAlias = Launch | Fallback | Commit
 class CpuCompilation(Compilation):
     target: Target
     threads: int
-    invariant: Collection[Variable]
-    """If the program is the body of a loop, the inputs that are the same in each iteration."""
     has_quick_loops: ClassVar[bool] = True
 
     steps_of: dict[Group, list[Step]] = field(init=False)
