@@ -136,3 +136,22 @@ def test_a_depthwise_convolution_with_several_filters_for_each_channel(spatial, 
     x = graph.placeholder("x", "float32", (None, 5, *spatial))
     weight, bias = normal(5 * multiplier, 1, *[3] * len(spatial)), normal(5 * multiplier)
     agree(graph, {x: normal(2, 5, *spatial)}, [ops.conv(x, weight, bias, groups=5, padding=1, strides=strides)])
+
+
+def test_a_loop_and_its_gradient_go_forward_once_but_other_recurrences_stay_apart():
+    graph = uf.Graph()
+    x, w = graph.placeholder("x", "float32", (None, 2, 3)), graph.parameter("w", normal(3, 3))
+    start, feeds = x[0], {x: normal(5, 2, 3)}
+    last, rows = ops.scan(lambda state, row: (ops.tanh(state @ w + row), state * 2), start, x)
+    other, _ = ops.scan(lambda state, row: (ops.tanh(state @ w - row), state * 2), start, x)
+    outputs = [last, rows, other, *uf.grad(ops.sum(rows * rows), [x, w])]
+    agree(graph, feeds, outputs)
+    assert len(graph.explain(feeds, outputs).fallbacks) == 3
+
+
+@pytest.mark.parametrize("groups", [1, 3, 12])
+def test_a_group_norm_of_a_channels_last_image(groups):
+    graph = uf.Graph()
+    x = graph.placeholder("x", "float32", (None, None, 5, 12))
+    y = ops.group_norm(ops.transpose(x, (0, 3, 1, 2)), normal(12), normal(12, seed=1), groups=groups)
+    agree(graph, {x: normal(2, 7, 5, 12)}, [y, uf.grad(ops.sum(y * normal(2, 12, 7, 5, seed=2)), x)])

@@ -36,10 +36,11 @@ from unfreeze.engine.compiler.ir.references import derive
 from unfreeze.engine.compiler.ir.values import Value
 from unfreeze.engine.compiler.passes.long_rows import LongRows
 from unfreeze.engine.compiler.passes.pipeline import Compilation
+from unfreeze.engine.compiler.passes.twin_loops import joined_body
 from unfreeze.engine.compiler.rules.decoding import is_decodable
 from unfreeze.engine.compiler.rules.movement import size_table
 from unfreeze.engine.compiler.rules.registry import NARROW_RULES, Rule, Site, Tiling
-from unfreeze.ops.control.flow_nodes import ControlFlow, cond_node
+from unfreeze.ops.control.flow_nodes import ControlFlow, cond_node, scan_node
 
 _FOLDED_GROWTH = 4096
 """Folding may make a constant larger than its operands only up to this many elements."""
@@ -58,6 +59,8 @@ class _Lowering(Trace):
         self._seen: dict[Hashable, tuple[Variable, ...]] = {}
         self._unfolded: dict[Variable, tuple[Op, Operands, Attributes]] = {}
         """Constants that stay narrow, with the calls that would fold them."""
+        self._scans: dict[Variable, list[tuple[Operands, Value, KernelCall, tuple[Variable, ...]]]] = {}
+        """By their first operand."""
 
     def bind(self, type: TensorType, value: Value) -> Variable:
         variable = Variable(self, "result", type)
@@ -163,15 +166,34 @@ class _Lowering(Trace):
             if self._long_rows:
                 self._long_rows.note(op, operands, attributes, lowered[0])
             return lowered
-        inputs = map_operands(self.value, operands)
-        constants = list(map(stored_value, flatten(operands)))
-        buffers = [Buffer(result.dtype, result.shape) for result in results]
-        plan = KernelCall(op, inputs, attributes, constants, self.node, buffers)
+        if op is scan_node and (shared := self._from_earlier_scan(operands, attributes, results)):
+            return shared
+        inputs, constants = map_operands(self.value, operands), list(map(stored_value, flatten(operands)))
+        plan = KernelCall(op, inputs, attributes, constants, self.node, [])
         call = Value(dtypes.BOOL, (0,), tuple(flatten(inputs)), plan=plan)
+        outputs = self._results_of(call, plan, results)
+        if op is scan_node:
+            self._scans.setdefault(operands[0][0], []).append((operands, call, plan, outputs))
+        return outputs
+
+    def _results_of(self, call: Value, plan: KernelCall, types: Sequence[TensorType]) -> tuple[Variable, ...]:
+        buffers = [Buffer(type.dtype, type.shape) for type in types]
+        plan.results += buffers
         return tuple(
-            self.bind(result, Value(buffer.dtype, buffer.shape, (call,), buffer=buffer))
-            for result, buffer in zip(results, buffers, strict=True)
+            self.bind(type, Value(buffer.dtype, buffer.shape, (call,), buffer=buffer))
+            for type, buffer in zip(types, buffers, strict=True)
         )
+
+    def _from_earlier_scan(
+        self, operands: Operands, attributes: Attributes, results: Sequence[TensorType]
+    ) -> tuple[Variable, ...] | None:
+        """Lets a scan of the same recurrence stack this one's results too."""
+        carried = attributes["carried"]
+        for earlier, call, plan, outputs in self._scans.get(operands[0][0], ()):
+            if (body := joined_body(earlier, plan.attributes, operands, attributes)) is not None:
+                plan.attributes = {**plan.attributes, "body": body}
+                return *outputs[:carried], *self._results_of(call, plan, results[carried:])
+        return None
 
     def _is_arithmetic_on_weights(self, op: Op, operands: Operands) -> bool:
         read = tuple(x for role, x in op.schema.paired(operands) if role.use != "type")

@@ -21,7 +21,7 @@ _TALL, _BLOCK_ROWS = 1024, 64
 def elementwise(function: str, operands: Sequence[Value], dtype: DType, shape: Shape) -> Value:
     full = [x for x in operands if x.shape == shape and x.constant is None and not x.source("broadcast")]
     full = list(filter(values.is_varying, full))
-    for rewrite in (_map_under_reshape, _map_under_transpose):
+    for rewrite in (_map_under_reshape, _map_under_groups, _map_under_transpose):
         if result := rewrite(function, operands, full, dtype, shape):
             return result
     return values.elementwise(function, operands, dtype, shape)
@@ -29,7 +29,8 @@ def elementwise(function: str, operands: Sequence[Value], dtype: DType, shape: S
 
 def reduce(function: Reducer, x: Value, axes: Sequence[int]) -> Value:
     axes = sorted(axis for axis in axes if x.shape[axis] != 1)
-    for rewrite in (_reduce_under_transpose, _reduce_under_reshape, _reduce_rows_first, _sum_columns_in_blocks):
+    under_views = _reduce_under_transpose, _reduce_under_reshape, _reduce_under_groups
+    for rewrite in (*under_views, _reduce_rows_first, _sum_columns_in_blocks):
         if axes and (result := rewrite(function, x, axes)):
             return result
     return values.reduce(function, x, axes)
@@ -44,6 +45,50 @@ def _map_under_reshape(
         return None
     others = [inner if x is full[0] else values.reshape(x, ()) for x in operands]
     return values.reshape(elementwise(function, others, dtype, inner.shape), shape)
+
+
+def _ungrouped(x: Value) -> Value | None:
+    """The channels-last image that `x` shows as `(batch, groups, ...)`, as a group norm does."""
+    image = x.source("reshape")
+    if not (image and image.view and image.source("transpose") and image.view[1][1] == len(image.shape) - 1):
+        return None
+    if len(x.shape) < 3 or x.shape[0] != image.shape[0]:
+        return None
+    channels, groups = image.shape[1], x.shape[1]
+    return (
+        image if isinstance(channels, int) and isinstance(groups, int) and groups and channels % groups == 0 else None
+    )
+
+
+def _map_under_groups(
+    function: str, operands: Sequence[Value], full: list[Value], dtype: DType, shape: Shape
+) -> Value | None:
+    """What a group has for all its elements is spread over its channels, and the image stays as it is."""
+    images = [image for x in full if (image := _ungrouped(x))]
+    if not images or len(images) < len(full) or len({image.shape for image in images}) > 1:
+        return None
+    (_, channels, *pixels), others = images[0].shape, []
+    for x in operands:
+        batch, groups, *rest = (1,) * (len(shape) - len(x.shape)) + x.shape
+        if x in full:
+            others.append(images[full.index(x)])
+        elif any(extent != 1 for extent in rest):
+            return None
+        elif x.size == 1:
+            others.append(values.reshape(x, ()))
+        else:
+            spread = values.broadcast(values.reshape(x, (batch, groups, 1)), (batch, shape[1], channels // shape[1]))
+            others.append(values.reshape(values.copy(spread), (batch, channels, *[1] * len(pixels))))
+    return values.reshape(elementwise(function, others, dtype, images[0].shape), shape)
+
+
+def _reduce_under_groups(function: Reducer, x: Value, axes: Sequence[int]) -> Value | None:
+    """Each channel first, which goes along the image's memory, and then the channels of each group."""
+    if (image := _ungrouped(x)) is None or axes[0] < 2 or any(axis > 1 for axis in values.kept_axes(x, axes)):
+        return None
+    by_channel = values.copy(values.reshape(reduce(function, image, range(2, len(image.shape))), image.shape[:2]))
+    by_group = reduce(function, values.reshape(by_channel, (*x.shape[:2], image.shape[1] // x.shape[1])), [2])
+    return values.reshape(by_group, (*x.shape[:2], *[1] * (len(x.shape) - 2)))
 
 
 def _map_under_transpose(

@@ -13,6 +13,7 @@ from unfreeze._util.errors import EngineError
 from unfreeze.core import sizes
 from unfreeze.core.dtypes import Array
 from unfreeze.core.mapped import aligned_bytes
+from unfreeze.core.traits import Trait
 from unfreeze.engine.compiler.ir.plans import PrepareCall
 from unfreeze.engine.compiler.ir.references import References
 from unfreeze.engine.cpu import blueprint as words
@@ -77,6 +78,11 @@ def fits(blueprint: Blueprint, shapes: Sequence[tuple[int, ...]]) -> bool:
     return bool(_Entry(jit.address_of(blueprint.measure, optimise=False))(frame) == words.FITS)
 
 
+def _is_long_product(step: HostStep) -> bool:
+    """Whether it is a loop that the compiler made of a product. NumPy does none of its work."""
+    return bool(step.op.name == "scan" and step.node.op.has(Trait.CONTRACTS | Trait.ATTENDS))
+
+
 def _no_script(*step: object) -> None:
     return None
 
@@ -117,7 +123,7 @@ class Plan:
             node, op, attributes, constants = find((step.node, step.op, step.attributes, step.constants))
             attributes = prepare_call(op, constants, attributes)
             self._host_steps[number] = step._replace(node=node, op=op, attributes=attributes, constants=[])
-        self.fallbacks = [step.node for step in self._host_steps.values()]
+        self.fallbacks = [step.node for step in self._host_steps.values() if not _is_long_product(step)]
         self.kernel_count = len(self._launches)
         self._idle: list[_Workspace] = []
 
