@@ -7,6 +7,7 @@ import unfreeze as uf
 from tests.engine.differential import networks
 from tests.support.helpers import assert_matches, normal
 from unfreeze import ops
+from unfreeze.engine import choice
 from unfreeze.engine.compiler import rules
 
 
@@ -28,6 +29,7 @@ def test_the_gradient_of_a_cropped_grouped_convolution(batch):
 
 def test_a_fault_in_the_body_of_a_loop_is_survived_too(monkeypatch):
     monkeypatch.setitem(rules.RULES, "tanh", lambda site, x: {}["planted"])
+    monkeypatch.setattr(choice, "_MOST_FED", 0)  # so that "auto" compiles at once
     graph, feeds = uf.Graph(), {"x": normal(2, 40_000)}
     x = graph.placeholder("x", "float32", (2, 40_000))
     last, _ = ops.scan(lambda state, row: (ops.tanh(row), state), x[0], x)
@@ -37,6 +39,7 @@ def test_a_fault_in_the_body_of_a_loop_is_survived_too(monkeypatch):
 
 def test_a_fault_of_the_compiler_costs_only_speed_unless_it_was_asked_for(monkeypatch):
     monkeypatch.setitem(rules.RULES, "tanh", lambda site, x: {}["planted"])
+    monkeypatch.setattr(choice, "_MOST_FED", 0)  # so that "auto" compiles at once
     graph, feeds = uf.Graph(), {"x": normal(300, 300)}
     y = ops.tanh(graph.placeholder("x", "float32", (None, 300)))
     with pytest.warns(RuntimeWarning, match="planted.*reference"):
