@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
 
-from unfreeze._util.errors import GraphError
+from unfreeze._util.errors import CompilerFaultError, GraphError
 from unfreeze.api.graph import Graph, Keys
 from unfreeze.core.feeds import Feeds
 from unfreeze.engine.choice import Engine
@@ -52,7 +53,11 @@ def benchmark(
         graph.run(feeds, outputs, engine, device=device)
         return time.perf_counter() - start
 
-    first_run, _ = timed(), timed()
+    first_run = timed()
+    if engine == "auto":  # it starts a small model on NumPy, which is not where it stays
+        with contextlib.suppress(CompilerFaultError):
+            graph.explain(feeds, outputs, device=device)
+    timed()
     times: list[float] = []
     done = spent = 0.0
     while done < 1:

@@ -23,7 +23,7 @@ class Repeats:
     def __init__(self, graph: GraphData) -> None:
         self._graph = graph
         self._calls: dict[Hashable, Callable[[Sequence[Array]], list[Array]]] = {}
-        self._revision = graph.revision
+        self._latest: tuple[Hashable, ...] = ()
 
     def request(self, feeds: Any, outputs: Sequence[Any], engine: str) -> Hashable:
         """All that the checks of a call depend on, or None if that is not plain to see."""
@@ -48,8 +48,9 @@ class Repeats:
 
     def remember(self, request: Hashable, feeds: Any, prepared: Prepared, inputs: Sequence[Array]) -> None:
         """Is called after a run with `inputs` went well."""
-        if self._revision != self._graph.revision or len(self._calls) >= _KEPT_CALLS:
-            self._calls, self._revision = {}, self._graph.revision
+        if request not in self._latest:  # it may have pushed out a plan, which a call would keep alive
+            self._calls, self._latest = {}, (*self._latest[1 - _KEPT_CALLS :], request)
+            return
         if not isinstance(request, tuple) or any(isinstance(part, str) for part in request[1:]):
             return  # an old name of a variable may come to mean another
         given: list[Variable] = list(map(self._graph.find, feeds))
