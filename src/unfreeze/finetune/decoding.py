@@ -38,8 +38,8 @@ _FEWEST_TO_JUDGE, _JUDGED_BATCHES, _SAMPLE_TOKENS = 10, 4, 24
 class _Batches(Sequence[dict[str, Array]]):
     """Examples of like length go together. Without a `size`, long ones come in smaller batches."""
 
-    def __init__(self, examples: Sequence[Sequenced], size: int | None) -> None:
-        self._examples, self._size = examples, size
+    def __init__(self, examples: Sequence[Sequenced], size: int | None, objective: Objective) -> None:
+        self._examples, self._size, self._objective = examples, size, objective
         self.deal(0, 0)
 
     def deal(self, seed: int, epoch: int) -> None:
@@ -55,7 +55,7 @@ class _Batches(Sequence[dict[str, Array]]):
         return len(self._batches)
 
     def __getitem__(self, place: Any) -> Any:
-        return Objective.feeds(self._batches[place])
+        return self._objective.feeds(self._batches[place])
 
 
 class LanguageTuning(Callback):
@@ -72,14 +72,17 @@ class LanguageTuning(Callback):
         self._vocabulary = Vocabulary(companions)
         self._limit = min(companions.context or _MOST_TOKENS, _MOST_TOKENS)
         training, self.held_out = self._read(source)
-        self._training, self._asked = _Batches(training, settings.batch_size), (self.held_out or training)[0]
-        judged = _Batches(self.held_out or training, settings.batch_size)
-        self._judged = [
-            judged[place] for place in range(len(judged) if self.held_out else min(len(judged), _JUDGED_BATCHES))
-        ]
         quantized.prepare(graph, settings, say)
         self._choose_weights(decoder_of(graph, companions).logits.shape)
         self._objective = Objective(decoder_of(graph, companions))
+        self._training, self._asked = (
+            _Batches(training, settings.batch_size, self._objective),
+            (self.held_out or training)[0],
+        )
+        judged = _Batches(self.held_out or training, settings.batch_size, self._objective)
+        self._judged = [
+            judged[place] for place in range(len(judged) if self.held_out else min(len(judged), _JUDGED_BATCHES))
+        ]
         self.epochs = settings.epochs or min(max(math.ceil(100 / len(self._training)), 1), 10)
         self.lr = (_LORA_RATE if settings.lora else _FULL_RATE) if settings.lr is None else settings.lr
         optimizer = pace.OPTIMIZERS[settings.optimizer](self.lr)
@@ -132,7 +135,7 @@ class LanguageTuning(Callback):
     def fit(self, checkpoint: Path | None, spare: Path) -> History:
         inner, settings = self._objective.graph, self._settings
         counts = np.array([len(self._training), settings.seed, settings.lora or 0])
-        checkpoints.mark_run(inner, [counts, *self._judged[0].values()], "language")
+        checkpoints.mark_run(inner, [counts, self._judged[0]["ids"]], "language")
         keeping = checkpoints.keeping(inner, checkpoint, spare, self._say)
         history = self.trainer.fit(self._training, self.epochs, callbacks=[self, keeping], resume=checkpoint or False)
         if self._best is not None and self._best[1] != self.trainer.epochs:

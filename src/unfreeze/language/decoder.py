@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -76,7 +76,8 @@ class Decoder:
         if change > 1e-3 and not (rounds and "logits" in self.logits.name):
             raise _refusal("its tokens see those after them, as in an encoder")
 
-    def without_past(self, declared: TensorType) -> Specialised:
+    def without_past(self, declared: TensorType, fed: Container[Variable] = ()) -> Specialised:
+        """The stored tensors in `fed` become inputs."""
         graph = GraphData()
         ids = graph.add_placeholder("ids", declared)
 
@@ -84,9 +85,11 @@ class Decoder:
             shape: list[Any] = [ops.size(ids, 0) if a == slot.batch_axis else n for a, n in enumerate(slot.shape)]
             return ops.broadcast_to(graph.literal(np.zeros((), slot.past.dtype)), shape)
 
-        return self.specialised(ids, [empty(slot) for slot in self.slots], None)
+        return self.specialised(ids, [empty(slot) for slot in self.slots], None, fed)
 
-    def specialised(self, ids: Variable, pasts: Sequence[Variable], seen: Variable | None) -> Specialised:
+    def specialised(
+        self, ids: Variable, pasts: Sequence[Variable], seen: Variable | None, fed: Container[Variable] = ()
+    ) -> Specialised:
         """Copies the model to the graph of `ids`, which follow `seen` tokens. No row may be padded in front."""
         graph = trace_of(ids)
         assert isinstance(graph, GraphData)
@@ -104,7 +107,11 @@ class Decoder:
         outputs = [self.logits, *(slot.present for slot in self.slots)]
         nodes = nodes_between((), outputs)
         for item in filter(is_stored, leaves(nodes, outputs)):
-            copier.twins[item] = graph.add_stored(f"model/{item.name}", item.kind, array_of(item))
+            name, array = f"model/{item.name}", array_of(item)
+            if item in fed:
+                copier.twins[item] = graph.add_placeholder(name, TensorType(array.dtype, array.shape))
+            else:
+                copier.twins[item] = graph.add_stored(name, item.kind, array)
         try:
             for node in nodes:
                 copier.add_node(node)
@@ -162,7 +169,7 @@ class Specialised:
                 break
         for _ in range(_STEPS_BEFORE_A_HEAD):
             needs = leaves(nodes_between([x], [self.logits]), [self.logits])
-            is_cut = all(item is x or is_stored(item) for item in needs)
+            is_cut = all(item is x or is_stored(item) or _is_weight(item) for item in needs)
             if is_cut and len(x.shape or ()) == 3 and dtypes.is_float(x.dtype):
                 return x
             if (node := producer(x)) is None:
@@ -181,6 +188,10 @@ class Specialised:
 
 
 _STEPS_BEFORE_A_HEAD = 8
+
+
+def _is_weight(x: Variable) -> bool:
+    return x.kind == "placeholder" and x.name.startswith("model/")
 
 
 def any_ids(rows: int | None, length: int | None) -> TensorType:

@@ -12,19 +12,33 @@ from unfreeze import ops
 from unfreeze.api.graph import graph_around
 from unfreeze.autodiff import reverse
 from unfreeze.core.dtypes import Array
-from unfreeze.core.variable import Variable
+from unfreeze.core.variable import Variable, array_of
 from unfreeze.core.walk import leaves, nodes_between
 from unfreeze.language.attending import new_entries
 from unfreeze.language.decoder import Decoder, any_ids
 
-_ROWS_AT_ONCE = 128
+_ROWS_AT_ONCE, _LARGE = 128, 2**16
+
+
+def _is_large_float(x: Variable) -> bool:
+    return (
+        x.dtype == np.float32
+        and len(x.shape or ()) == 2
+        and array_of(x).size >= _LARGE
+        and min(array_of(x).shape) > 128
+    )
 
 
 class Objective:
     """`loss` is for training, and the mean over the chosen tokens. Its graph shares the decoder's parameters."""
 
     def __init__(self, decoder: Decoder) -> None:
-        model = self._model = decoder.without_past(any_ids(None, None))
+        # As constants, frozen matrices would be packed once for each direction and program, at thrice their memory.
+        frozen = {item for item in decoder.graph.of_kind("constant") if _is_large_float(item)}
+        model = self._model = decoder.without_past(any_ids(None, None), frozen)
+        self._frozen = {
+            name: array_of(item) for item in frozen if (name := f"model/{item.name}") in model.graph.variables
+        }
         new_entries(model, decoder.slots, reads_past=False)
         self.graph, self._hidden = graph_around(model.graph), model.hidden()
         shape = ("chunks", "rows")
@@ -54,8 +68,7 @@ class Objective:
         loss = self._chunk(*chunk)[0]
         return None, (loss, *reverse.gradients([loss], [chunk[0]], [None]))
 
-    @staticmethod
-    def feeds(texts: Sequence[tuple[Array, Array]]) -> dict[str, Array]:
+    def feeds(self, texts: Sequence[tuple[Array, Array]]) -> dict[str, Array]:
         """Of ids, each with whether it is to be predicted. Padding at the end is seen by no token before it."""
         width = max(len(ids) for ids, _ in texts)
         ids, wanted = (
@@ -67,7 +80,7 @@ class Objective:
         columns = {"places": places, "labels": ids[:, 1:].ravel()[places].astype(np.int64)}
         columns["counts"] = np.ones(len(places), np.float32)
         chunked = {name: np.pad(array, (0, gap)).reshape(chunks, -1) for name, array in columns.items()}
-        return {"ids": ids[:, :-1].astype(np.int64), **chunked}
+        return {"ids": ids[:, :-1].astype(np.int64), **chunked, **self._frozen}
 
     def _judged(self, feeds: dict[str, Array], device: str) -> Any:
         return self.graph.run(feeds, [self._total, self._guesses], device=device).values()
