@@ -342,6 +342,11 @@ def data_of(graph: Graph) -> GraphData:
     return graph._data
 
 
+def forget_programs(graph: Graph) -> None:
+    """Frees the memory of what `run` and `gradients` have compiled."""
+    graph._programs = execution.ProgramCache(graph._data)
+
+
 def graph_around(data: GraphData) -> Graph:
     graph = Graph()
     graph._use(data)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import gc
 import math
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -12,7 +13,7 @@ import numpy as np
 
 from unfreeze._util.errors import DataError, TrainingError
 from unfreeze._util.text import counted
-from unfreeze.api.graph import Graph, data_of
+from unfreeze.api.graph import Graph, data_of, forget_programs
 from unfreeze.callbacks import Callback, History, Run
 from unfreeze.core.dtypes import Array
 from unfreeze.finetune import batching, checkpoints, pace, quantized
@@ -31,14 +32,16 @@ from unfreeze.train.trainer import Trainer
 
 _FOR_LABELS = ("classes", "class_weights", "scores", "keep_sparse", "workers")
 _RANK, _LORA_RATE, _FULL_RATE = 8, 5e-4, 5e-5
-_MOST_TOKENS, _TOKENS_A_BATCH, _ROWS_A_BATCH = 2048, 1024, 8
+_MOST_TOKENS, _BATCH_SIZE = 1024, 4
+_TOKENS_AT_ONCE = 128
+"""A step's memory grows with them, so a batch of more is taken in parts, whose gradients add up."""
 _FEWEST_TO_JUDGE, _JUDGED_BATCHES, _SAMPLE_TOKENS = 10, 4, 24
 
 
 class _Batches(Sequence[dict[str, Array]]):
-    """Examples of like length go together. Without a `size`, long ones come in smaller batches."""
+    """Examples of like length go together. Long ones come in smaller batches than `size`."""
 
-    def __init__(self, examples: Sequence[Sequenced], size: int | None, objective: Objective) -> None:
+    def __init__(self, examples: Sequence[Sequenced], size: int, objective: Objective) -> None:
         self._examples, self._size, self._objective = examples, size, objective
         self.deal(0, 0)
 
@@ -46,7 +49,7 @@ class _Batches(Sequence[dict[str, Array]]):
         random, self._batches = np.random.default_rng([seed, epoch]), [list[Sequenced]()]
         shuffled = [self._examples[row] for row in random.permutation(len(self._examples))]
         for example in sorted(shuffled, key=lambda item: len(item.ids)):
-            room = self._size or min(max(_TOKENS_A_BATCH // len(example.ids), 1), _ROWS_A_BATCH)
+            room = min(max(2 * _TOKENS_AT_ONCE // len(example.ids), 1), self._size)
             self._batches += [[]] * (len(self._batches[-1]) >= room)
             self._batches[-1].append(example)
         random.shuffle(self._batches)
@@ -75,24 +78,24 @@ class LanguageTuning(Callback):
         quantized.prepare(graph, settings, say)
         self._choose_weights(decoder_of(graph, companions).logits.shape)
         self._objective = Objective(decoder_of(graph, companions))
+        size, length = settings.batch_size or _BATCH_SIZE, np.median([len(item.ids) for item in training])
+        rows = max(n for n in range(1, size + 1) if n == 1 or (size % n == 0 and n * length <= _TOKENS_AT_ONCE))
         self._training, self._asked = (
-            _Batches(training, settings.batch_size, self._objective),
+            _Batches(training, rows, self._objective),
             (self.held_out or training)[0],
         )
-        judged = _Batches(self.held_out or training, settings.batch_size, self._objective)
+        judged = _Batches(self.held_out or training, rows, self._objective)
         self._judged = [
             judged[place] for place in range(len(judged) if self.held_out else min(len(judged), _JUDGED_BATCHES))
         ]
-        self.epochs = settings.epochs or min(max(math.ceil(100 / len(self._training)), 1), 10)
+        self.epochs = settings.epochs or min(max(math.ceil(100 * size / len(training)), 1), 10)
         self.lr = (_LORA_RATE if settings.lora else _FULL_RATE) if settings.lr is None else settings.lr
         optimizer = pace.OPTIMIZERS[settings.optimizer](self.lr)
-        self.trainer = Trainer(self._objective.loss, optimizer, device=settings.device)
+        self.trainer = Trainer(self._objective.loss, optimizer, accumulate=size // rows, device=settings.device)
         self._best: tuple[float, int, dict[str, Array]] | None = None
         count = sum(item.value.size for item in graph.parameters.values())
         say(f"Examples: {len(training)} to train on, and {len(self.held_out)} held out.")
-        say(
-            f"Training {count:,} weights for {counted(self.epochs, 'epoch')} of {counted(len(self._training), 'step')}."
-        )
+        say(f"Training {count:,} weights for {counted(self.epochs, 'epoch')} in batches of {size}.")
         say(f"Optimiser: {type(optimizer).__name__}, at a rate of {self.lr:g}.")
 
     def _read(self, source: Source) -> tuple[list[Sequenced], list[Sequenced]]:
@@ -137,6 +140,9 @@ class LanguageTuning(Callback):
         counts = np.array([len(self._training), settings.seed, settings.lora or 0])
         checkpoints.mark_run(inner, [counts, self._judged[0]["ids"]], "language")
         keeping = checkpoints.keeping(inner, checkpoint, spare, self._say)
+        forget_programs(inner)
+        self.trainer.explain(self._training[0])
+        gc.collect()  # compiling leaves much behind, which should go before the first step takes its memory
         history = self.trainer.fit(self._training, self.epochs, callbacks=[self, keeping], resume=checkpoint or False)
         if self._best is not None and self._best[1] != self.trainer.epochs:
             for name, array in self._best[2].items():

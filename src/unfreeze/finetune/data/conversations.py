@@ -19,7 +19,7 @@ from unfreeze.finetune.data.table_files import explaining_failure, read_table, t
 from unfreeze.language.vocabulary import Vocabulary, shared_start
 
 _PAIRS = (("prompt", "completion"), ("question", "answer"), ("instruction", "response"))
-_TEXT_WINDOW = 512
+_TEXT_WINDOW = 256
 
 
 class Sequenced(NamedTuple):

@@ -163,13 +163,18 @@ def emit_code(work: CpuCompilation) -> None:
         work.codes.append(KernelCode(code.text, [own.get(buffer, buffer) for buffer in code.buffers], code.sizes))
 
 
+_MOST_HOISTED = 2**26
+"""Bytes. What is hoisted shares its memory with nothing, which for a whole vocabulary's weights is too dear."""
+
+
 def hoist_packing(work: CpuCompilation) -> None:
     """What a loop never changes is packed in its first iteration only."""
     steady = {buffer for item, buffer in zip(work.program.inputs, work.inputs, strict=True) if item in work.invariant}
     for step, code in zip(work.steps, work.codes, strict=True):
         if steady and isinstance(step, Launch) and step.kind == Panels.kind:
             changing = [buffer for buffer in code.buffers if buffer not in steady and buffer.home != "array"]
-            if [buffer.home for buffer in changing] == ["arena"]:
+            is_huge = any(isinstance(buffer.nbytes, int) and buffer.nbytes > _MOST_HOISTED for buffer in changing)
+            if [buffer.home for buffer in changing] == ["arena"] and not is_huge:
                 step.is_invariant = True
                 work.lasting += changing
 
