@@ -12,6 +12,7 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 from tests import ROOT
 from tests.finetune.test_tasks import scenes, segmenter
 from tests.finetune.tuning_cases import blobs, mlp, write_table
+from tests.formats.keras import plain_files, recorded
 from tests.support.helpers import normal, write_onnx
 from tests.support.small_models import residual_network
 
@@ -74,3 +75,10 @@ def flowers_and_photos():
         Path("photos", name).mkdir(parents=True)
         for number in range(3):
             Image.fromarray(random.integers(0, brightness, (8, 8, 3), np.uint8)).save(f"photos/{name}/{number}.png")
+
+
+def keras_models():
+    Path("model.h5").write_bytes(recorded.members(2)["adam.h5"])
+    plain_files.custom("custom.h5")
+    labels, random = np.arange(40) % 4, np.random.default_rng(0)
+    np.savez("shapes.npz", x=random.normal(size=(4, 4, 4, 2)).astype("float32")[labels], label=labels)

@@ -16,6 +16,7 @@ from tests.formats.tflite import cases as lite_cases
 from tests.formats.tflite import lite_files
 from tests.project import manual_files
 from tests.support.command_line import call
+from unfreeze.formats.keras import rules as keras_rules
 
 PAGES = {
     page.relative_to(ROOT).as_posix(): page.read_text(encoding="utf-8")
@@ -91,6 +92,9 @@ def test_the_examples_run_and_their_assertions_hold(page, tmp_path, monkeypatch)
         manual_files.flowers_and_photos()
         lite_files.classifier("int8").save(tmp_path / "classifier.tflite")
         lite_cases.build("variable").save(tmp_path / "stream.tflite")
+    if page == "docs/keras.md":
+        monkeypatch.setitem(keras_rules.USER_RULES, "Scale", None)  # so that it is taken out again
+        manual_files.keras_models()
     python = "".join(code for language, code in blocks if language == "python")
     assert not python or "assert " in python
     if page == "docs/frameworks.md":  # tests/interop/with_frameworks.py runs it

@@ -89,7 +89,7 @@ class _Commands(click.Group):
 @click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120})
 @click.version_option(__version__, prog_name="unfreeze")
 def main() -> None:
-    """Run, differentiate, convert and fine-tune a model from its ONNX, TensorFlow, TFLite or SameDiff file alone.
+    """Run, differentiate, convert and fine-tune a model from its ONNX, TensorFlow, TFLite, Keras or SameDiff file.
 
     A MODEL is a path, or hf://owner/repo/file for a file on the Hugging Face Hub.
 

@@ -271,6 +271,15 @@ def nested(keras, major):
 
 
 @case
+def shared_between_models(keras, major):
+    kl = keras.layers
+    shared, x, inner = kl.Dense(3, name="shared"), keras.Input((3,)), keras.Input((3,))
+    first = keras.Sequential([keras.Input((3,)), shared, kl.Dense(3)])
+    second = keras.Model(inner, kl.Dense(3)(shared(inner)))
+    return keras.Model(x, kl.Dense(2)(shared(second(first(x)))))
+
+
+@case
 def operations(keras, major):
     x, y = keras.Input((3, 4)), keras.Input((4,))
     outputs = [2 - x, x * np.arange(4, dtype="float32"), x[:, 1:, ::2] / 3, x[:, 0] + y, -(abs(x) ** 2), x[:, None, -1]]
@@ -323,6 +332,18 @@ def operations(keras, major):
             tf.math.l2_normalize(y, -1),
         ]
     return keras.Model([x, y], outputs)
+
+
+@case
+def audio(keras, major):
+    kl = keras.layers
+    if major == 2:  # it has no spectrograms
+        return fan(keras, (40,), kl.Dense(1))
+    layers = [kl.MelSpectrogram(16, 4, 12, num_mel_bins=3, sampling_rate=8000, mag_exp=2.0)]
+    layers += [[kl.Reshape((20, 2)), kl.STFTSpectrogram(mode, 6, 3, 8)] for mode in ("log", "psd", "real")]
+    return fan(
+        keras, (40,), *layers, [kl.Reshape((20, 2)), kl.STFTSpectrogram("stft", 8, padding="same", expand_dims=True)]
+    )
 
 
 TRAINED = {

@@ -23,7 +23,7 @@ def test_outputs(tmp_path, major, name, extension):
 @every_case
 @every_major
 def test_gradients(tmp_path, major, name):
-    graph, arrays = load(tmp_path, major, f"{name}.h5"), arrays_of(major, name)
+    graph, arrays = load(tmp_path, major, f"{name}.keras"), arrays_of(major, name)
     weights = graph.unfreeze() if len(arrays["norms"]) else []
     inputs = [item for item in graph.inputs if item.dtype.kind == "f"]
     if not inputs:

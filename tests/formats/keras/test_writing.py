@@ -49,6 +49,15 @@ def test_after_training_with_a_new_head_and_adapters(tmp_path, major, extension)
     assert (tuned["scores/kernel"].shape, tuned.metadata) == ((4, 5), {"classes": "é"})
 
 
+@every_form
+def test_a_head_on_top_of_the_model(tmp_path, major, extension):
+    graph, x = load(tmp_path, major, f"adam.{extension}"), arrays_of(major, "adam")["x"]
+    weight = graph.parameter("weight", np.arange(6, dtype=np.float32).reshape(3, 2))
+    graph.outputs = [uf.ops.sigmoid(uf.ops.linear(graph["scores"], weight))]
+    assert_comes_back(graph, path := tmp_path / f"tuned.{extension}", {"x": x})
+    assert uf.load(path)["head/kernel"].shape == (3, 2)
+
+
 def test_after_a_stay_in_a_ufz_file_and_renaming(tmp_path):
     load(tmp_path, 3, "given_states.keras").save(tmp_path / "model.ufz")
     graph = uf.load(tmp_path / "model.ufz")

@@ -46,12 +46,29 @@ def test_a_new_head(tmp_path, major, extension, kind):
 
 
 @every_form
+@pytest.mark.parametrize("is_functional", [False, True])
+def test_the_command_puts_a_head_on_a_model_that_has_none(tmp_path, major, extension, is_functional):
+    keras = keras_of(major)
+    model = keras.Sequential([keras.Input((4, 4, 3), name="x"), keras.layers.Conv2D(8, 3, activation="tanh")])
+    if is_functional:
+        inner = keras.Model(model.inputs[0], model.outputs[0])
+        model = keras.Model(x := keras.Input((4, 4, 3), name="x"), inner(x))
+    model.save(path := tmp_path / f"model.{extension}")
+    assert_command_learns(major, path)
+
+
+@every_form
 def test_the_command_learns_new_classes(tmp_path, major, extension):
+    assert_command_learns(major, unpack(tmp_path, major, f"adam.{extension}"))
+
+
+def assert_command_learns(major, model):
     random = np.random.default_rng(0)
     labels = np.arange(200) % 4
-    x = (random.normal(size=(4, 4, 4, 2))[labels] + 0.2 * random.normal(size=(200, 4, 4, 2))).astype("float32")
-    np.savez(data := tmp_path / "data.npz", x=x, label=labels)
-    model, out = unpack(tmp_path, major, f"adam.{extension}"), tmp_path / f"tuned.{extension}"
+    shape = uf.load(model).inputs[0].shape[1:]
+    x = (random.normal(size=(4, *shape))[labels] + 0.2 * random.normal(size=(200, *shape))).astype("float32")
+    np.savez(data := model.with_name("data.npz"), x=x, label=labels)
+    out = model.with_stem("tuned")
     options = ["--data", data, "--label", "label", "--out", out, "--epochs", 30, "--lr", 0.03]
     result = CliRunner().invoke(main, ["finetune", *map(str, [model, *options])], catch_exceptions=False)
     assert result.exit_code == 0, result.output

@@ -79,7 +79,10 @@ class Translation:
         limits.count_pass()
         keywords = dict(keywords)
         stated, mask = keywords.pop("training", None), keywords.pop("mask", None)
-        if isinstance(stated, bool) and self.source.version[0] < 3:  # Keras 3 lets `fit` and `predict` overrule it
+        is_default = stated is False and (3,) <= self.source.version < (3, 16) and layer.wiring is None
+        if (
+            isinstance(stated, bool) and not is_default
+        ):  # earlier releases of Keras 3 stored a False that `fit` overruled
             training = stated
         kind = key_of(layer)
         with blaming(f"{kind} layer {layer.path!r}", kind), self.graph.naming_nodes(layer.path):

@@ -14,7 +14,7 @@ from unfreeze import ops
 from unfreeze.core.body import Body
 from unfreeze.core.dtypes import Array
 from unfreeze.core.program import value_of
-from unfreeze.core.variable import Node, Variable, array_of, is_stored, map_operands, producer
+from unfreeze.core.variable import Node, Variable, array_of, is_stored, map_operands, producer, rank
 from unfreeze.core.walk import leaves, nodes_between
 from unfreeze.ops.nn.tuning import dropout_site, noise_site
 
@@ -64,6 +64,8 @@ class Overlay:
             if not self._take(old.inputs[0], array_of(ours).transpose(np.argsort(axes))):
                 self._note(ours)
             return []
+        if new is not None and old.op is new.op is ops.reshape and _has_one_meaning(theirs, ours):
+            return [(old.inputs[0], new.inputs[0])]
         if new is not None and _same_call(old, new) and old.outputs.index(theirs) == new.outputs.index(ours):
             return list(zip(old.inputs, new.inputs, strict=True))
         self._note(ours)
@@ -90,11 +92,24 @@ class Overlay:
         self.differences[str(node) if (node := producer(ours)) is not None else f"{ours.kind} {ours.name!r}"] = None
 
 
+def _has_one_meaning(theirs: Variable, ours: Variable) -> bool:
+    """Whether two reshapes agree however their sizes are spelled, as all but the first are known."""
+    rest = (theirs.shape or ())[1:]
+    return bool(rest) and rest == (ours.shape or ())[1:] and all(isinstance(size, int) for size in rest)
+
+
 def _same_call(old: Node, new: Node) -> bool:
     layouts = [map_operands(lambda _: True, node.operands) for node in (old, new)]
     if old.op is not new.op or layouts[0] != layouts[1]:
         return False
+    if old.op is ops.mean:  # its axes can be spelled in several ways
+        return _reduced(old) == _reduced(new)
     return all(_same_attribute(value, new.attributes.get(key)) for key, value in old.attributes.items())
+
+
+def _reduced(node: Node) -> tuple[set[int], bool]:
+    count, axes = rank(node.inputs[0]), node.attributes["axis"]
+    return set(range(count) if axes is None else np.mod(np.atleast_1d(axes), count)), node.attributes["keepdims"]
 
 
 def _same_attribute(old: Any, new: Any) -> bool:

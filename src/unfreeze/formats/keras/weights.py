@@ -34,7 +34,8 @@ class Weight:
         return self.slot.is_learned and not self.is_frozen
 
 
-def _plain(path: str) -> str:
+def plain_path(path: str) -> str:
+    """As today's Keras would spell a path in an archive."""
     parts = (part.lstrip("_") for part in re.split(r"[/\\]", path))
     return "/".join("layers" if part in _LISTS_OF_LAYERS else part for part in parts)
 
@@ -49,12 +50,14 @@ class Weights:
     def __init__(self, source: Source, model: Layer, needed: Collection[Layer]) -> None:
         self._source, self.model = source, model
         self._own: dict[Layer, list[Weight]] = {}
+        self._firsts: dict[tuple[str, str], Layer] = {}
+        """By name and kind. The marks that Keras puts on shared layers are not complete."""
         self._folders: defaultdict[str, list[str]] = defaultdict(list)
         if source.packing == "h5":
             self._find_in_groups([layer for layer in model.parts.values() if layer in needed])
             return
         for path in sorted(source.arrays, key=lambda path: (len(path), path)):
-            self._folders[_plain(path).rpartition("vars/")[0]].append(path)
+            self._folders[plain_path(path).rpartition("vars/")[0]].append(path)
         self._find_in_folder(model, "", False, needed)
 
     def of(self, layer: Layer) -> list[Weight]:
@@ -63,7 +66,8 @@ class Weights:
 
     def trained(self) -> list[Weight]:
         """In the order in which an optimiser keeps its state."""
-        return [weight for layer in self.model.with_parts() for weight in self.of(layer) if weight.is_trained]
+        weights = (weight for layer in self.model.with_parts() for weight in self.of(layer))
+        return [weight for weight in dict.fromkeys(weights) if weight.is_trained]
 
     def _slots(self, layer: Layer) -> list[Slot] | None:
         """None for a layer whose weights only the file can tell."""
@@ -86,19 +90,27 @@ class Weights:
             own = (slot for slot in slots if slot.folder == inner)
             self._own[layer] += [Weight(layer, slot, is_frozen, [path]) for slot, path in zip(own, paths, strict=True)]
         self._own[layer].sort(key=lambda weight: slots.index(weight.slot))
-        for key, part in self._unvisited_parts(layer):
+        self._firsts.setdefault((layer.name, layer.kind), layer)
+        for key, part in self._unvisited_parts(layer, folder):
             if layer is not self.model or part in needed:
                 self._find_in_folder(part, f"{folder}{key}/", is_frozen, needed)
 
-    def _unvisited_parts(self, layer: Layer) -> Iterator[tuple[str, Layer]]:
-        """A shared layer is stored where it comes first. Keras 2 then leaves it out of the numbering, too."""
+    def _unvisited_parts(self, layer: Layer, folder: str) -> Iterator[tuple[str, Layer]]:
+        """A layer that models share is stored where it comes first. Keras 2 then leaves it out of the numbering."""
+        renumbers = self._source.version[0] == 2 and layer.wiring is not None
         keys = defaultdict(list)
         for key, part in layer.parts.items():
-            keys[part.kind, part.record["class_name"], part.family].append(key)
+            keys[part.record["class_name"], part.family].append(key)
         for key, part in layer.parts.items():
+            free, first = keys[part.record["class_name"], part.family], self._firsts.get((part.name, part.kind))
+            if first is not None and layer.wiring and not self._holds(f"{folder}{free[-1] if renumbers else key}/"):
+                pairs = zip(part.with_parts(), first.with_parts(), strict=False)
+                self._own |= {ours: self.of(theirs) for ours, theirs in pairs}
             if part not in self._own:
-                renumbers = self._source.version[0] == 2 and layer.wiring is not None
-                yield keys[part.kind, part.record["class_name"], part.family].pop(0) if renumbers else key, part
+                yield free.pop(0) if renumbers else key, part
+
+    def _holds(self, folder: str) -> bool:
+        return any(key.startswith(folder) for key in self._folders)
 
     # In an .h5 file
 

@@ -17,7 +17,7 @@ from unfreeze._util.text import listed
 from unfreeze.core.dtypes import Array
 from unfreeze.core.graph import GraphData
 from unfreeze.core.variable import Variable, array_of
-from unfreeze.formats.keras import CONFIG, METADATA, WEIGHTS, hdf5, heads, reader
+from unfreeze.formats.keras import CONFIG, METADATA, WEIGHTS, added_head, hdf5, heads, reader
 from unfreeze.formats.keras.calls import Translation
 from unfreeze.formats.keras.matching import Overlay
 from unfreeze.formats.keras.origin import KerasOrigin
@@ -57,7 +57,11 @@ def _written(graph: GraphData, outputs: Sequence[Variable], packing: str) -> byt
     by_name = {output.name: output for output in outputs}
     if all(output.name in by_name for output in theirs):
         outputs = [by_name[output.name] for output in theirs]
-    if has_new_head := heads.adapt(translation, outputs):
+    added = added_head.find(translation, outputs[0]) if len(outputs) == 1 else None
+    has_new_head = heads.adapt(translation, outputs if added is None else [added.features]) or added is not None
+    if added is not None:
+        added_head.append(source, added)
+    if has_new_head:
         translation = reader.translate(source)
     changes = _changes(translation, outputs)
     if has_new_head:
@@ -106,9 +110,12 @@ def _as_h5(content: bytes, source: Source, changes: dict[str, Array], is_new: bo
 
 
 def _relist(file: Any, source: Source) -> None:
+    if list(source.groups) != hdf5.names(file[LAYER_GROUPS], "layer_names"):
+        file[LAYER_GROUPS].attrs["layer_names"] = np.array([name.encode() for name in source.groups])
+        file.attrs.pop("training_config", None)  # its loss is for the old output
     for name, paths in source.groups.items():
-        group = file[folder := f"{LAYER_GROUPS}/{name}"]
-        if len(paths) != len(hdf5.names(group, "weight_names")):
+        group = file.require_group(folder := f"{LAYER_GROUPS}/{name}")
+        if not paths or len(paths) != len(hdf5.names(group, "weight_names")):
             group.attrs["weight_names"] = np.array([path.removeprefix(f"{folder}/").encode() for path in paths])
 
 
