@@ -10,7 +10,7 @@ from tests.support import guard_pages
 from tests.support.helpers import assert_matches, normal
 from unfreeze import ops
 from unfreeze.engine.compiler.passes import long_rows
-from unfreeze.engine.cpu.runtime import callback
+from unfreeze.engine.cpu.runtime import callback, jit
 
 
 @pytest.fixture(autouse=True)
@@ -155,3 +155,18 @@ def test_a_group_norm_of_a_channels_last_image(groups):
     x = graph.placeholder("x", "float32", (None, None, 5, 12))
     y = ops.group_norm(ops.transpose(x, (0, 3, 1, 2)), normal(12), normal(12, seed=1), groups=groups)
     agree(graph, {x: normal(2, 7, 5, 12)}, [y, uf.grad(ops.sum(y * normal(2, 12, 7, 5, seed=2)), x)])
+
+
+def test_layers_that_each_read_their_entry_of_one_input_share_their_kernels():
+    def kernels(layers):
+        graph = uf.Graph()
+        stack, y = graph.placeholder("stack", "float32", (7, None, 9)), graph.placeholder("y", "float32", (9, 9))
+        filled, result = stack[::-1, 1:], y
+        for layer in range(layers):
+            entry = ops.take(filled, layer) if layer % 2 else filled[layer]
+            result = ops.tanh(ops.transpose(entry) @ (entry @ result))
+        requested = jit.statistics.requested
+        agree(graph, {stack: normal(7, 4, 9) / 4, y: normal(9, 9)}, [result, stack[6]])
+        return jit.statistics.requested - requested
+
+    assert kernels(3) >= kernels(7)

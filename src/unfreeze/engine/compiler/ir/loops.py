@@ -29,6 +29,8 @@ class Buffer:
     home: Literal["input", "output", "array", "arena", "status"] = "arena"
     array: Array | None = None
     number: int = field(default_factory=lambda: next(_buffer_numbers))
+    row_of: tuple[Buffer, int] | None = None
+    """Set if this is one entry along the first axis of an input, and so has no address of its own."""
 
     @property
     def nbytes(self) -> Size:

@@ -109,6 +109,8 @@ class Value:
     """Whether an element reads its inputs at its own index, at another, or where other elements read too."""
     reduces_rows: bool = False
     starts_group: bool = False
+    is_stack: bool = False
+    """Whether it is an input whose entries along the first axis may be given to kernels as buffers."""
     is_invariant: bool = False
     """Whether it is an input of a loop's body that is the same in each iteration."""
     buffer: Buffer | None = None

@@ -265,8 +265,10 @@ def lower(work: Compilation) -> None:
         else:
             homes[variable] = Buffer(variable.dtype, array_of(variable).shape, "array", array_of(variable))
     for variable, buffer in homes.items():
-        twins[variable] = trace.bind(TensorType(buffer.dtype, buffer.shape), values.leaf(buffer))
-        trace.value(twins[variable]).is_invariant = variable in work.invariant
+        leaf = values.leaf(buffer)
+        leaf.is_invariant = variable in work.invariant
+        leaf.is_stack = work.points_into_inputs and buffer.home == "input" and not leaf.is_invariant
+        twins[variable] = trace.bind(TensorType(buffer.dtype, buffer.shape), leaf)
 
     token = references.current.set(work.references)
     try:

@@ -46,6 +46,8 @@ class Compilation:
     tiling: Tiling
     invariant: Collection[Variable] = field(default=(), kw_only=True)
     """If the program is the body of a loop, the inputs that are the same in each iteration."""
+    points_into_inputs: ClassVar[bool] = False
+    """Whether the back end understands `Buffer.row_of`."""
     has_quick_loops: ClassVar[bool] = False
     """Whether a `scan` runs without Python, so that a pass may make one."""
 

@@ -9,13 +9,13 @@ from unfreeze.core import assumptions, dtypes, sizes
 from unfreeze.core.sizes import Size
 from unfreeze.core.types import TensorType
 from unfreeze.engine.compiler.ir import values
-from unfreeze.engine.compiler.ir.loops import Apply, Bounds, Const, Expr, Index, Position, guarded
+from unfreeze.engine.compiler.ir.loops import Apply, Bounds, Buffer, Const, Expr, Index, Position, guarded
 from unfreeze.engine.compiler.ir.plans import IndexCheck
 from unfreeze.engine.compiler.ir.values import Cost, Read, Value, loaded_index
 from unfreeze.engine.compiler.rules.elementwise import mapped
 from unfreeze.engine.compiler.rules.layout import in_operands_order
 from unfreeze.engine.compiler.rules.registry import Site, rule
-from unfreeze.ops.indexing.indexing import out_of_range, spans
+from unfreeze.ops.indexing.indexing import Span, out_of_range, spans
 from unfreeze.ops.shapes.shapes import permutation
 
 _WIDEST_JOIN = 16
@@ -76,11 +76,28 @@ def _transpose(site: Site, x: Value, axes: Sequence[int] | None) -> Value:
 @in_operands_order
 def _slice(site: Site, x: Value, starts: Value, stops: Value, **where: Any) -> Value:
     taken = tuple(spans(*site.types, **where))
+    if taken and taken[0].length == 1 and (entry := _entry_of_stack(x, taken[0].start)):
+        return _sliced(entry, (taken[0]._replace(start=0), *taken[1:]))
+    return _sliced(x, taken)
 
+
+def _entry_of_stack(x: Value, position: Size) -> Value | None:
+    """`x[position : position + 1]` as an input of its own, so that the layers which read one each share kernels."""
+    if x.view and (source := x.source("slice")):
+        first, *others = x.view[1]
+        entry = _entry_of_stack(source, first.start + first.step * position)
+        return entry and _sliced(entry, (first._replace(start=0, length=1), *others))
+    if not (x.is_stack and x.buffer and len(x.shape) > 2 and isinstance(position, int)):
+        return None
+    row = Buffer(x.dtype, (1, *x.shape[1:]), "input", row_of=(x.buffer, position))
+    return x.derived.setdefault(("entry", position), values.leaf(row))
+
+
+def _sliced(x: Value, taken: tuple[Span, ...]) -> Value:
     def locate(index: Index) -> tuple[Index, Bounds]:
         return tuple(span.start + span.step * position for span, position in zip(taken, index, strict=True)), ()
 
-    return values.view(x, site.result.shape, ("slice", taken), locate)
+    return values.view(x, [span.length for span in taken], ("slice", taken), locate)
 
 
 def undo_stride(distance: Size, stride: int, count: Size) -> tuple[Size, Bounds]:
@@ -154,6 +171,8 @@ def _take(site: Site, x: Value, indices: Value, axis: int) -> Value:
         position = known[0] if assumptions.is_nonnegative(known[0]) else known[0] + extent
         if not (assumptions.is_nonnegative(position) and assumptions.is_nonnegative(extent - 1 - position)):
             raise out_of_range(assumptions.fixed(known[0]), assumptions.fixed(extent), from_end=True)
+        if axis == 0 and (entry := _entry_of_stack(x, position)):
+            return values.reshape(entry, site.result.shape)
         return values.view(
             x, site.result.shape, ("pick", (axis, position)), lambda i: ((*i[:axis], position, *i[axis:]), ())
         )

@@ -100,6 +100,9 @@ class _Function:
     def pointer(self, buffer: Buffer) -> Register:
         if buffer is STATUS:
             return self.word(FAILED)
+        if buffer.row_of is not None:
+            whole, row = buffer.row_of
+            return self.code.address("i8", self.pointer(whole), self.size(row * buffer.nbytes))
         if buffer.home == "arena":
             return self.code.address("i8", self.read(ARENA, "ptr"), self.slot_starts[self._arena.slot_of[buffer]])
         return self.read(self._layout[buffer], "ptr")

@@ -62,6 +62,7 @@ Step: TypeAlias = Launch | Fallback | Commit
 class CpuCompilation(Compilation):
     target: Target
     threads: int
+    points_into_inputs: ClassVar[bool] = True
     has_quick_loops: ClassVar[bool] = True
 
     steps_of: dict[Group, list[Step]] = field(init=False)
