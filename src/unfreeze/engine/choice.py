@@ -26,7 +26,7 @@ _ENGINES = get_args(Engine)
 
 _MOST_STORED, _MOST_FED = 2**22, 2**20
 """Elements. With more, "auto" does not try NumPy, which might widen every weight or copy every window."""
-_SECONDS_ON_NUMPY, _SECONDS_PER_NODE = 0.2, 0.001
+_SECONDS_ON_NUMPY, _SECONDS_PER_NODE = 0.2, 0.0005
 """What "auto" spends on a program before it compiles. That is less than compiling takes, which later processes save."""
 _LONGEST_RUN = 1.0
 """Seconds. A run that takes longer on NumPy, or makes a result of more bytes than below, starts again compiled."""
