@@ -154,4 +154,6 @@ def recover(
         distillation.history = distillation.fit(
             epochs, rate, callbacks=[_Log(distillation, epochs, say), *callbacks], **options
         )
+        if count < _LARGE:
+            distillation.settle(math.ceil(epochs / 4), options.get("seed", 0))
     say(f"After: {distillation.best}, with {distillation.kept}.")
