@@ -249,16 +249,16 @@ class Distillation(Callback):
             self._restore()
 
     def settle(self, epochs: int, seed: int) -> None:
-        """Weights near the middle of two levels flip to the last step. With all held, the biases and scales catch up."""
+        """Weights near the middle of two levels flip to the last step. With all held, the biases catch up."""
         weights = [item for item in quantized_weights(data_of(self.student)) if not item.is_bias]
-        held = [item.master for item in weights if item.master is not None and item.master.kind == "parameter"]
+        held = [item for weight in weights for item in masters.parameters_of(weight) if item.kind == "parameter"]
         if not held or len(held) == len(self.student.parameters):
             return
         for item in held:
             data_of(self.student).set_kind(item, "constant")
         kept, best, count = self.kept, self.best, len(self.epochs)
         self.fit(epochs, None, seed)
-        self.kept = kept if self.best is best else f"{kept}, and then new biases and scales"
+        self.kept = kept if self.best is best else f"{kept}, and then new biases"
         del self.epochs[count:]
 
     def on_start(self, run: Run) -> None:
