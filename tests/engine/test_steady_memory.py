@@ -14,7 +14,7 @@ from tests.engine.test_compiled_engine import in_new_process
 from tests.support.helpers import assert_matches, normal
 from tests.support.small_models import tokens, transformer
 from unfreeze import ops
-from unfreeze.engine import compiled
+from unfreeze.engine import stages
 from unfreeze.engine.cpu.runtime import jit, plan
 
 
@@ -61,7 +61,7 @@ def test_runs_over_ever_new_shapes_leave_nothing_behind(engine, runs):
 
 
 def test_plans_and_their_code_are_bounded_where_each_size_needs_its_own(monkeypatch):
-    monkeypatch.setattr(compiled, "_KEPT_PLANS", 3)
+    monkeypatch.setattr(stages, "_KEPT_PLANS", 3)
     monkeypatch.setattr(jit, "_FUNCTIONS_PER_LIBRARY", 4)
     monkeypatch.setattr(jit, "_KEPT_LIBRARIES", 1)
     graph = uf.Graph()

@@ -6,14 +6,13 @@ That is lists, strings and sizes that depend on data. The bodies of loops and br
 from __future__ import annotations
 
 import functools
-import textwrap
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from typing import Any, Protocol, TypeAlias
+from typing import Any
 
 import numpy as np
 
 from unfreeze._util.building import building
-from unfreeze._util.errors import CompilerFaultError, OpError, UnfreezeError
+from unfreeze._util.errors import OpError
 from unfreeze.core import dtypes, sizes
 from unfreeze.core.assumptions import UndecidedError
 from unfreeze.core.body import Body
@@ -21,7 +20,7 @@ from unfreeze.core.dtypes import Array
 from unfreeze.core.graph import GraphData
 from unfreeze.core.op import Composite, Op, owned
 from unfreeze.core.program import Program
-from unfreeze.core.residency import Lent, on_host
+from unfreeze.core.residency import on_host
 from unfreeze.core.types import TensorType
 from unfreeze.core.variable import (
     Attributes,
@@ -35,90 +34,15 @@ from unfreeze.core.variable import (
     type_of,
 )
 from unfreeze.core.walk import leaves, nodes_between
-from unfreeze.engine import progress
-from unfreeze.engine.compiler.ir.plans import PrepareCall, StageBreakError
+from unfreeze.engine.compiler.ir.plans import StageBreakError
 from unfreeze.engine.cpu.control_flow import script_for
 from unfreeze.engine.cpu.planning import make_plan
-from unfreeze.engine.cpu.runtime import jit
 from unfreeze.engine.cpu.runtime.plan import DirectCall, Plan
-from unfreeze.engine.cpu.runtime.pool import shared_pool
 from unfreeze.engine.profile import timing
+from unfreeze.engine.stages import AnyPlan, Planner, Stage, dense
 from unfreeze.engine.summary import PlanSummary
 from unfreeze.ops.control.flow_nodes import ControlFlow, cond_node, scan_node
 from unfreeze.ops.shapes.creation import identity
-
-_KEPT_PLANS = 32
-"""For each stage. A graph that needs a size as a number gets a plan for each value, and each plan has an arena."""
-
-
-class AnyPlan(Protocol):
-    """What a back end makes of a stage. Each method gives None for shapes that fail its guards."""
-
-    fallbacks: list[Node]
-    kernel_count: int
-
-    def arena_bytes(self, shapes: Sequence[tuple[int, ...]]) -> int | None: ...
-
-    def __call__(self, inputs: Sequence[Array]) -> list[Array] | None: ...
-
-
-Planner: TypeAlias = Callable[[Program, Sequence[tuple[int, ...]], PrepareCall], AnyPlan]
-
-
-def _dense(array: Array) -> Array:
-    if isinstance(array, Lent):
-        return array
-    flags = array.flags
-    return array if flags.c_contiguous and flags.aligned else np.array(array, order="C")
-
-
-class _Stage:
-    """A run of nodes whose sizes all follow from the shapes of its inputs."""
-
-    def __init__(self, program: Program, planner: Planner) -> None:
-        self.program, self._planner = program, planner
-        self._plans: list[tuple[list[int], AnyPlan]] = []
-        """With the ranks of their inputs, oldest first. Replaced and never changed, as other threads read it."""
-
-    def existing_plan(self, inputs: Sequence[Array]) -> AnyPlan | None:
-        shapes, ranks = [array.shape for array in inputs], [array.ndim for array in inputs]
-        fitting = (plan for made, plan in self._plans if made == ranks and plan.arena_bytes(shapes) is not None)
-        return next(fitting, None)
-
-    def plan_for(self, inputs: Sequence[Array]) -> AnyPlan:
-        shapes, ranks = [array.shape for array in inputs], [array.ndim for array in inputs]
-        shared_pool()  # made now, as its code has to outlive the plan
-        while True:
-            seen = self._plans
-            if (plan := self.existing_plan(inputs)) is not None:
-                return plan
-            with building:
-                if self._plans is seen:  # or else another thread may have made just this one
-                    plan = self._new_plan(shapes)
-                    self._plans = [*seen[1 - _KEPT_PLANS :], (ranks, plan)]
-                    return plan
-
-    def _new_plan(self, shapes: Sequence[tuple[int, ...]]) -> AnyPlan:
-        try:
-            with progress.shown():
-                return jit.with_own_code(lambda: self._planner(self.program, shapes, _with_compiled_bodies))
-        except (UnfreezeError, StageBreakError, UndecidedError, MemoryError, Warning):
-            raise
-        except Exception as error:
-            cause = f"{type(error).__name__}: {textwrap.shorten(str(error), 200)}"
-            raise CompilerFaultError(
-                f"compiling failed with {cause}. Please report this; until it is fixed, use engine='reference'"
-            ) from error
-
-    def __call__(self, inputs: Sequence[Array]) -> list[Array]:
-        inputs = list(map(_dense, inputs))
-        ranks = [array.ndim for array in inputs]
-        for made, plan in self._plans:
-            if made == ranks and (outputs := plan(inputs)) is not None:
-                return outputs
-        outputs = self.plan_for(inputs)(inputs)
-        assert outputs is not None, "a plan must fit the shapes that it was built for"
-        return outputs
 
 
 class _Subprogram:
@@ -223,7 +147,7 @@ class _CompiledBody(_Subprogram):
         ):
             return None
         rows = [x if x.flags.aligned and x[0, ...].flags.c_contiguous else np.array(x, order="C") for x in sequences]
-        operands = [*map(_dense, carries), *rows, *map(_dense, outer)]
+        operands = [*map(dense, carries), *rows, *map(dense, outer)]
         last = [np.empty(carry.shape, carry.dtype) for carry in carries]
         arrays, attributes = [*operands, *last, *stacks], {"carried": len(carries), "captured": len(outer)}
         script = script_for(scan_node, {"body": self, "reverse": False, **attributes}, arrays, len(operands))
@@ -286,12 +210,12 @@ class CompiledProgram:
         self._made: dict[Hashable, Any] = {}
         self._parts = self._partition()
         only = self._parts[0] if len(self._parts) == 1 else None
-        self.whole = only if isinstance(only, _Stage) and list(only.program.outputs) == list(program.outputs) else None
+        self.whole = only if isinstance(only, Stage) and list(only.program.outputs) == list(program.outputs) else None
         """The one stage that gives every output, if there is one; `order` picks its inputs."""
         place = {variable: number for number, variable in enumerate(program.inputs)}
         self.order = [place[variable] for variable in self.whole.program.inputs] if self.whole else []
 
-    def _partition(self) -> list[_Stage | _HostStep]:
+    def _partition(self) -> list[Stage | _HostStep]:
         program, runs = self._program, [list[Node]()]
         for node in program.nodes:
             if node in self._breaks:
@@ -305,7 +229,7 @@ class CompiledProgram:
             if node not in self._breaks and all(type_of(out).contents is not None for out in node.outputs)
         }
         wanted = dict.fromkeys(program.outputs)
-        parts: list[_Stage | _HostStep] = []
+        parts: list[Stage | _HostStep] = []
         for run in reversed(runs):
             if run and run[0] in self._breaks:
                 parts.append(self._once(run[0], lambda run=run: _HostStep(run[0], self._fed)))
@@ -319,12 +243,15 @@ class CompiledProgram:
                 inputs = self._inputs_of(roots, own, shapes)
                 stage = Program(inputs, outputs, program.updates if is_last else {}, program.gate if is_last else None)
                 parts.append(
-                    self._once((tuple(inputs), tuple(roots)), lambda stage=stage: _Stage(stage, self._planner))
+                    self._once(
+                        (tuple(inputs), tuple(roots)),
+                        lambda stage=stage: Stage(stage, self._planner, _with_compiled_bodies),
+                    )
                 )
                 wanted |= dict.fromkeys(inputs)
         return parts[::-1]
 
-    def _break_at(self, node: Node) -> list[_Stage | _HostStep]:
+    def _break_at(self, node: Node) -> list[Stage | _HostStep]:
         with building:
             self._breaks.add(node)
             self.whole, self._parts = None, self._partition()
@@ -383,9 +310,9 @@ class CompiledProgram:
 
     def summary(self, inputs: Sequence[Array]) -> PlanSummary:
         """Runs only as much as later sizes depend on, and makes no update."""
-        plans: dict[_Stage, tuple[AnyPlan, int]] = {}
+        plans: dict[Stage, tuple[AnyPlan, int]] = {}
 
-        def visit(stage: _Stage, arrays: list[Array], is_last: bool) -> list[Array]:
+        def visit(stage: Stage, arrays: list[Array], is_last: bool) -> list[Array]:
             plan = stage.plan_for(arrays)
             plans[stage] = plan, plan.arena_bytes([array.shape for array in arrays]) or 0
             return [] if is_last else stage(arrays)
@@ -397,7 +324,7 @@ class CompiledProgram:
         return PlanSummary(kernels, tuple(dict.fromkeys(map(repr, nodes))), nbytes)
 
     def _walk(
-        self, inputs: Sequence[Array], visit: Callable[[_Stage, list[Array], bool], list[Array]]
+        self, inputs: Sequence[Array], visit: Callable[[Stage, list[Array], bool], list[Array]]
     ) -> tuple[dict[Variable, Any], set[Variable]]:
         """The values that were computed, and those among them that a stage wrote to memory of their own."""
         known, fresh = dict(zip(self._program.inputs, inputs, strict=True)), set[Variable]()

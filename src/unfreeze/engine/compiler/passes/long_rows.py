@@ -23,8 +23,8 @@ from unfreeze.ops.indexing.indexing import take
 from unfreeze.ops.shapes.creation import iota, size, zeros_like
 from unfreeze.ops.shapes.shapes import moveaxis, permutation, reshape
 
-LONG = 2048
-"""Queries and keys. Below that, storing the scores is quicker than computing them again for each gradient."""
+LONG = 4096
+"""Queries and keys. Storing the scores is quicker than computing them again for each gradient, while they fit."""
 BLOCK = 128
 _DEEPEST_PRODUCT, _LONGEST_CHAIN = 128, 100
 _BY_ELEMENT = ("cast", "where", "fill_like", "sum_like", "logical_or", "logical_not")
