@@ -105,6 +105,8 @@ class Outputs:
         self._levels = next((item for item in former if settings.keep_quantized and _reals(item, scores)), None)
         """The quantised output that `scores` are the floats of."""
         self._scores = scores
+        self._head_takes_over = settings.keeps_structure and not (settings.keep_outputs or settings.keep_quantized)
+        """Whether an added head stands in for `scores`, as such a file has no room for one more output."""
         rebuilt = {*self._labels, *self._maps}
         self._others = {item.name: item for item in former if keeps and item.name not in rebuilt}
         if not keeps and (dropped := [item.name for item in former if item is not scores]):
@@ -127,7 +129,9 @@ class Outputs:
 
     def _kept(self, head: heads.Head) -> dict[str, Variable]:
         """Those that are still computed as they were. The head's output may have taken the name of the scores."""
-        return {name: head.output if name == head.output.name else item for name, item in self._others.items()}
+        kept = {name: head.output if name == head.output.name else item for name, item in self._others.items()}
+        is_replaced = self._head_takes_over and head.action == "added"
+        return {name: item for name, item in kept.items() if not (is_replaced and item is self._scores)}
 
     def check(self, head: heads.Head, description: Description, feeds: dict[str, Any], say: Say) -> None:
         """Refuses before training what could not be restored, and records which output has the scores."""
@@ -179,7 +183,7 @@ class Outputs:
             if item.name != name:
                 self._free(name)
                 item.rename(name)
-        found = [outputs[name] for name in self._order]
+        found = [outputs[name] for name in self._order if name in outputs]
         return found if self._maps or self._described(head) in found else [*found, head.output]
 
     def _free(self, name: str) -> None:

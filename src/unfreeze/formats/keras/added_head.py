@@ -11,6 +11,7 @@ from unfreeze import ops
 from unfreeze.core.variable import Variable, producer, rank
 from unfreeze.formats.keras import reader
 from unfreeze.formats.keras.calls import Translation
+from unfreeze.formats.keras.heads import ending_of
 from unfreeze.formats.keras.matching import behind_identities
 from unfreeze.formats.keras.model import flattened
 from unfreeze.formats.keras.source import LAYER_GROUPS, Source
@@ -27,7 +28,7 @@ class AddedHead(NamedTuple):
 def find(translation: Translation, output: Variable) -> AddedHead | None:
     activation, node = "linear", producer(behind_identities(output))
     if node is not None and node.op in (ops.softmax, ops.sigmoid):
-        activation, node = node.op.name, producer(behind_identities(node.inputs[0]))
+        activation, node = ending_of(output), producer(behind_identities(node.inputs[0]))
     paths = {layer.path for layer in translation.weights.model.with_parts() if layer.path}
     if node is None or node.op is not ops.linear or node.name in paths or translation.source.version[0] == 1:
         return None
@@ -49,7 +50,8 @@ def append(source: Source, head: AddedHead) -> None:
         stem = "head" if kind == "Dense" else "head_pooling"
         name = next(name for n in itertools.count() if (name := f"{stem}_{n}" if n else stem) not in wiring.layers)
         shape = [None, *(size if isinstance(size, int) else None for size in (x.shape or ())[1:])]
-        record = {"class_name": kind, "config": {"name": name, "trainable": True, "dtype": x.dtype.name, **settings}}
+        own = {"name": name, "trainable": True, "dtype": x.dtype.name, **settings}
+        record: dict[str, Any] = {"class_name": kind, "config": own}
         if source.packing == "keras":
             record |= {"module": "keras.layers", "build_config": {"input_shape": shape}}
         config = source.document["config"]
@@ -58,7 +60,7 @@ def append(source: Source, head: AddedHead) -> None:
             (link,) = flattened(wiring.outputs)
             tensor = {"shape": shape, "dtype": x.dtype.name, "keras_history": [link.layer, link.call, link.result]}
             call = {"args": [{"class_name": "__keras_tensor__", "config": tensor}], "kwargs": {}}
-            older = [[*flattened(config["output_layers"])[:3], {}]]
+            older: Any = [[*flattened(config["output_layers"])[:3], {}]]
             record |= {"name": name, "inbound_nodes": [call if source.version[0] == 3 else older]}
             config["output_layers"] = [[name, 0, 0]]
         units = settings.get("units")

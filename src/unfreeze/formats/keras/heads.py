@@ -17,7 +17,7 @@ from unfreeze.formats.keras.model import Layer
 from unfreeze.formats.keras.source import LAYER_GROUPS, Source
 
 _WIDTHS = ("units", "filters", "output_dim", "nb_filter")
-_ENDINGS = (ops.softmax, ops.sigmoid, ops.log_softmax)
+_ENDINGS = ("softmax", "sigmoid", "log_softmax")
 _HEADS = (ops.linear, ops.conv)
 
 
@@ -88,23 +88,23 @@ def _lists_in(stored: Any) -> Iterator[list[Any]]:
         yield from _lists_in(item)
 
 
-def _ending(output: Variable) -> str:
+def ending_of(output: Variable) -> str:
     node = producer(behind_identities(output))
-    return node.op.name if node is not None and node.op in _ENDINGS else "linear"
+    return node.op.name if node is not None and node.op.name in _ENDINGS else "linear"
 
 
 def _end_like(source: Source, layers: dict[str, Layer], theirs: Variable, ours: Variable) -> bool:
     """Gives the last layer the softmax or sigmoid that the graph now ends in, or takes it away."""
     last = producer(behind_identities(theirs))
-    layer = last and layers.get(last.name)
-    if layer is None or (wanted := _ending(ours)) == _ending(theirs):
+    layer = None if last is None else layers.get(last.name)
+    if layer is None or (wanted := ending_of(ours)) == ending_of(theirs):
         return False
     config = layer.record["config"]
     if layer.kind == "Softmax" and source.packing == "h5":
         layer.record["class_name"] = "Activation"
         for key in ("axis", "robust_masking"):
             config.pop(key, None)
-    elif "activation" not in config or name_of(config["activation"]) != _ending(theirs):
+    elif "activation" not in config or name_of(config["activation"]) != ending_of(theirs):
         return False
     config["activation"] = wanted
     return True

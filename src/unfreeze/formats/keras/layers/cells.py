@@ -104,11 +104,13 @@ class GruCell(Cell):
     def whole(self, x: Any, states: list[Any]) -> Any:
         if None in (activations := self._activations("recurrent_activation", "activation")):
             return None
-        *weights, recurrent_bias = map(
+        kernel, recurrent_kernel, bias, recurrent_bias = map(
             _reset_first, (self.kernel, self.recurrent_kernel, self.bias, self.recurrent_bias)
         )
         settings: dict[str, Any] = {"reset_after": self.reset_after, "activations": activations}
-        return ops.gru(x, *weights, *states, recurrent_bias=recurrent_bias, **settings)
+        return ops.gru(
+            x, kernel, recurrent_kernel, bias, states[0] if states else None, recurrent_bias=recurrent_bias, **settings
+        )
 
 
 def _reset_first(weight: Any) -> Any:

@@ -131,7 +131,7 @@ define("flip reverse", lambda x, axis=None: ops.flip(x, axis))
 define("concatenate concat", lambda x, axis=0: ops.concatenate(_alike(*x), axis))
 define("stack", lambda x, axis=0: ops.stack(_alike(*x), axis))
 define("unstack", lambda x, num=None, axis=0: ops.unstack(x, axis, num))
-define("tensordot", lambda a, b, axes=2: ops.tensordot(*_alike(a, b), axes))
+define("tensordot", lambda a, b, axes=2: _binary(functools.partial(ops.tensordot, axes=axes))(a, b))
 define("get_item getitem", lambda x, key=None, slice_spec=None: _item(x, slice_spec if key is None else key))
 define(
     "depth_to_space", lambda x, block_size, data_format="NHWC": _blocks(ops.depth_to_space, x, block_size, data_format)
@@ -214,7 +214,7 @@ keras_op("moveaxis", lambda x, source, destination: ops.moveaxis(x, source, dest
 keras_op("ravel", lambda x: ops.reshape(x, [-1]))
 keras_op("tril", lambda x, k=0: ops.tril(x, k))
 keras_op("triu", lambda x, k=0: ops.triu(x, k))
-keras_op("norm", lambda x, ord=None, axis=None, keepdims=False: ops.norm(x, axis, keepdims, ord or 2))
+keras_op("norm", lambda x, ord=None, axis=None, keepdims=False: ops.norm(x, axis, keepdims, ord=ord or 2))
 keras_op("moments", lambda x, axes, keepdims=False, synchronized=False: ops.moments(x, axes, keepdims))
 keras_op("split", _split_at)
 keras_op("normalize", _normalize)
@@ -234,7 +234,7 @@ def _tf_pad(x: Any, paddings: Any, mode: Any = "CONSTANT", constant_values: Any 
 
 
 def _tf_norm(x: Any, ord: Any = "euclidean", axis: Any = None, keepdims: bool | None = None) -> Any:
-    return ops.norm(x, axis, bool(keepdims), 2 if ord == "euclidean" else ord)
+    return ops.norm(x, axis, bool(keepdims), ord=2 if ord == "euclidean" else ord)
 
 
 def _tf_resize(images: Any, size: Any, method: str = "bilinear", antialias: bool = False) -> Any:
@@ -254,7 +254,10 @@ tf_function("squared_difference", _binary(lambda x, y: ops.square(x - y)))
 tf_function("argmax", lambda x, axis=None, output_type="int64": ops.cast(ops.argmax(x, axis or 0), output_type))
 tf_function("argmin", lambda x, axis=None, output_type="int64": ops.cast(ops.argmin(x, axis or 0), output_type))
 tf_function("clip_by_value", lambda x, clip_value_min, clip_value_max: ops.clip(x, clip_value_min, clip_value_max))
-tf_function("cumsum", lambda x, axis=0, exclusive=False, reverse=False: ops.cumsum(x, axis, exclusive, reverse))
+tf_function(
+    "cumsum",
+    lambda x, axis=0, exclusive=False, reverse=False: ops.cumsum(x, axis, exclusive=exclusive, reverse=reverse),
+)
 tf_function("einsum", lambda equation, *inputs: ops.einsum(equation, *inputs))
 tf_function("gather", lambda x, indices, axis=None, batch_dims=0: ops.gather(x, indices, axis, batch_dims))
 tf_function("l2_normalize", lambda x, axis=None, epsilon=1e-12: unit_length(x, axis, epsilon))
