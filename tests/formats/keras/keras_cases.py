@@ -64,7 +64,8 @@ def convolutions(keras, major, layout):
         layers = [
             make("Conv{}D", 2, 2, strides=2, padding="same", activation="tanh"),
             make("Conv{}DTranspose", 2, 3, strides=2, padding="same"),
-            make("Conv{}DTranspose", 1, 1, strides=2, use_bias=False),
+            # With a stride beyond the kernel, tf-keras's gradient for the kernel does not fit its own outputs.
+            make("Conv{}DTranspose", 1, 1, strides=2, use_bias=False, trainable=major == 3),
             make("GlobalMaxPooling{}D"),
             make("GlobalAveragePooling{}D", keepdims=True),
             kl.Flatten(layout),

@@ -83,6 +83,9 @@ class Weights:
             self._own[layer] = [Weight(layer, Slot(f"weight_{n}"), is_frozen, [path]) for n, path in enumerate(paths)]
             return
         self._own[layer] = []
+        copies: list[str] = []
+        if layer.kind == "SpectralNormalization":  # it also stores the kernel of the layer that it wraps
+            copies, self._folders[folder] = self._folders[folder][:-1], self._folders[folder][-1:]
         for inner, count in (Counter({"": 0}) | Counter(slot.folder for slot in slots)).items():
             paths = self._folders.get(f"{folder}{inner}/" if inner else folder, [])
             if len(paths) != count:
@@ -94,6 +97,8 @@ class Weights:
         for key, part in self._unvisited_parts(layer, folder):
             if layer is not self.model or part in needed:
                 self._find_in_folder(part, f"{folder}{key}/", is_frozen, needed)
+        if copies:
+            self.of(layer.parts["layer"])[0].paths += copies
 
     def _unvisited_parts(self, layer: Layer, folder: str) -> Iterator[tuple[str, Layer]]:
         """A layer that models share is stored where it comes first. Keras 2 then leaves it out of the numbering."""
