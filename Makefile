@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test frameworks keras lint package benchmark gpu
+.PHONY: demo test frameworks keras lint docs package benchmark gpu
 
 demo: $(VENV)/.demo
 	$(BIN)/python examples/finetune_text.py
@@ -23,10 +23,14 @@ lint: $(VENV)/.lint
 
 frameworks: $(VENV)/.frameworks
 	$(BIN)/python -m pytest -q tests/interop/with_frameworks.py
+	$(BIN)/python -m pytest -q -W default tests/language/with_peft.py
 
 keras: $(VENV)/.keras-test
 	$(BIN)/python -m pytest -q tests/formats/keras/with_keras.py
 	$(BIN)/python benchmarks/keras_step.py
+
+docs: $(VENV)/.docs
+	$(BIN)/python -m mkdocs build --strict --quiet
 
 package: $(VENV)/.package
 	$(BIN)/python tools/check_package.py

@@ -59,6 +59,12 @@ def test_without_the_flag_it_is_named(original):
     assert "no quantised weights" in failure("finetune", original, *options, "--keep-quantized")
 
 
+def test_a_dequantised_model_has_its_head_replaced(original):
+    np.savez("d.npz", **dict(zip("xy", patterned(21, 3, 1), strict=True)))
+    options = "--data", "d.npz", "--label", "y", "--epochs", 1, "--out", "out.onnx"
+    assert call_json("finetune", quantized(original, "qdq"), *options)["head"] == "replaced"
+
+
 def test_only_the_quantised_head_is_trained_if_asked(original):
     small = quantized(original, "qdq")
     np.savez("d.npz", **dict(zip("xy", patterned(40, 5, 1), strict=True)))

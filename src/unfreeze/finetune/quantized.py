@@ -22,7 +22,7 @@ def prepare(graph: Graph, settings: Settings, say: Say) -> bool:
     weights = quantized_weights(data_of(graph))
     if not settings.keep_quantized:
         with suppress(GraphError):  # which says that there is nothing quantised
-            if restored := graph.dequantize():
+            if restored := graph.dequantize(keep_limits=False):  # the old logits' range must not bound new ones
                 advice = " --keep-quantized keeps the file's own form and size." * bool(weights)
                 say(f"Gave the quantised model {len(restored)} float weights, which it is saved with.{advice}")
                 return True
