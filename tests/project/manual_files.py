@@ -1,5 +1,8 @@
 """Small stand-ins for the models and data that the manual's examples name, and for the Hugging Face Hub."""
 
+import json
+from tests.language.decoders import write_decoder
+from tests.support.quantized_models import float_network
 import csv
 import shutil
 from pathlib import Path
@@ -82,3 +85,15 @@ def keras_models():
     plain_files.custom("custom.h5")
     labels, random = np.arange(40) % 4, np.random.default_rng(0)
     np.savez("shapes.npz", x=random.normal(size=(4, 4, 4, 2)).astype("float32")[labels], label=labels)
+
+
+def float_model_and_examples():
+    float_network(Path("float.onnx"))
+    np.savez("unlabelled.npz", x=normal(400, 3, 8, 8))
+    np.savez("labelled.npz", x=normal(20, 3, 8, 8), y=np.arange(20) % 5)
+
+
+def decoder_and_chats():
+    write_decoder(Path("smollm2"), "cache")
+    chat = [{"role": "user", "content": "a b"}, {"role": "assistant", "content": "c"}]
+    Path("chats.jsonl").write_text(json.dumps({"messages": chat}))

@@ -27,6 +27,7 @@ BLOCK = re.compile(r"^ *```(\w*)\n(.*?)^ *```\n", re.DOTALL | re.MULTILINE)
 RUN_BY_CI = {
     "make lint": "make lint",
     "make test": "make test",
+    "make docs": "make docs",
     "make package": "make package",
     "pip install .": "make package",
     "pip install '.[hub,text]'": "make package",
@@ -88,6 +89,10 @@ def test_the_examples_run_and_their_assertions_hold(page, tmp_path, monkeypatch)
     if page.startswith("docs/finetune"):
         manual_files.flowers_and_photos()
         manual_files.data_of_tasks()
+    if page == "docs/quantization.md":
+        manual_files.float_model_and_examples()
+    if page == "docs/language.md":
+        manual_files.decoder_and_chats()
     if page == "docs/tflite.md":
         manual_files.flowers_and_photos()
         lite_files.classifier("int8").save(tmp_path / "classifier.tflite")
