@@ -25,6 +25,8 @@ PROVIDES = {
     "hub": {"huggingface_hub": "huggingface_hub"},
     "images": {"PIL": "pillow"},
     "jax": {"jax": "jax"},
+    "keras": {"h5py": "h5py"},
+    "language": {"jinja2": "jinja2", "safetensors": "safetensors"},
     "torch": {"torch": "torch"},
     "parquet": {"pyarrow": "pyarrow"},
     "ray": {"ray": "ray"},

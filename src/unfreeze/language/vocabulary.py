@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import Any, TypeAlias
 
-from unfreeze._util.errors import DataError, ModelFileError
+from unfreeze._util.errors import DataError, MissingExtraError, ModelFileError
 from unfreeze._util.extras import import_extra
 from unfreeze._util.tokenizing import encoder_for
 from unfreeze.language.companions import Companions
@@ -39,6 +39,8 @@ class Vocabulary:
             )
         try:
             self._encoder = encoder_for(settings | {"padding": None, "truncation": None})
+        except MissingExtraError:
+            raise
         except Exception as error:  # the library raises plain exceptions
             raise ModelFileError(f"cannot use {str(companions.path('tokenizer.json'))!r}: {error}") from None
         config = companions.settings("special_tokens_map.json") | companions.settings("tokenizer_config.json")
