@@ -1,9 +1,7 @@
 """Small stand-ins for the models and data that the manual's examples name, and for the Hugging Face Hub."""
 
-import json
-from tests.language.decoders import write_decoder
-from tests.support.quantized_models import float_network
 import csv
+import json
 import shutil
 from pathlib import Path
 from types import SimpleNamespace
@@ -16,7 +14,9 @@ from tests import ROOT
 from tests.finetune.test_tasks import scenes, segmenter
 from tests.finetune.tuning_cases import blobs, mlp, write_table
 from tests.formats.keras import plain_files, recorded
+from tests.language.decoders import write_decoder
 from tests.support.helpers import normal, write_onnx
+from tests.support.quantized_models import float_network
 from tests.support.small_models import residual_network
 
 MESSAGES = ROOT / "examples" / "shop_messages.tsv"

@@ -344,7 +344,7 @@ def data_of(graph: Graph) -> GraphData:
 
 def forget_programs(graph: Graph) -> None:
     """Frees the memory of what `run` and `gradients` have compiled."""
-    graph._programs = execution.ProgramCache(graph._data)
+    graph._use(graph._data)
 
 
 def graph_around(data: GraphData) -> Graph:

@@ -148,6 +148,8 @@ class LanguageTuning(Callback):
             for name, array in self._best[2].items():
                 inner[name].value = array
             self._say(f"Kept the weights of epoch {self._best[1]}, which had the best held-out perplexity.")
+        del self.trainer
+        gc.collect()  # the step's memory is not to add to that of the last evaluation
         return history
 
     def on_start(self, run: Run) -> None:
@@ -164,4 +166,5 @@ class LanguageTuning(Callback):
 
     def finish(self) -> None:
         """Lets go of the programs, whose packed weights would otherwise add to the memory that saving takes."""
-        del self._objective, self.trainer
+        del self._objective
+        gc.collect()

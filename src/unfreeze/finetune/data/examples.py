@@ -13,10 +13,13 @@ from unfreeze import ops
 from unfreeze.api.graph import Graph
 from unfreeze.core import dtypes
 from unfreeze.core.dtypes import Array
+from unfreeze.core.traits import Trait
 from unfreeze.core.variable import Variable, array_of, stored_value
 from unfreeze.core.walk import leaves, nodes_between
 from unfreeze.finetune.data.spool import StoredRows
 from unfreeze.finetune.explaining import Explainer, Explanation
+from unfreeze.passes.matching import is_a
+from unfreeze.passes.surgery import data_dependent
 
 Say: TypeAlias = Callable[[str], None]
 
@@ -87,9 +90,10 @@ class Examples(ABC):
         return ops.mean(x, axis=axes), shape[kept - 1], f"the mean of {x.name!r} over {over}"
 
     def _has_channels_first(self, graph: Graph, x: Variable, shape: tuple[int, ...]) -> bool:
-        given = inputs_of(graph)[0].shape or ()
-        convolves = any(node.op is ops.conv for node in nodes_between((), [x]))
-        return convolves and not (len(given) > 3 and given[-1] in (1, 3, 4))
+        """A convolution gives them first, and a format that has them last moves them after it."""
+        data = data_dependent(nodes := nodes_between((), [x]))
+        layouts = [node for node in nodes if is_a(node, (ops.conv, Trait.PERMUTES)) and node.outputs[0] in data]
+        return bool(layouts) and layouts[-1].op is ops.conv
 
     def calibrate(self, loss: Callable[[], float] | None, informed: float, say: Say) -> None:  # noqa: B027
         """Settles what the encoding left open. Only a kept head has a `loss`; under `informed`, it knows the data."""
