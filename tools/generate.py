@@ -135,7 +135,11 @@ def reference():
 
 
 if __name__ == "__main__":
-    generated = {OPS / "__init__.py": exports, OPS / "__init__.pyi": stubs, ROOT / "docs" / "ops.md": reference}
+    generated = {
+        OPS / "__init__.py": exports,
+        OPS / "__init__.pyi": stubs,
+        ROOT / "docs" / "reference" / "ops.md": reference,
+    }
     for path, build in generated.items():
         text = build()
         if "--check" not in sys.argv:

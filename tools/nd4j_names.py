@@ -1,4 +1,4 @@
-"""Rewrites the table of names in docs/samediff.md from the ops that each ND4J kernel builds in its test cases."""
+"""Rewrites the table of names in docs/reference/samediff.md from the ops that each ND4J kernel builds in its test cases."""
 
 import sys
 from collections import defaultdict
@@ -41,9 +41,9 @@ def table():
 
 
 if __name__ == "__main__":
-    page = ROOT / "docs" / "samediff.md"
+    page = ROOT / "docs" / "reference" / "samediff.md"
     text = f"{page.read_text().partition(MARK)[0]}{MARK}\n\n{table()}\n"
     if "--check" not in sys.argv:
         page.write_text(text)
     elif page.read_text() != text:
-        raise SystemExit("docs/samediff.md is out of date; run tools/nd4j_names.py")
+        raise SystemExit("docs/reference/samediff.md is out of date; run tools/nd4j_names.py")

@@ -132,7 +132,7 @@ def test_jax_feeds_int64_without_x64():
 
 
 def test_the_manual():
-    page = (Path(__file__).parents[2] / "docs" / "frameworks.md").read_text(encoding="utf-8")
+    page = (Path(__file__).parents[2] / "docs" / "how-to" / "frameworks.md").read_text(encoding="utf-8")
     code = "".join(re.findall(r"```python\n(.*?)```", page, re.DOTALL))
     assert "to_jax" in code
     exec(code, {})

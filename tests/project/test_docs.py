@@ -20,7 +20,7 @@ from unfreeze.formats.keras import rules as keras_rules
 
 PAGES = {
     page.relative_to(ROOT).as_posix(): page.read_text(encoding="utf-8")
-    for page in [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
+    for page in [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/**/*.md"))]
 }
 BLOCK = re.compile(r"^ *```(\w*)\n(.*?)^ *```\n", re.DOTALL | re.MULTILINE)
 
@@ -86,23 +86,23 @@ def test_the_examples_run_and_their_assertions_hold(page, tmp_path, monkeypatch)
     blocks = BLOCK.findall(PAGES[page])
     if any("hf://" in code for _, code in blocks):
         monkeypatch.setitem(sys.modules, "huggingface_hub", manual_files.hub())
-    if page.startswith("docs/finetune"):
+    if page.startswith("docs/how-to/finetune"):
         manual_files.flowers_and_photos()
         manual_files.data_of_tasks()
-    if page == "docs/quantization.md":
+    if page == "docs/how-to/quantization.md":
         manual_files.float_model_and_examples()
-    if page == "docs/language.md":
+    if page == "docs/how-to/language.md":
         manual_files.decoder_and_chats()
-    if page == "docs/tflite.md":
+    if page == "docs/how-to/tflite.md":
         manual_files.flowers_and_photos()
         lite_files.classifier("int8").save(tmp_path / "classifier.tflite")
         lite_cases.build("variable").save(tmp_path / "stream.tflite")
-    if page == "docs/keras.md":
+    if page == "docs/how-to/keras.md":
         monkeypatch.setitem(keras_rules.USER_RULES, "Scale", None)  # so that it is taken out again
         manual_files.keras_models()
     python = "".join(code for language, code in blocks if language == "python")
     assert not python or "assert " in python
-    if page == "docs/frameworks.md":  # tests/interop/with_frameworks.py runs it
+    if page == "docs/how-to/frameworks.md":  # tests/interop/with_frameworks.py runs it
         return
     if page == "CONTRIBUTING.md":  # it adds to the catalogue, which other tests must not see
         run_python("-W", "error", "-c", python + GENERIC_OP_TESTS)

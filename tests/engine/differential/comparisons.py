@@ -80,7 +80,7 @@ def compiling(fenced, host, optimised):
 
 
 def _has_winograd_at_extremes(case, side):
-    """It adds the elements of a window before it multiplies, so an infinity may give NaN; see docs/numerics.md."""
+    """It adds the elements of a window before it multiplies, so an infinity may give NaN; see docs/reference/numerics.md."""
     values = case.values[side]
     weights = [values.get(node.inputs[1]) for node in case.nodes if node.op.name in ("conv", "conv_transpose")]
     if not any(
@@ -202,7 +202,7 @@ def _may_leave_its_range(factors, axis):
 
 
 def _documented_difference(case, side):
-    """What docs/onnx-export.md says may differ in a saved file."""
+    """What docs/reference/onnx-export.md says may differ in a saved file."""
     if case.graph._data.run_counter is not None:
         return "random draws"
     arrays = [array for array in case.values[side].values() if isinstance(array, np.ndarray)]

@@ -48,7 +48,7 @@ def _is_inexact(array):
 
 
 class Noise:
-    """A `foreign` implementation is another program, of which docs/onnx-export.md promises less."""
+    """A `foreign` implementation is another program, of which docs/reference/onnx-export.md promises less."""
 
     ABSOLUTE = frozenset(["tanh", "erf", "erfc", "sin", "cos", "sigmoid", "gelu", "silu", "softplus", "elu", "lgamma"])
     """Runtimes approximate these to within an absolute error, not a relative one."""

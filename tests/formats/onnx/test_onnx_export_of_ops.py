@@ -18,7 +18,7 @@ REFUSED = {
     *("decode_blocks", "decode_image"),
     *("number_to_string", "string_length", "string_lower", "string_upper"),
 }
-"""Ops of which ONNX can express no sample, or not all. docs/onnx-export.md lists them too."""
+"""Ops of which ONNX can express no sample, or not all. docs/reference/onnx-export.md lists them too."""
 REFUSED_GRADIENTS = {"list_set", "zeta"}
 """The sample of `list_set` carries a list through a loop."""
 

@@ -1,4 +1,4 @@
-"""`.ufz`, the native format, which docs/ufz.md describes."""
+"""`.ufz`, the native format, which docs/reference/ufz.md describes."""
 
 from pathlib import Path
 
