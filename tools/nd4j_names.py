@@ -1,4 +1,4 @@
-"""Rewrites the table of names in docs/reference/samediff.md from the ops that each ND4J kernel builds in its test cases."""
+"""Rewrites the table of names in docs/reference/samediff.md from the ops that each ND4J kernel builds."""
 
 import sys
 from collections import defaultdict

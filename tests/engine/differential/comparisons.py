@@ -80,7 +80,7 @@ def compiling(fenced, host, optimised):
 
 
 def _has_winograd_at_extremes(case, side):
-    """It adds the elements of a window before it multiplies, so an infinity may give NaN; see docs/reference/numerics.md."""
+    """It adds the elements of a window before it multiplies, so an infinity may give NaN, as Numerics says."""
     values = case.values[side]
     weights = [values.get(node.inputs[1]) for node in case.nodes if node.op.name in ("conv", "conv_transpose")]
     if not any(
