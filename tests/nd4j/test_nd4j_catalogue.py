@@ -14,8 +14,20 @@ every_case = pytest.mark.parametrize("case", CASES, ids=[case.name for case in C
 
 def test_every_name_has_a_case():
     called = {catalogue.find(case.name).name for case in CASES}
-    assert {entry.name for entry in catalogue.entries()} - called == {"get_seed", "set_seed"}  # no global generator
+    assert {entry.name for entry in catalogue.entries()} - called == {"get_seed", "set_seed"}  # see the next test
     assert len({entry.name for entry in catalogue.entries() if entry.tier == 1}) == 396
+
+
+def test_set_seed_makes_the_draws_of_later_calls_repeat():
+    draw = DynamicCustomOp("random_normal", [np.array([9])])
+    DynamicCustomOp("set_seed", i_args=[7]).execute()
+    first, second = draw.execute()[0], draw.execute()[0]
+    DynamicCustomOp("set_seed", [np.array(7)]).execute()
+    DynamicCustomOp("set_seed", i_args=[8]).validate(), draw.validate()
+    assert DynamicCustomOp("get_seed").execute() == [7]
+    assert draw.execute()[0].tolist() == first.tolist() != second.tolist()
+    with pytest.raises(uf.OpError, match="no global generator"):
+        DynamicCustomOp("set_seed", [uf.Graph().constant("seed", np.array(7))]).execute()
 
 
 def assert_expected(results, case):

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import copy
 import operator
+import secrets
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -32,10 +34,24 @@ def _as_bool(value: Any) -> bool:
     return (False, True)[(0, 1).index(value)]
 
 
-def _single_seed(seed: int) -> Any:
-    """A call on arrays has a graph that runs once, and so counts no runs."""
-    return ops.random_seed(None, seed or None)
+class _Generator:
+    """What the draws of calls on arrays share, as ND4J's share its global generator."""
 
+    def __init__(self) -> None:
+        self.restart(secrets.randbits(63))
+
+    def restart(self, seed: int) -> None:
+        self.seed, self.runs = seed, 0
+
+    def stream(self, own_seed: int) -> Any:
+        """An op's own seed wins. Otherwise the stream moves on with each call that draws."""
+        if own_seed:
+            return ops.random_seed(None, own_seed)
+        self.runs += 1
+        return ops.random_seed(None, int(np.random.default_rng([self.seed % 2**64, self.runs]).integers(2**63)))
+
+
+_GENERATOR = _Generator()
 
 _CONVERTERS: dict[str, Callable[[Any], Any]] = {
     "i": operator.index,
@@ -110,12 +126,14 @@ class DynamicCustomOp:
         graph, on_variables = self._graph()
         results: list[Variable] = []
         with graph.keeping_only(results):
-            results.extend(self._build(graph, on_variables))
+            results.extend(self._build(graph, on_variables, _GENERATOR))
         if on_variables:
             return results
         arrays = Interpreter(Program((), results))([])
         targets = self._targets()
         self._check_targets([TensorType.of(array) for array in arrays])
+        if self.name == "set_seed":
+            _GENERATOR.restart(int(np.asarray(arrays[0])))
         for target, array in zip(targets, arrays, strict=False):
             target[...] = array
         return [*targets, *map(unbox, arrays[len(targets) :])]
@@ -127,7 +145,7 @@ class DynamicCustomOp:
     def _types(self) -> list[Variable]:
         graph, on_variables = self._graph()
         with graph.keeping_only([]):
-            return self._build(graph, on_variables)
+            return self._build(graph, on_variables, copy.copy(_GENERATOR))
 
     def _targets(self) -> list[Any]:
         return self.inputs[:1] + self.outputs[1:] if self.in_place else self.outputs
@@ -154,13 +172,13 @@ class DynamicCustomOp:
         value: Any = item if isinstance(item, Box) else dtypes.as_array(item)
         return graph.adopt(graph.literal(value))
 
-    def _build(self, graph: GraphData, on_variables: bool) -> list[Variable]:
+    def _build(self, graph: GraphData, on_variables: bool, generator: _Generator) -> list[Variable]:
         if on_variables and (self.outputs or self.in_place):
             raise OpError(f"{self.name}: expected neither outputs nor in_place with variables, which hold no memory")
         takes_list = self.name.endswith("_list") and self.name != "create_list"
         try:
             inputs = [self._variable(graph, item, takes_list and not number) for number, item in enumerate(self.inputs)]
-            with seeding(None if on_variables else _single_seed):
+            with seeding(None) if on_variables else seeding(generator.stream, generator.seed):
                 results = [self._variable(graph, item) for item in self._kernel(inputs, self._arguments())]
         except UndecidedError:
             raise OpError(f"{self.name}: expected inputs whose ranks and fixed sizes are declared") from None

@@ -22,14 +22,18 @@ Choice = TypeVar("Choice")
 seed_source: ContextVar[Callable[[int], Variable] | None] = ContextVar("seed_source", default=None)
 """While a file is read or an op is called on arrays, turns a kernel's seed argument into the seed of its draw."""
 
+root_seed: ContextVar[int | None] = ContextVar("root_seed", default=None)
+"""While an op is called on arrays, what `get_seed` gives."""
+
 
 @contextmanager
-def seeding(source: Callable[[int], Variable] | None) -> Iterator[None]:
-    token = seed_source.set(source)
+def seeding(source: Callable[[int], Variable] | None, root: int | None = None) -> Iterator[None]:
+    source_token, root_token = seed_source.set(source), root_seed.set(root)
     try:
         yield
     finally:
-        seed_source.reset(token)
+        seed_source.reset(source_token)
+        root_seed.reset(root_token)
 
 
 def as_indices(x: Variable) -> Any:

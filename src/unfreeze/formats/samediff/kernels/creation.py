@@ -14,10 +14,10 @@ from unfreeze.formats.importing import borrowed
 from unfreeze.formats.importing.conversions import as_dtype, as_scalar
 from unfreeze.formats.samediff.settings import as_indices, as_sizes, count_from
 from unfreeze.formats.samediff.table import (
+    B,
     D,
     I,
     Is,
-    MaybeB,
     MaybeI,
     MaybeT,
     T,
@@ -70,13 +70,13 @@ def arange(*given: Variable, wholes: Is = (), fractions: Ts = (), dtype: D = Non
 
 
 @kernel("lin_space")
-def lin_space(*given: Variable, count: MaybeI = None, bounds: Ts = (), is_end: MaybeB = None, dtype: D = None) -> Any:
-    """The second number is the end if it is an input, and else the step, unless `is_end` says otherwise."""
+def lin_space(*given: Variable, count: MaybeI = None, bounds: Ts = (), is_end: B = True, dtype: D = None) -> Any:
+    """The second number is the end, or without `is_end` the step."""
     if len(given or bounds) < 2:
         raise OpError("expected a start and an end or step, as inputs or t_args")
     start, second = [ops.cast(as_scalar(item), dtypes.FLOAT64) for item in given[:2]] or bounds[:2]
     length = count_from(given[2] if len(given) > 2 else None, count, "the number of elements")
-    if bool(given) if is_end is None else is_end:
+    if is_end:
         values = ops.linspace(start, second, length)
     else:
         values = ops.cast(ops.iota(length), dtypes.FLOAT64) * second + start

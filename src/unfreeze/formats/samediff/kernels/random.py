@@ -6,12 +6,14 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
+
 from unfreeze import ops
 from unfreeze._util.errors import OpError
 from unfreeze.core import dtypes
 from unfreeze.core.variable import Variable, rank
-from unfreeze.formats.samediff.settings import seed_source
-from unfreeze.formats.samediff.table import B, D, I, Is, T, dtype_of, kernel, pull_back
+from unfreeze.formats.samediff.settings import count_from, root_seed, seed_source
+from unfreeze.formats.samediff.table import B, D, I, Is, MaybeI, T, dtype_of, kernel, pull_back
 
 
 def _sizes(shape: Variable) -> Any:
@@ -22,6 +24,20 @@ def _stream(x: Variable | None, seed: int = 0) -> Any:
     """The seed for a draw."""
     source = seed_source.get()
     return source(seed) if source else ops.random_seed(x, seed or None)
+
+
+@kernel("get_seed")
+def get_seed() -> Any:
+    if (seed := root_seed.get()) is None:
+        raise OpError("expected a call on arrays, as a graph has no global generator; give each draw a seed instead")
+    return np.array(seed, np.int64)
+
+
+@kernel("set_seed")
+def set_seed(given: Variable | None = None, *, seed: MaybeI = None) -> Any:
+    """Gives the new seed, which `DynamicCustomOp.execute` then keeps."""
+    get_seed()
+    return ops.cast(count_from(given, seed, "the seed"), dtypes.INT64)
 
 
 @kernel("randomuniform")
