@@ -6,13 +6,14 @@ import pytest
 import unfreeze as uf
 from tests.ops.samples import SAMPLES
 from tests.support import small_models
-from tests.support.helpers import assert_matches, normal
+from tests.support.helpers import assert_matches, normal, write_onnx
 from tests.support.sample_graphs import build
 from unfreeze import ops
 from unfreeze.core.op import Composite
-from unfreeze.formats.samediff import records, writer
+from unfreeze.formats.samediff import arrays, records, writer
 from unfreeze.formats.samediff.export.target import RULES
 
+pytestmark = pytest.mark.filterwarnings("ignore:unfreeze can open .* SameDiff cannot run")
 assert writer  # importing it fills RULES
 _FIRST = {sample.name: sample for sample in reversed(SAMPLES)}
 WITH_RULES = [
@@ -59,6 +60,7 @@ def test_each_op_with_a_rule(sample, again):
         (small_models.residual_network, {"image": normal(2, 3, 9, 12)}),
     ],
 )
+@pytest.mark.filterwarnings("ignore:SameDiff can run .* but not train it")  # of the file of gradients
 def test_onnx_models_keep_their_names_sizes_and_gradients(model, feeds, tmp_path, again):
     graph = uf.load(model(tmp_path / "model.onnx"))
     copy = again(graph)
@@ -157,19 +159,16 @@ def regression():
 
 
 RATE = uf.schedules.Warmup(uf.schedules.Piecewise({0: 0.1, 3: 0.05}), 5)
+OPTIMIZERS = [
+    uf.optim.SGD(RATE, weight_decay=0.1, l1=0.01),
+    uf.optim.SGD(0.1, uf.schedules.Step(0.9, 0.5, 2), nesterov=True, variant="samediff"),
+    uf.optim.AdaDelta(),
+    *(getattr(uf.optim, name)(RATE, variant="samediff") for name in ("AdamW", "Nadam", "AMSGrad", "AdaMax")),
+    *(getattr(uf.optim, name)(0.1, variant="samediff") for name in ("AdaBelief", "AdaGrad", "RMSProp")),
+]
 
 
-@pytest.mark.parametrize(
-    "optimizer",
-    [
-        uf.optim.SGD(RATE, weight_decay=0.1, l1=0.01),
-        uf.optim.SGD(0.1, uf.schedules.Step(0.9, 0.5, 2), nesterov=True, variant="samediff"),
-        uf.optim.AdaDelta(),
-        *(getattr(uf.optim, name)(RATE, variant="samediff") for name in ("AdamW", "Nadam", "AMSGrad", "AdaMax")),
-        *(getattr(uf.optim, name)(0.1, variant="samediff") for name in ("AdaBelief", "AdaGrad", "RMSProp")),
-    ],
-    ids=lambda optimizer: type(optimizer).__name__,
-)
+@pytest.mark.parametrize("optimizer", OPTIMIZERS, ids=lambda optimizer: type(optimizer).__name__)
 def test_training_resumes_where_it_stopped(optimizer, again):
     (graph, loss), batch = regression(), {"x": normal(4, 2)}
     trainer = uf.Trainer(loss, optimizer, "reference")
@@ -187,3 +186,53 @@ def test_an_optimiser_that_samediff_lacks_is_left_out_with_a_warning(again):
         copy = again(graph)
     with pytest.raises(uf.TrainingError, match="no training config"):
         uf.Trainer.from_config(copy)
+
+
+def nodes_of(graph, path):
+    graph.save(path)
+    return records.decode(records.FlatGraph, path.read_bytes()).nodes
+
+
+def test_a_node_has_the_name_of_its_output(tmp_path):
+    """SameDiff wires a node to the variable of its name."""
+    text = "m (float[2] x) => (float[2] z) { [z] y = Relu(x) \n [y] z = Tanh(y) }"
+    nodes = nodes_of(uf.load(write_onnx(tmp_path / "m.onnx", text)), tmp_path / "m.fb")
+    assert [(node.op_name, node.name, *node.output_names) for node in nodes] == [("relu", "y", "y"), ("tanh", "z", "z")]
+
+
+def test_ops_that_samediff_cannot_load_or_differentiate_are_spelled_with_others(tmp_path):
+    graph = uf.Graph()
+    x = ops.transpose(ops.broadcast_to(graph.parameter("w", normal(3)), (2, 3)), (1, 0))
+    ops.cross_entropy(ops.mish(ops.where(x > 0, x, 0)), graph.placeholder("labels", "int64", (3,)))
+    names = {node.op_name for node in nodes_of(graph, tmp_path / "m.fb")}
+    assert {"permute", "reverse_sequence"} <= names
+    assert not {"transpose", "mish", "log_softmax"} & names
+
+
+def test_a_same_convolution_names_its_padding_mode(tmp_path):
+    graph = uf.Graph()
+    ops.conv(graph.placeholder("x", "float32", (1, 1, 4, 4)), normal(1, 1, 3, 3), padding="same")
+    assert nodes_of(graph, tmp_path / "m.fb")[-1].setting("paddingMode") == "SAME"
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "uint16", "uint32", "uint64"])
+def test_arrays_are_stored_as_nd4j_reads_them(dtype, tmp_path, again):
+    graph = uf.Graph()
+    stored = graph.constant("stored", ops.cast(np.array([1, 300]), dtype))
+    assert_same_results(graph, again(graph, [(stored + stored).rename("y")]), {})
+    array = records.decode(records.FlatGraph, (tmp_path / "graph.fb").read_bytes()).variables[0].array
+    assert (array.dtype, array.byte_order) in {(17, 0), (12, 0), (9, 1), (10, 1)}
+
+
+def test_the_six_word_shape_of_a_scalar_is_read():
+    flat = records.FlatArray([0, 0, 1, 8192, 1, 99], b"\x3f\x80\0\0", 5, byte_order=1)
+    assert_matches(arrays.from_flat(flat), np.float32(1))
+
+
+def test_what_samediff_cannot_train_is_named(tmp_path):
+    graph = uf.Graph()
+    ops.det(graph.parameter("w", normal(2, 2)))
+    with pytest.warns(UserWarning, match="but not train it.*matrix_determinant"):
+        graph.save(tmp_path / "m.fb")
+    graph.freeze()
+    graph.save(tmp_path / "m.fb")

@@ -36,6 +36,9 @@ def _shape_info(array: Array) -> list[int]:
 
 def _layout(info: Sequence[int]) -> tuple[tuple[int, ...], bool]:
     """The shape, and whether the first axis varies fastest."""
+    is_long_scalar = len(info) == 6 and info[0] == 0  # newer releases leave room for one size and one stride
+    if is_long_scalar:
+        info = [0, *info[-3:]]
     if not info or len(info) != 2 * info[0] + 4 or min(shape := tuple(info[1 : 1 + info[0]]), default=0) < 0:
         raise ValueError(f"expected the rank, sizes, strides, flags and order of an array, got {list(info[:20])}")
     return (0,) if info[-3] & _EMPTY and 0 not in shape else shape, info[-1] == ord("f")
@@ -84,6 +87,9 @@ def to_flat(array: Array) -> FlatArray:
     if array.dtype == dtypes.STRING:
         texts = [item if isinstance(item, bytes) else item.encode() for item in array.flat]
         content = np.cumsum([0, *map(len, texts)]).astype("<i8").tobytes() + b"".join(texts) if texts else b""
+    elif array.dtype.name in ("uint16", "bfloat16"):  # ND4J copies these as they are, whatever order is declared
+        content = array.ravel().view("u2").astype("<u2").tobytes()
+        return FlatArray(_shape_info(array), content, DTYPE_NUMBERS[array.dtype.name], byte_order=0)
     else:
         content = _big_endian(array)
     return FlatArray(_shape_info(array), content, DTYPE_NUMBERS[array.dtype.name], byte_order=1)

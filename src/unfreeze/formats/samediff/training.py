@@ -133,15 +133,25 @@ def read(graph: GraphData, text: str, losses: Sequence[str], states: Sequence[Up
     return training
 
 
+def _warmup_as_table(warmup: Settings) -> Settings:
+    """SameDiff cannot load a file that holds its own RampSchedule."""
+    base, length = warmup["base"], warmup["length"]
+    if isinstance(base, dict) and (base["type"] != "Piecewise" or base.get("by") == "epoch"):
+        raise NoEquivalentError(f"a warm-up of this {base['type']} schedule")
+    table = dict(base["values"]) if isinstance(base, dict) else {0: base}
+    ramp = {step: table[max(key for key in table if key <= step)] * (step + 1) / length for step in range(length)}
+    return {"type": "Piecewise", "values": sorted((table | ramp).items())}
+
+
 def _write_schedule(value: float | Settings) -> dict[str, Any]:
     if not isinstance(value, dict):
         return {"@class": f"{_SCHEDULES}FixedSchedule", "value": float(value)}
     name = next((name for name, (ours, _) in _SCHEDULE_FIELDS.items() if ours == value["type"]), None)
     if name is None or not value.get("rising", True) or (name == "RampSchedule" and value.get("by") == "epoch"):
         raise NoEquivalentError(f"this {value['type']} schedule")
-    item = {"@class": _SCHEDULES + name} | {key: value[field] for key, field in _SCHEDULE_FIELDS[name][1].items()}
     if name == "RampSchedule":
-        return item | {"baseSchedule": _write_schedule(value["base"])}
+        return _write_schedule(_warmup_as_table(value))
+    item = {"@class": _SCHEDULES + name} | {key: value[field] for key, field in _SCHEDULE_FIELDS[name][1].items()}
     if name == "MapSchedule":
         item["values"] = {str(key): number for key, number in value["values"]}
     return item | {"scheduleType": "EPOCH" if value.get("by") == "epoch" else "ITERATION"}
@@ -177,7 +187,7 @@ def _write_penalties(settings: Settings) -> list[dict[str, Any]]:
     return penalties
 
 
-def write(training: TrainingConfig) -> tuple[str, list[UpdaterState]]:
+def write(training: TrainingConfig, placeholders: Sequence[str]) -> tuple[str, list[UpdaterState]]:
     """Raises NoEquivalentError unless SameDiff would make the same updates."""
     extras: dict[str, Any] = {"groups": training.groups, "clipping": training.clip_value or training.clip_norm}
     extras |= {"master weights": any(MASTER in slots for slots in training.state.values())}
@@ -190,11 +200,13 @@ def write(training: TrainingConfig) -> tuple[str, list[UpdaterState]]:
     for key, default in defaults.items():
         value = settings[_FIELDS.get(key, key)]
         updater |= {key: default, _SCHEDULED[key]: _write_schedule(value)} if isinstance(value, dict) else {key: value}
+    # Without a mapping, SameDiff's `fit` would not know where a data set's arrays go.
+    mappings = training.mappings or {"features": list(placeholders), "labels": []}
     config = {
         "updater": updater,
         "regularization": _write_penalties(settings),
         "minimize": not training.maximize,
-        **{key: training.mappings.get(ours) for ours, key in _MAPPINGS.items()},
+        **{key: mappings.get(ours) for ours, key in _MAPPINGS.items()},
         "lossVariables": None,
         "iterationCount": training.steps,
         "epochCount": training.epochs,

@@ -14,7 +14,15 @@ from unfreeze.core.graph import GraphData
 from unfreeze.core.variable import Node, Variable, array_of, is_stored, map_operands, stored_value, type_of
 from unfreeze.core.walk import leaves, nodes_between
 from unfreeze.formats.samediff import SameDiffOrigin, arrays, records, training
-from unfreeze.formats.samediff.export import draws, flow, mathematics, networks, structure  # noqa: F401  # they add rules
+from unfreeze.formats.samediff.export import (  # noqa: F401  # they add rules
+    draws,
+    flow,
+    mathematics,
+    networks,
+    shortfalls,
+    sorting,
+    structure,
+)
 from unfreeze.formats.samediff.export.target import Step, Target, Wire
 from unfreeze.formats.samediff.records import FlatConfiguration, FlatGraph, FlatVariable, IntPair
 
@@ -44,6 +52,7 @@ class _Translation:
             wire = Wire(
                 variable.dtype, _KINDS[variable.kind], variable.name, stored_value(variable), counts_runs=counts_runs
             )
+            wire.trains = variable.kind == "parameter"
             self.twins[variable] = self.target.standing_for(wire, type_of(variable))
         else:
             self.twins[variable] = self.target.literal(array_of(variable))
@@ -74,12 +83,22 @@ class _Translation:
         wire.name = variable.name
         return wire
 
+    def _store_signed(self, wire: Wire) -> None:
+        """ND4J cannot read arrays of uint32 or uint64, so the wire becomes a cast of a signed array."""
+        assert wire.array is not None
+        signed = self.target.wire(wire.array.view(f"i{wire.dtype.itemsize}"))
+        self.target.node_name = wire.name or "unsigned"
+        wire.step = self.target.add("cast", [signed], [], i_args=[arrays.DTYPE_NUMBERS[wire.dtype.name]])
+        wire.step.outputs, wire.kind, wire.array = [wire], records.ARRAY, None
+
     def needed(self) -> tuple[list[Wire], list[Step]]:
         """The wires that no step computes, and the steps."""
         seen, pending = dict[Wire, None](), list(self.roots.values())[::-1]
         while pending:
             if (wire := pending.pop()) not in seen:
                 seen[wire] = None
+                if wire.array is not None and wire.dtype.name in ("uint32", "uint64"):
+                    self._store_signed(wire)
                 pending += [*wire.step.inputs, *wire.step.waits_for][::-1] if wire.step else ()
         declared = [self.target.wire(twin) for variable, twin in self.twins.items() if variable.kind != "result"]
         steps = {wire.step for wire in seen}
@@ -100,7 +119,7 @@ class _Names:
 
 
 def _tables(graph: GraphData, sources: Sequence[Wire], steps: Sequence[Step]) -> FlatGraph:
-    names, node_names, variables = _Names(graph.variables), _Names(), dict[Wire, FlatVariable]()
+    names, variables = _Names(graph.variables), dict[Wire, FlatVariable]()
 
     def add(wire: Wire, id: IntPair, stem: str) -> None:
         dtype, array = arrays.DTYPE_NUMBERS[wire.dtype.name], None if wire.array is None else arrays.to_flat(wire.array)
@@ -114,14 +133,14 @@ def _tables(graph: GraphData, sources: Sequence[Wire], steps: Sequence[Step]) ->
         step.node.id, step.node.output_positions = number, range(len(variables), len(variables) + len(step.outputs))
         for place, wire in enumerate(step.outputs):
             add(wire, IntPair(number, place), f"{step.node.name}/{step.node.op_name}")
-    for step in sorted(steps, key=lambda step: not step.outputs[0].name):  # a node's own name goes to its last step
+    for step in steps:
         node, outputs = step.node, [variables[wire] for wire in step.outputs]
-        node.name = node_names.fresh(node.name if step.outputs[0].name else outputs[0].name)
+        node.name = outputs[0].name  # SameDiff takes a variable that has a node's name for that node's output
         node.inputs = [id for wire in step.inputs if (id := variables[wire].id)]
         node.output_names, node.output_types = [item.name for item in outputs], [item.dtype for item in outputs]
         node.control_deps = [variables[wire].name for wire in step.waits_for]
         for wire in step.waits_for:
-            variables[wire].control_dep_for_ops = [node.name]
+            variables[wire].control_dep_for_ops = [*variables[wire].control_dep_for_ops, node.name]
     return FlatGraph(
         variables=list(variables.values()),
         nodes=[step.node for step in steps],
@@ -137,7 +156,7 @@ def _add_training(flat: FlatGraph, graph: GraphData, written: Collection[Variabl
     if graph.training and (config := graph.training.within(written)):
         flat.losses = [loss.name for loss in config.losses]
         try:
-            flat.training_config, flat.updater_state = training.write(config)
+            flat.training_config, flat.updater_state = training.write(config, flat.placeholders)
         except training.NoEquivalentError as error:
             warnings.warn(
                 f"{str(path)!r} is saved without a training config: SameDiff cannot express {error}", stacklevel=5
@@ -186,5 +205,8 @@ def write(graph: GraphData, outputs: Sequence[Variable] | None, path: Path) -> N
     if graph.metadata:
         own["metadata"] = graph.metadata
     flat.metadata_keys, flat.metadata_values = [records.OWN_KEY], [json.dumps(own)]
+    trained = [graph.variables[name] for name in flat.losses] or outputs
+    if warning := shortfalls.warning(path, steps, [translation.target.wire(translation.twins[x]) for x in trained]):
+        warnings.warn(warning, stacklevel=4)
     with replacing(path) as file:
         file.write(records.encode(flat, size + 512 * len(flat.variables)))

@@ -10,10 +10,13 @@ import numpy as np
 
 from unfreeze import ops
 from unfreeze.core.body import Body
+from unfreeze.core.dtypes import is_float
 from unfreeze.core.types import TensorType
-from unfreeze.core.variable import Variable, trace_of, type_of
+from unfreeze.core.variable import Variable, sizes_of, trace_of, type_of
 from unfreeze.formats.samediff.export.target import Scope, Target, Wire, rule
 from unfreeze.ops.control.flow_nodes import scan_parts
+
+_LONGEST_UNROLLED = 256
 
 
 def _pass(target: Target, name: str, *wires: Wire, **fields: Any) -> Wire:
@@ -46,6 +49,11 @@ def _cond(
     return [target.standing_for(_pass(target, "merge", *pair), type) for pair, type in zip(pairs, types, strict=True)]
 
 
+def _close_loop(target: Target, merge: Wire, result: Wire) -> None:
+    assert merge.step is not None
+    merge.step.inputs.append(_pass(target, "next_iteration", result))
+
+
 @rule("while_loop")
 def _while_loop(
     target: Target, values: Sequence[Variable], condition: Body, body: Body, captured: int, max_iterations: int | None
@@ -53,29 +61,74 @@ def _while_loop(
     types, number = target.results, len(target.steps)
     frame_name, outer = f"{target.node_name}/frame_{number}", values[len(types) :]
 
-    def enter(wire: Wire, is_constant: bool = True) -> Wire:
+    def enter(wire: Wire, is_constant: bool) -> Wire:
         properties = {"frameName": frame_name, "isConstant": is_constant}
         return _pass(target, "enter", wire, properties=properties, i_args=[number], s_args=[frame_name])
 
-    starts, frame = [target.admit(value) for value in values[: len(types)]], Scope(target.scope, enter)
+    def start(wire: Wire) -> Wire:
+        with target.inside(frame):
+            return _pass(target, "merge", enter(wire, is_constant=False))
+
+    def unchanging(wire: Wire) -> Wire:
+        if wire not in copies:
+            copies[wire] = start(wire)
+        return copies[wire]
+
+    def into_frame(wire: Wire) -> Wire:
+        constant = enter(wire, is_constant=True)
+        constant.carried, originals[constant] = functools.partial(unchanging, wire), wire
+        return constant
+
+    def into_body(wire: Wire) -> Wire:
+        if wire not in originals:
+            return switch(wire)[True]
+        constant = enter(originals[wire], is_constant=True)
+        constant.carried = lambda: inside.admit(unchanging(originals[wire]))
+        return constant
+
+    copies, originals = dict[Wire, Wire](), dict[Wire, Wire]()
+    frame = Scope(target.scope, into_frame)
+    inside = Scope(frame, into_body)
+    merged = [start(target.admit(value)) for value in values[: len(types)]]
     with target.inside(frame):
-        merged = [_pass(target, "merge", enter(start, is_constant=False)) for start in starts]
         (test,) = condition.replay(target, [*map(target.standing_for, merged, types), *outer])
         goes_on = _pass(target, "loop_cond", _flag(target, test))
     switch = functools.cache(functools.partial(_switch, target, predicate=goes_on))
-    with target.inside(Scope(frame, lambda wire: switch(wire)[True])):
+    with target.inside(inside):
         results = body.replay(target, [*map(target.standing_for, merged, types), *outer])
         for merge, result in zip(merged, results, strict=True):
-            assert merge.step is not None
-            merge.step.inputs.append(_pass(target, "next_iteration", target.admit(result)))
+            _close_loop(target, merge, target.admit(result))
+        for merge in copies.values():
+            _close_loop(target, merge, inside.admit(merge))
     exits = [_pass(target, "exit", switch(wire)[False]) for wire in merged]
+    for wire in exits:
+        wire.trains = is_float(wire.dtype) and target.trains(*values)
     return list(map(target.standing_for, exits, types))
+
+
+def _unrolled(
+    target: Target,
+    body: Body,
+    state: Sequence[Variable],
+    sequences: Sequence[Variable],
+    outer: Sequence[Variable],
+    order: range,
+) -> list[Any]:
+    """SameDiff cannot train through a loop, but can through its steps written out."""
+    rows = {}
+    for step in order:
+        results = body.replay(target, [*state, *(ops.take(sequence, step) for sequence in sequences), *outer])
+        state, rows[step] = results[: len(state)], results[len(state) :]
+    return [*state, *map(ops.stack, zip(*(rows[step] for step in sorted(rows)), strict=True))]
 
 
 @rule("scan")
 def _scan(target: Target, values: Sequence[Variable], body: Body, carried: int, captured: int, reverse: bool) -> Any:
     """A loop that appends each step's outputs to a flat vector, and carries their shape along."""
     start, sequences, outer = scan_parts(values, carried, captured)
+    steps = sizes_of(sequences[0])[0]
+    if target.trains(*values) and isinstance(steps, int) and 0 < steps <= _LONGEST_UNROLLED:
+        return _unrolled(target, body, start, sequences, outer, range(steps)[:: -1 if reverse else 1])
     length, stacked = ops.size(sequences[0], 0), target.results[carried:]
 
     def step(count: Variable, *state: Variable) -> list[Any]:

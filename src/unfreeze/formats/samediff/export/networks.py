@@ -1,4 +1,7 @@
-"""Activations, convolution, pooling and losses. ND4J's `gelu` is an approximation, so ours is written as its body."""
+"""Activations, convolution, pooling and losses.
+
+Some are left to their bodies: ND4J's `gelu` is an approximation, and it cannot load `log_softmax` or `lstmLayer`.
+"""
 
 from __future__ import annotations
 
@@ -38,22 +41,19 @@ def _elu(target: Target, x: Variable, alpha: float) -> Any:
     return target.emit("elu", x, alpha=alpha, properties={"alpha": float(alpha)})
 
 
-def _register_softmax(name: str) -> None:
-    @rule(name)
-    def export(target: Target, x: Variable, axis: Any) -> Any:
-        if not isinstance(axis, int):
-            return None
-        return target.emit(name, x, axis=axis, properties={"dimension": np.int32(axis)})
-
-
-_register_softmax("softmax")
-_register_softmax("log_softmax")
+@rule("softmax")
+def _softmax(target: Target, x: Variable, axis: Any) -> Any:
+    if not isinstance(axis, int):
+        return None
+    return target.emit("softmax", x, axis=axis, properties={"dimension": np.int32(axis)})
 
 
 @rule("binary_cross_entropy")
 def _log_loss(
     target: Target, x: Variable, labels: Variable, weights: Variable | None, epsilon: float, reduction: str
 ) -> Any:
+    if target.trains(x, labels):  # SameDiff's losses ignore the gradient that reaches them
+        return None
     if reduction not in _LOSS_MODES or (weights is not None and rank(weights) not in (0, rank(x))):
         return None
     inputs = x, np.ones((), x.dtype) if weights is None else ops.cast(weights, x.dtype), ops.cast(labels, x.dtype)
@@ -65,38 +65,13 @@ def _log_loss(
 
 @rule("batch_norm")
 def _batch_norm(target: Target, x: Variable, *vectors: Variable, axis: int, epsilon: float) -> Any:
+    if target.trains(x, *vectors):  # SameDiff loses the axis before it differentiates
+        return None
     scale, bias, mean, variance = vectors
     axes = normalize_axes(axis, rank(x))
     properties = {"applyGamma": True, "applyBeta": True, "epsilon": float(epsilon), "jaxis": np.array(axes, np.int32)}
     arguments: dict[str, Any] = {"has_scale": 1, "has_offset": 1, "axes": axes, "epsilon": epsilon}
     return target.emit("batchnorm", x, mean, variance, scale, bias, properties=properties, **arguments)
-
-
-@rule("lstm")
-def _lstm(
-    target: Target, x: Variable, *operands: Variable | None, direction: str, activations: Any, **options: Any
-) -> Any:
-    """SameDiff can train through its own layer, but not through a loop."""
-    weights, recurrent, bias, hidden, cell, lengths, peepholes, projection = operands
-    clip = options.pop("cell_clip")
-    is_plain = direction == "forward" and tuple(activations) == ("sigmoid", "tanh", "tanh") and clip != 0
-    if not is_plain or lengths is not None or projection is not None or any(options.values()):
-        return None
-    optional = {
-        "has_bias": bias,
-        "has_lengths": lengths,
-        "has_hidden": hidden,
-        "has_cell": cell,
-        "has_peepholes": peepholes,
-    }
-    arguments: dict[str, Any] = {flag: operand is not None for flag, operand in optional.items()}
-    arguments |= dict.fromkeys(("gives_sequence", "gives_hidden", "gives_cell"), True)
-    arguments |= {"data_format": 0, "direction": 0, "gate_activation": 2, "cell_activation": 0, "output_activation": 0}
-    numbers = {"LSTMDataFormat": 0, "LSTMDirectionMode": 0, "gateAct": 2, "cellAct": 0, "outAct": 0}
-    properties: dict[str, Any] = {name: np.int32(number) for name, number in numbers.items()}
-    properties |= dict.fromkeys(("retFullSequence", "retLastH", "retLastC"), True) | {"cellClip": float(clip or 0)}
-    given = [operand for operand in optional.values() if operand is not None]
-    return target.emit("lstmLayer", x, weights, recurrent, *given, clip=clip or 0.0, properties=properties, **arguments)
 
 
 def _pairs(padding: Any, count: int) -> list[tuple[int, ...]]:
@@ -116,7 +91,10 @@ def _sweep(
     parts = {"k": window, "s": per_axis(strides, count, "strides"), "p": [before for before, _ in pairs]}
     parts["d"] = per_axis(dilations, count, "dilations")
     sizes = {key + axis: size for key, part in parts.items() for axis, size in zip("DHW"[-count:], part, strict=True)}
-    return [*sizes.values(), int(is_same)], sizes | {"isSameMode": is_same}
+    return [*sizes.values(), int(is_same)], sizes | {
+        "isSameMode": is_same,
+        "paddingMode": "SAME" if is_same else "VALID",
+    }
 
 
 @rule("conv")

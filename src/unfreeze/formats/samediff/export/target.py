@@ -12,7 +12,7 @@ import numpy as np
 
 from unfreeze._util.errors import OpError
 from unfreeze.core.assumptions import DataDependentSizeError, UndecidedError
-from unfreeze.core.dtypes import Array, DType
+from unfreeze.core.dtypes import Array, DType, is_float
 from unfreeze.core.op import Composite, Op, Primitive
 from unfreeze.core.types import TensorType
 from unfreeze.core.variable import (
@@ -56,6 +56,10 @@ class Wire:
     scope: Scope | None = None
     counts_runs: bool = False
     """Whether it follows from the graph's run counter, which ND4J does not have."""
+    trains: bool = False
+    """Whether floats lead here from a parameter. Such a wire is worth a longer spelling that has a gradient."""
+    carried: Callable[[], Wire] | None = None
+    """For a constant of a loop, gives the same value as a loop variable."""
 
 
 @dataclass(eq=False)
@@ -126,6 +130,9 @@ class Target(Trace):
         wire = None if item is None else self.wire(item)
         return wire.array if wire and wire.kind == records.CONSTANT else None
 
+    def trains(self, *items: Variable) -> bool:
+        return any(self.wire(item).trains for item in items)
+
     def admit(self, item: Any) -> Wire:
         return self.scope.admit(self.wire(item)) if self.scope else self.wire(item)
 
@@ -151,8 +158,11 @@ class Target(Trace):
         listed = [_property(key, value) for key, value in (properties or {}).items()]
         node = FlatNode(name=self.node_name, op_type=entry.op_type, op_number=entry.number, properties=listed, **fields)
         node.op_name, node.device = name, -1
-        step, counts_runs = Step(node, list(inputs)), any(wire.counts_runs for wire in inputs)
-        step.outputs = [Wire(dtype, step=step, scope=self.scope, counts_runs=counts_runs) for dtype in dtypes]
+        step = Step(node, _in_each_iteration(name, inputs))
+        step.outputs = [Wire(dtype, step=step, scope=self.scope) for dtype in dtypes]
+        for output in step.outputs:
+            output.counts_runs = any(wire.counts_runs for wire in inputs)
+            output.trains = is_float(output.dtype) and any(wire.trains for wire in inputs)
         self.steps.append(step)
         return step
 
@@ -220,6 +230,12 @@ class Target(Trace):
         if not isinstance(result, Variable):
             return self.literal(np.asarray(result))
         return result if is_stored(result) else self.standing_for(self.wire(result), type)
+
+
+def _in_each_iteration(name: str, inputs: Sequence[Wire]) -> list[Wire]:
+    """SameDiff runs a node that reads only a loop's constants once, and a switch cannot read one at all."""
+    count = len(inputs) if name == "switch" else int(all(wire.carried for wire in inputs))
+    return [wire.carried() if wire.carried and place < count else wire for place, wire in enumerate(inputs)]
 
 
 def _is_foldable(type: TensorType) -> bool:
