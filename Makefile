@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test frameworks keras lint docs package benchmark gpu
+.PHONY: demo test frameworks keras samediff lint docs package benchmark gpu
 
 demo: $(VENV)/.demo
 	$(BIN)/python examples/finetune_text.py
@@ -31,6 +31,11 @@ keras: $(VENV)/.keras-test
 
 docs: $(VENV)/.docs
 	$(BIN)/python -m mkdocs build --strict --quiet
+
+samediff: $(VENV)/.test $(VENV)/.benchmark
+	mvn -B -q -f tools/samediff/pom.xml dependency:copy-dependencies -DoutputDirectory=$(CURDIR)/build/samediff
+	javac -proc:none -cp 'build/samediff/*' -d build/samediff/classes tools/samediff/*.java
+	$(BIN)/python -m pytest -q tests/with_nd4j/our_*.py tests/with_nd4j/their_*.py
 
 package: $(VENV)/.package
 	$(BIN)/python tools/check_package.py

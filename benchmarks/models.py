@@ -60,6 +60,19 @@ def resnet_file():
     return _image_model_file("resnet-50", resnet_module)
 
 
+def _resnet18_module():
+    import torch
+    from transformers import ResNetConfig, ResNetForImageClassification
+
+    torch.manual_seed(0)
+    sizes = {"layer_type": "basic", "depths": [2, 2, 2, 2], "hidden_sizes": [64, 128, 256, 512]}
+    return ResNetForImageClassification(ResNetConfig(num_labels=1000, return_dict=False, **sizes)).eval()
+
+
+def resnet18_file():
+    return _image_model_file("resnet-18", _resnet18_module)
+
+
 def _mobilenet_module():
     import torch
     from transformers import MobileNetV2Config, MobileNetV2ForImageClassification
