@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from unfreeze._util.errors import GraphError
+from unfreeze._util.errors import UnfreezeError
 from unfreeze.cli.output import note, print_json, say
 from unfreeze.cli.training import require_savable, save, tell
 
@@ -78,8 +78,8 @@ def is_language_job(graph: Graph, model: str, data: str, options: Mapping[str, A
         has_chats = b'"messages"' in file.read(1024)
     try:
         return bool(decoder_of(graph, Companions(model, options["tokenizer"])).slots) or not is_conll(path)
-    except GraphError:
-        if has_chats or graph.states:
+    except UnfreezeError:
+        if has_chats or any(name.startswith("past") for name in graph.states):
             raise
         return False
 
