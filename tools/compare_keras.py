@@ -3,8 +3,8 @@
 It compares outputs, gradients, one step of fine-tuning, and the outputs of the ONNX export in ONNX Runtime.
 TensorFlow runs in a process of its own, which may belong to another environment:
 
-    python -m venv /tmp/tf && /tmp/tf/bin/pip install tensorflow-cpu keras
-    python tools/compare_keras.py --tensorflow-python /tmp/tf/bin/python
+    python -m venv ~/tf && ~/tf/bin/pip install tensorflow-cpu keras
+    python tools/compare_keras.py --tensorflow-python ~/tf/bin/python
 """
 
 import argparse
