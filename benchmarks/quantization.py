@@ -60,7 +60,8 @@ def minilm(folder):
     def batches(own):
         return [dict(tokenizer(own[n : n + 16], padding=True, return_tensors="np")) for n in range(0, len(own), 16)]
 
-    return Path(models.minilm_file()), batches(texts[::4][:320]), batches(texts[1::8][:160])
+    uf.load(models.minilm_file()).save(path := folder / "minilm.onnx", opset=21)  # the peer needs it for int4
+    return path, batches(texts[::4][:320]), batches(texts[1::8][:160])
 
 
 def results(path, batches):
