@@ -17,7 +17,7 @@ class Logits(torch.nn.Module):
         self.model, self.lm_head = whole.model, whole.lm_head
 
     def forward(self, ids):
-        return self.lm_head(self.model(ids, use_cache=False).last_hidden_state)
+        return self.lm_head(self.model(ids, torch.ones_like(ids), use_cache=False).last_hidden_state)
 
 
 def llama():
