@@ -27,10 +27,13 @@ def data_that_does_not_depend_on_the_order_of_tests():
 
 
 @pytest.fixture(autouse=True)
-def stored_blueprints_only_where_asked_for(request, monkeypatch):
+def stored_blueprints_only_where_asked_for(request):
     """Many tests change or watch the compiler, which a blueprint from an earlier test would go around."""
-    if "stored_blueprints" not in request.fixturenames:
-        monkeypatch.setattr("unfreeze.engine.fingerprint.of_program", lambda program: None)
+    # Not the `monkeypatch` fixture: asked for this early, it would undo a test's patches after those of its fixtures.
+    with pytest.MonkeyPatch.context() as patch:
+        if "stored_blueprints" not in request.fixturenames:
+            patch.setattr("unfreeze.engine.fingerprint.of_program", lambda program: None)
+        yield
 
 
 @pytest.fixture

@@ -147,7 +147,9 @@ def test_another_signature_can_be_chosen_and_state_is_warned_of(model):
         assert_array_equal(uf.load(model, signature="bump").run()["bias"], [11, 22])
     with pytest.raises(uf.ModelFileError, match=r"\['bump', 'serving_default'\], got 'train'"):
         uf.load(model, signature="train")
-    with pytest.raises(uf.ModelFileError, match="a SavedModel or a TensorFlow Lite file, as only those have the option signature"):
+    with pytest.raises(
+        uf.ModelFileError, match="a SavedModel or a TensorFlow Lite file, as only those have the option signature"
+    ):
         uf.load(model / "variables" / "variables.index", signature="bump")
 
 
