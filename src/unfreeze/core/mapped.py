@@ -26,6 +26,7 @@ class MappedFile(mmap.mmap):
         self._name, self._descriptor = str(file.name), os.dup(file.fileno())
         weakref.finalize(self, os.close, self._descriptor)
         self._stamp = self._current_stamp()
+        _live.add(self)
 
     def _current_stamp(self) -> tuple[int, int]:
         status = os.fstat(self._descriptor)
@@ -58,7 +59,6 @@ def contents(file: BinaryIO, writable: bool) -> Array:
         return content
     mapped = MappedFile(file.fileno(), 0, access=mmap.ACCESS_COPY if writable else mmap.ACCESS_READ)
     mapped.watch(file)
-    _live.add(mapped)
     return np.frombuffer(mapped, np.uint8)
 
 

@@ -8,7 +8,7 @@ from unfreeze.formats.onnx.storage import tensors_in
 
 def locations(path: Path) -> list[str]:
     """Relative to the model's folder. Those that leave it are left out, and the reader refuses them."""
-    model, _ = parsing.parse(path)
+    model = parsing.structure(path)
     nodes = [*model.graph.node, *(node for function in model.functions for node in function.node)]
     sparse = [part for tensor in model.graph.sparse_initializer for part in (tensor.values, tensor.indices)]
     found = {

@@ -23,7 +23,7 @@ def _declared(info: onnx.ValueInfoProto) -> TensorType | None:
 
 
 def outline(path: Path) -> Outline:
-    model, _ = parsing.parse(path)
+    model = parsing.structure(path)
     nodes = list(Scope.of(model, GraphData(), None).reachable(model.graph.node))
     graphs = [model.graph, *(graph for node in nodes for graph in protos.subgraphs(node))]
     held = {name: tensor for graph in graphs for name, tensor in tensors.initializers(graph)}

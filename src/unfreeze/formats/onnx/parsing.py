@@ -14,6 +14,7 @@ from google.protobuf.message import DecodeError, Message
 from unfreeze._util.errors import ModelFileError
 from unfreeze._util.wire import read_varint
 from unfreeze.core.dtypes import Array
+from unfreeze.formats import spool
 from unfreeze.formats.files import open_file
 from unfreeze.formats.onnx import protos
 
@@ -30,6 +31,16 @@ _FIXED_WIDTHS = {1: 8, 5: 4}
 
 def parse(path: Path) -> tuple[onnx.ModelProto, RawData]:
     """The model without the data of its initializers and large constants, and those bytes."""
+    with spool.taking(path.stat().st_size if path.is_file() else 0) as take:
+        return _parse(path, take)
+
+
+def structure(path: Path) -> onnx.ModelProto:
+    """`parse` without reading those bytes."""
+    return _parse(path, lambda file, size: np.empty(0, np.uint8))[0]
+
+
+def _parse(path: Path, take: spool.Take) -> tuple[onnx.ModelProto, RawData]:
     model = onnx.ModelProto()
     raw: RawData = {}
     size = 0
@@ -38,8 +49,8 @@ def parse(path: Path) -> tuple[onnx.ModelProto, RawData]:
             size = os.fstat(file.fileno()).st_size
             for _, end in _fields(file, size, (_GRAPH,), model):
                 model.graph.SetInParent()
-                raw |= _read_graph(file, end, model.graph)
-    except (DecodeError, ValueError):
+                raw |= _read_graph(file, end, model.graph, take)
+    except (DecodeError, EOFError, ValueError):
         model.Clear()
     except OSError as error:
         raise ModelFileError(f"cannot read {str(path)!r}: {error.strerror}; expected a model file") from error
@@ -49,24 +60,24 @@ def parse(path: Path) -> tuple[onnx.ModelProto, RawData]:
     raise ModelFileError(f"cannot read {str(path)!r}: expected an ONNX model, found {found}")
 
 
-def _read_graph(file: BinaryIO, end: int, graph: onnx.GraphProto) -> RawData:
+def _read_graph(file: BinaryIO, end: int, graph: onnx.GraphProto, take: spool.Take) -> RawData:
     raw: RawData = {}
     for tag, stop in _fields(file, end, (_INITIALIZER, _NODE), graph):
         if tag == _INITIALIZER:
-            if (content := _read_tensor(file, stop, graph.initializer.add())) is not None:
+            if (content := _read_tensor(file, stop, graph.initializer.add(), take)) is not None:
                 raw[len(graph.initializer) - 1] = content
         else:
-            raw |= _read_node(file, stop, graph.node.add())
+            raw |= _read_node(file, stop, graph.node.add(), take)
     return raw
 
 
-def _read_node(file: BinaryIO, end: int, node: onnx.NodeProto) -> RawData:
+def _read_node(file: BinaryIO, end: int, node: onnx.NodeProto, take: spool.Take) -> RawData:
     start, contents = file.tell(), []
     if end - start >= _LARGE_NODE:
         for _, attribute_end in _fields(file, end, (_ATTRIBUTE,), node):
             attribute = node.attribute.add()
             for _, stop in _fields(file, attribute_end, (_TENSOR,), attribute):
-                contents.append(_read_tensor(file, stop, attribute.t))
+                contents.append(_read_tensor(file, stop, attribute.t, take))
         if all(content is None for content in contents):
             return {}
         if protos.is_constant(node) and len(node.output) == len(contents) == 1 and contents[0] is not None:
@@ -76,7 +87,7 @@ def _read_node(file: BinaryIO, end: int, node: onnx.NodeProto) -> RawData:
     return {}
 
 
-def _read_tensor(file: BinaryIO, end: int, tensor: onnx.TensorProto) -> Array | None:
+def _read_tensor(file: BinaryIO, end: int, tensor: onnx.TensorProto, take: spool.Take) -> Array | None:
     """The tensor's data, if that is one run of plain bytes. Other data stays in the message."""
     start, tags = file.tell(), (_RAW_DATA, *_LISTED_AS_RAW)
     runs = [(tag, file.tell(), stop) for tag, stop in _fields(file, end, tags, tensor)]
@@ -89,10 +100,7 @@ def _read_tensor(file: BinaryIO, end: int, tensor: onnx.TensorProto) -> Array | 
         tensor.ParseFromString(file.read(end - start))
         return None
     file.seek(first)
-    content = np.empty(stop - first, np.uint8)
-    if file.readinto(content) != content.size:  # type: ignore[attr-defined]
-        raise DecodeError
-    return content
+    return take(file, stop - first)
 
 
 def _fields(file: BinaryIO, end: int, wanted: tuple[int, ...], message: Message) -> Iterator[tuple[int, int]]:
