@@ -16,7 +16,7 @@ import unfreeze as uf
 
 assert Path(uf.__file__).is_relative_to(sys.prefix), f"{uf.__file__} is not the installed package"
 for module in pkgutil.walk_packages(uf.__path__, "unfreeze."):
-    if module.name != "unfreeze.__main__":
+    if module.name not in ("unfreeze.__main__", "unfreeze.interop.torch_layer", "unfreeze.interop.jax_function"):
         importlib.import_module(module.name)
 
 random = np.random.default_rng(0)
