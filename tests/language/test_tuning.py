@@ -114,6 +114,13 @@ def test_a_malformed_chat_is_refused_with_its_line(tmp_path, chats, row, cause):
     assert f"line 5: {cause}" in failure("finetune", path, "--data", chats, "--out", tmp_path / "o.onnx")
 
 
+def test_a_format_that_cannot_hold_a_decoder_is_refused_before_training(tmp_path, chats):
+    path = write_decoder(tmp_path, "cache")
+    message = failure("finetune", path, "--data", chats, "--out", tmp_path / "o.tflite", status=2)
+    assert "ends in .onnx or .ufz" in message
+    assert "Before training" not in message
+
+
 def test_chats_need_a_decoder(tmp_path, chats):
     path = float_network(tmp_path / "m.onnx")
     assert "no text decoder" in failure("finetune", path, "--data", chats, "--out", tmp_path / "o.onnx")

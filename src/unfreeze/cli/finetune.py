@@ -9,19 +9,23 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from unfreeze.cli.options import PIXEL_RANGES, header_option
-from unfreeze.cli.other_jobs import is_language_job, keep_work, teach, tune_language, unused_name
-from unfreeze.cli.output import json_option, note, print_json, say, status
+from unfreeze.cli.other_jobs import is_language_job, teach, tune_language
+from unfreeze.cli.output import json_option, note, print_json, say
 from unfreeze.cli.sources import load_model, local_path, signature_option
 from unfreeze.cli.training import (
     COUNT,
     FILE,
     Number,
     data_source,
+    example_options,
     existing,
+    fit,
+    model_after,
+    require_savable,
     require_writable,
     save,
     tell,
+    where_judged,
 )
 from unfreeze.finetune.tasks import TASKS
 
@@ -73,22 +77,17 @@ def _names(ctx: click.Context, param: click.Parameter, value: str | None) -> lis
 )
 @click.option("--out", required=True, type=FILE, help="The tuned model. Its ending chooses the format.")
 @click.option("--task", type=click.Choice(list(TASKS)), help="By default told from the data.")
-@click.option("--text", "texts", multiple=True, metavar="COLUMN", help="The column of texts. Repeat it for pairs.")
-@click.option("--tokenizer", metavar="FILE", help="The model's tokenizer.json. By default that in or beside it.")
-@click.option("--ignore", metavar="COLUMN", multiple=True, help="A column that is no feature. May be repeated.")
-@header_option
+@example_options
 @click.option("--impute", is_flag=True, help="Let the model fill in missing features, in training and afterwards.")
 @click.option("--classes", metavar="A,B,C", callback=_names, help="The classes in the order of the model's scores.")
 @click.option("--class-weights", metavar="WEIGHTS", help="'balanced', or weights such as 'cat=2,dog=0.5'.")
 @click.option("--pooling", type=click.Choice(["mean", "first"]), help="Which tokens stand for a text; by default mean.")
 @click.option("--flip", is_flag=True, help="Mirror training images left to right, at random.")
 @click.option("--crop", is_flag=True, help="Crop training images at random.")
-@click.option("--pixels", type=click.Choice(PIXEL_RANGES), help="The range of pixels that the model expects.")
 @click.option("--scores", metavar="NAME", help="The variable that holds the model's scores or features.")
 @click.option("--epochs", type=COUNT, metavar="N", help="By default chosen from the sizes of the model and the data.")
 @click.option("--lr", type=Number(min=0), metavar="RATE", help="The learning rate; by default chosen likewise.")
 @click.option("--optimizer", type=click.Choice(["adamw", "adam", "rmsprop", "sgd"]), default="adamw", show_default=True)
-@click.option("--batch-size", type=COUNT, metavar="N", help="By default 16, or 32 from 1,000 examples on.")
 @click.option(
     "--validation",
     type=Number(0, 1, max_open=True),
@@ -186,20 +185,11 @@ def command(
         companions = Companions(model, tokenizer)
         return tune_language(graph, companions, source, settings, out, checkpoint, adapter, as_json)
     job = Finetuning(graph, source, settings, tell)
-    where = "held out" if len(job.held_out) else "on training examples"
-    with status("Checking that the model can be saved"):
-        out.parent.mkdir(parents=True, exist_ok=True)
-        job.require_savable(out)
+    where = where_judged(len(job.held_out) > 0)
+    require_savable(job.save_so_far, out)
     note(f"Before training, {where}: {describe_scores(job.task, before := job.measure())}")
     job.task.remark(job.objective.metric, note)
-    spare = unused_name(out.with_suffix(".checkpoint.ufz"))
-    try:
-        history = job.fit(checkpoint, spare)
-    except KeyboardInterrupt:
-        if job.trainer.steps:
-            with uninterrupted():
-                keep_work(job, f"the model after {job.trainer.steps} steps", out, checkpoint or spare)
-        raise
+    history = fit(job, out, checkpoint, lambda: model_after(job.trainer))
     with uninterrupted():
         after = job.measure()
         try:

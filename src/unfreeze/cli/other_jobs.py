@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -11,30 +10,22 @@ import click
 
 from unfreeze._util.errors import UnfreezeError
 from unfreeze.cli.output import note, print_json, say
-from unfreeze.cli.training import require_savable, save, tell
+from unfreeze.cli.training import (
+    fit,
+    model_after,
+    print_closeness,
+    require_savable,
+    require_writable,
+    save,
+    tell,
+    where_judged,
+)
 
 if TYPE_CHECKING:
     from unfreeze.api.graph import Graph
     from unfreeze.finetune.data.modality import Source
-    from unfreeze.finetune.decoding import LanguageTuning
-    from unfreeze.finetune.recipe import Finetuning
     from unfreeze.finetune.settings import Settings
-    from unfreeze.finetune.teaching import Teaching
     from unfreeze.language.companions import Companions
-
-
-def unused_name(path: Path) -> Path:
-    names = (path.with_stem(f"{path.stem}-{number}") if number > 1 else path for number in range(1, sys.maxsize))
-    return next(name for name in names if not name.exists())
-
-
-def keep_work(job: Finetuning | Teaching | LanguageTuning, what: str, out: Path, checkpoint: Path) -> None:
-    """After Ctrl-C. What is half done replaces no file."""
-    job.finish()
-    job.graph.save(partial := unused_name(out))
-    note(f"Saved {what} as {str(partial)!r}.")
-    if checkpoint.exists():
-        note(f"To go on, run the same command with --checkpoint {str(checkpoint)!r}.")
 
 
 def teach(
@@ -44,23 +35,15 @@ def teach(
     from unfreeze.finetune.teaching import Teaching
 
     job = Teaching(graph, teacher, source, settings, tell)
-    require_savable(graph, out)
-    spare, result = unused_name(out.with_suffix(".checkpoint.ufz")), job.distillation
-    try:
-        job.fit(checkpoint, spare)
-    except KeyboardInterrupt:
-        with uninterrupted():
-            keep_work(job, "the closest model so far", out, checkpoint or spare)
-        raise
+    require_savable(graph.save, out)
+    result = job.distillation
+    fit(job, out, checkpoint, lambda: "the closest model so far")
     with uninterrupted():
         job.finish()
         save(graph, out)
     if result.best is result.before:
         note("Warning: nothing came closer to the teacher, so the weights are as they were. Try more examples.")
-    if as_json:
-        print_json({"out": out, **result.figures()})
-    else:
-        say(f"Saved {out}; {'held out' if result.holds_out else 'on training examples'}: {result.best}")
+    print_closeness(result, out, as_json)
 
 
 def is_language_job(graph: Graph, model: str, data: str, options: Mapping[str, Any]) -> bool:
@@ -98,22 +81,16 @@ def tune_language(
     from unfreeze._util.interrupts import uninterrupted
     from unfreeze.finetune.decoding import LanguageTuning
 
+    require_writable("--out", out, (".onnx", ".ufz"), [])  # a trial save would take a large model too long
     if adapter is not None and settings.train and not settings.lora:
         raise click.UsageError("--adapter needs --lora")
     job = LanguageTuning(graph, companions, source, settings, tell)
     out.parent.mkdir(parents=True, exist_ok=True)
-    where = "held out" if job.held_out else "on training examples"
+    where = where_judged(bool(job.held_out))
     before, (prompt, answer) = job.perplexity(), job.sample()
     note(f"Before training, {where}: perplexity {before:.4g}")
     note(f"Sample: {prompt!r} is followed by {answer!r}")
-    spare = unused_name(out.with_suffix(".checkpoint.ufz"))
-    try:
-        history = job.fit(checkpoint, spare)
-    except KeyboardInterrupt:
-        if steps := job.trainer.steps:
-            with uninterrupted():
-                keep_work(job, f"the model after {steps} steps", out, checkpoint or spare)
-        raise
+    history = fit(job, out, checkpoint, lambda: model_after(job.trainer))
     with uninterrupted():
         after, (_, new_answer) = job.perplexity(), job.sample()
         note(f"Sample: {prompt!r} is now followed by {new_answer!r}")

@@ -7,10 +7,20 @@ from typing import Any
 
 import click
 
-from unfreeze.cli.options import PIXEL_RANGES, header_option
-from unfreeze.cli.output import json_option, print_json, say
+from unfreeze.cli.output import json_option
 from unfreeze.cli.sources import load_model, local_path, signature_option
-from unfreeze.cli.training import COUNT, FILE, data_source, existing, require_savable, require_writable, save, tell
+from unfreeze.cli.training import (
+    COUNT,
+    FILE,
+    data_source,
+    example_options,
+    existing,
+    print_closeness,
+    require_savable,
+    require_writable,
+    save,
+    tell,
+)
 
 
 @click.command("quantize", short_help="Make a float model an int8 or int4 one, and win its accuracy back.")
@@ -35,12 +45,7 @@ from unfreeze.cli.training import COUNT, FILE, data_source, existing, require_sa
 )
 @click.option("--reduce-range", is_flag=True, help="Use 7 bits of int8, for processors whose byte products saturate.")
 @click.option("--epochs", type=click.IntRange(min=0), metavar="N", help="Of training after rounding; 0 for none.")
-@click.option("--batch-size", type=COUNT, metavar="N", help="By default 16, or 32 from 1,000 examples on.")
-@click.option("--text", "texts", multiple=True, metavar="COLUMN", help="The column of texts. Repeat it for pairs.")
-@click.option("--tokenizer", metavar="FILE", help="The model's tokenizer.json. By default that in or beside it.")
-@click.option("--ignore", metavar="COLUMN", multiple=True, help="A column that is no feature. May be repeated.")
-@header_option
-@click.option("--pixels", type=click.Choice(PIXEL_RANGES), help="The range of pixels that the model expects.")
+@example_options
 @click.option("--seed", type=click.IntRange(min=0), default=0, metavar="N", help="For the split and the order.")
 @signature_option
 @json_option
@@ -67,11 +72,8 @@ def command(
     source = data_source(model, graph, data, options, is_labelled=False)
     settings = Settings(**options)
     training, held_out, _ = unlabelled.read(graph, source, batch_size, None, settings.seed, tell)
-    require_savable(graph, out)
+    require_savable(graph.save, out)
     result = quantize_graph(graph, training, held_out, settings, tell)
     with uninterrupted():
         save(graph, out)
-    if as_json:
-        print_json({"out": out, **result.figures()})
-    else:
-        say(f"Saved {out}; {'held out' if result.holds_out else 'on training examples'}: {result.best}")
+    print_closeness(result, out, as_json)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import itertools
 import math
-import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -332,15 +331,14 @@ class Finetuning:
 
         return self.task.report(Review(self.examples, metric, results()))
 
-    def require_savable(self, path: Path) -> None:
-        """Tries it beside `path`, as the format may lack one of the model's ops, or the disk the room."""
-        with tempfile.TemporaryDirectory(prefix=".unfreeze-", dir=path.parent) as folder:
-            graph, outputs = self.graph, [self.head.output.name]
-            if self.settings.keeps_structure:
-                outputs = [item.name for item in self._outputs.so_far(self.head)]
-                (graph := graph.copy()).prune([*outputs, *(item.name for item in self._own_inputs())])
-                self._file_batch.restore(graph)
-            graph.save(Path(folder) / path.name, outputs)
+    def save_so_far(self, path: Path) -> None:
+        """Saves the model without its loss, and leaves the job as it is."""
+        graph, outputs = self.graph, [self.head.output.name]
+        if self.settings.keeps_structure:
+            outputs = [item.name for item in self._outputs.so_far(self.head)]
+            (graph := graph.copy()).prune([*outputs, *(item.name for item in self._own_inputs())])
+            self._file_batch.restore(graph)
+        graph.save(path, outputs)
 
     def _own_inputs(self) -> list[Variable]:
         return [item for item in self.graph.inputs if item not in self.objective.labels]
