@@ -1,4 +1,5 @@
 import os
+import signal
 import sys
 import tempfile
 
@@ -10,6 +11,8 @@ os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 if "UNFREEZE_CACHE_DIR" not in os.environ:
     _cache = tempfile.TemporaryDirectory(prefix="unfreeze-tests-")
     os.environ["UNFREEZE_CACHE_DIR"] = _cache.name
+# A job that a shell starts in the background ignores Ctrl-C, which some tests send.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def pytest_unconfigure():
