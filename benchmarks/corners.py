@@ -1,17 +1,13 @@
 """Memory of long attention and of large weights, and the time of Jacobians. Each case has a process of its own."""
 
 import multiprocessing
-import resource
 import sys
 import tempfile
 import time
 from pathlib import Path
 
 import numpy as np
-
-
-def peak_megabytes():
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10)
+from measuring import peak_megabytes
 
 
 def best_seconds(work, calls):

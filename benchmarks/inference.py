@@ -42,7 +42,9 @@ def openvino(path, threads, shapes=None):
     if shapes:  # it is fastest with fixed shapes, so it gets them wherever the workload has them
         model.reshape({name: list(shape) for name, shape in shapes.items()})
     settings = {"INFERENCE_NUM_THREADS": threads, "INFERENCE_PRECISION_HINT": "f32", "PERFORMANCE_HINT": "LATENCY"}
-    request = core.compile_model(model, "CPU", settings | {"KV_CACHE_PRECISION": "f32"}).create_infer_request()
+    # By default it rounds the cache, and with VNNI the activations of 4-bit layers, which these files do not ask for.
+    settings |= {"KV_CACHE_PRECISION": "f32", "DYNAMIC_QUANTIZATION_GROUP_SIZE": 0}
+    request = core.compile_model(model, "CPU", settings).create_infer_request()
     return lambda feeds: list(request.infer(feeds).values())
 
 

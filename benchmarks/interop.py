@@ -4,15 +4,12 @@ python benchmarks/interop.py [--batch 8] [--length 128] [--rounds 7]
 """
 
 import argparse
-import statistics
-import time
 
 import models
 import torch
+from measuring import seconds_in_turns
 
 import unfreeze as uf
-
-SETTLE_SECONDS = 0.3  # lets the last contender's spinning threads go to sleep
 
 
 def stepper(encoder, feeds):
@@ -43,14 +40,7 @@ def main():
     graph.unfreeze()
     steps = [stepper(encoder, feeds) for encoder in (uf.interop.to_torch(graph), models.minilm_module())]
     torch.testing.assert_close(*([step() for _ in range(3)] for step in steps), rtol=1e-3, atol=0)
-    times = [[], []]
-    for _ in range(options.rounds):
-        for step, own in zip(steps, times, strict=True):
-            time.sleep(SETTLE_SECONDS)
-            start = time.perf_counter()
-            step()
-            own.append(time.perf_counter() - start)
-    ours, native = map(statistics.median, times)
+    ours, native = seconds_in_turns(steps, options.rounds)
     print(f"A step: {1000 * ours:.0f} ms as a graph, {1000 * native:.0f} ms native ({native / ours:.2f}x)")
 
 

@@ -11,14 +11,13 @@ import statistics
 import time
 
 import numpy as np
+from measuring import SETTLE_SECONDS, seconds_in_turns
 
 import unfreeze as uf
 from unfreeze.api.graph import data_of
 from unfreeze.language.decoder import Decoder
 from unfreeze.language.objective import Objective
 from unfreeze.language.stepping import Context, Stepper
-
-SETTLE_SECONDS = 0.3  # lets the last contender's spinning threads go to sleep
 
 
 def our_reader(path):
@@ -59,10 +58,10 @@ def decode(path, options):
         for side, start in enumerate(starts):
             (read := start())(ids[: options.prompt])
             time.sleep(SETTLE_SECONDS)
-            began = options.clock()
+            began = time.perf_counter()
             for token in ids[options.prompt :]:
                 last[side] = read([token])
-            rates[side].append(options.tokens / (options.clock() - began))
+            rates[side].append(options.tokens / (time.perf_counter() - began))
     assert np.corrcoef(*last)[0, 1] > 0.99, "the logits differ"
     ours, theirs = (statistics.median(own[1:]) for own in rates)
     print(f"{path}: {ours:.1f} tokens a second, ONNX Runtime {theirs:.1f}: {ours / theirs:.2f}x")
@@ -99,15 +98,9 @@ def peft_step(ids):
 
 def train(path, options):
     ids = np.random.default_rng(0).integers(1000, 20000, (options.batch, options.length))
-    steps, times = [our_step(path, ids), peft_step(ids)], [[], []]
+    steps = [our_step(path, ids), peft_step(ids)]
     print("first losses: {:.4f} and {:.4f}".format(*(step() for step in steps)))
-    for _ in range(options.rounds):
-        for step, own in zip(steps, times, strict=True):
-            time.sleep(SETTLE_SECONDS)
-            began = options.clock()
-            step()
-            own.append(options.clock() - began)
-    ours, theirs = map(statistics.median, times)
+    ours, theirs = seconds_in_turns(steps, options.rounds)
     print(f"{path}: a step takes {ours:.2f} s, PEFT {theirs:.2f} s: {theirs / ours:.2f}x")
 
 
@@ -117,11 +110,7 @@ def main():
     parser.add_argument("models", nargs="+")
     for name, default in {"tokens": 64, "prompt": 32, "batch": 4, "length": 128, "rounds": 3}.items():
         parser.add_argument(f"--{name}", type=int, default=default)
-    parser.add_argument("--one-thread", action="store_true", help="and count processor time, for a busy machine")
     options = parser.parse_args()
-    options.clock = time.process_time if options.one_thread else time.perf_counter
-    if options.one_thread:
-        uf.set_threads(1)
     for path in options.models:
         (decode if options.job == "decode" else train)(path, options)
 

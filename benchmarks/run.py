@@ -7,22 +7,15 @@ Rounds then take turns, so that a slow spell of the machine hits all alike.
 import argparse
 import multiprocessing
 import os
-import resource
 import statistics
-import sys
 import time
 from contextlib import ExitStack
 
 import numpy as np
+from measuring import SETTLE_SECONDS, peak_megabytes
 from workloads import WORKLOADS
 
 ROUND_SECONDS = 1.0
-SETTLE_SECONDS = 0.3  # lets the last contender's spinning threads go to sleep
-
-
-def peak_memory():
-    """In MB. Linux counts in KB and macOS in bytes."""
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10)
 
 
 def serve(workload, contender, threads, pipe):
@@ -38,7 +31,7 @@ def serve(workload, contender, threads, pipe):
             start = clock()
             work()
             times.append(clock() - start)
-        pipe.send((statistics.median(times), peak_memory()))
+        pipe.send((statistics.median(times), peak_megabytes()))
 
 
 def prepare(name, threads):
