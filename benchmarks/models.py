@@ -188,3 +188,20 @@ def _distilgpt2():
 
 def decoder_file():
     return step_file("distilgpt2", _distilgpt2, GPT2_CACHE)
+
+
+VISION_TRANSFORMERS = {"Swin": "Swin", "MobileViT": "MobileViT", "SegFormer": "Segformer"}
+
+
+def vision_module(name):
+    """The default size of its configuration, with random weights."""
+    import torch
+    import transformers
+
+    torch.manual_seed(0)
+    config = getattr(transformers, f"{VISION_TRANSFORMERS[name]}Config")(num_labels=10, return_dict=False)
+    return getattr(transformers, f"{VISION_TRANSFORMERS[name]}ForImageClassification")(config).eval()
+
+
+def vision_file(name):
+    return _image_model_file(name.lower(), lambda: vision_module(name))

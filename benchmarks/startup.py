@@ -15,10 +15,10 @@ THEIRS = f"import sys, numpy, onnxruntime; {FEEDS}; onnxruntime.InferenceSession
 ROUNDS = 7
 
 
-def seconds(code, path, cache):
+def seconds(arguments, cache):
     settings = {name: value for name, value in os.environ.items() if name != "PYTHONDONTWRITEBYTECODE"}
     start = time.perf_counter()
-    subprocess.run([sys.executable, "-c", code, path], env=settings | {"UNFREEZE_CACHE_DIR": cache}, check=True)
+    subprocess.run([sys.executable, *arguments], env=settings | {"UNFREEZE_CACHE_DIR": cache}, check=True)
     return time.perf_counter() - start
 
 
@@ -26,7 +26,7 @@ def main():
     path = models.minilm_file()
     print("| from process start to | ours | peer | its time | our time over its |\n|---|---|---|---|---|")
     with tempfile.TemporaryDirectory() as warm:
-        seconds(OURS, path, warm)
+        seconds(["-c", OURS, path], warm)
         for name, ours, peer, theirs, cached in [
             ("the end of `import unfreeze`", "import unfreeze", "`import numpy`", "import numpy", True),
             ("MiniLM's first result, warm cache", OURS, "ONNX Runtime", THEIRS, True),
@@ -35,7 +35,7 @@ def main():
             pairs = []
             for _ in range(ROUNDS):
                 with tempfile.TemporaryDirectory() as cold:
-                    pairs.append((seconds(ours, path, warm if cached else cold), seconds(theirs, path, cold)))
+                    pairs.append([seconds(["-c", code, path], warm if cached else cold) for code in (ours, theirs)])
             own, other = map(statistics.median, zip(*pairs, strict=True))
             print(f"| {name} | {own:.2f} s | {peer} | {other:.2f} s | {own / other:.1f}x |", flush=True)
 

@@ -18,7 +18,7 @@ def _stepper(graph, logits, feeds, labels, optimizer):
     return lambda: trainer.step(feeds)
 
 
-def _torch_stepper(logits, labels, optimizer):
+def torch_stepper(logits, labels, optimizer):
     import torch
 
     def step():
@@ -48,7 +48,7 @@ def pytorch_minilm(threads, compiled=False):
     tensors = {name: torch.from_numpy(array) for name, array in tokens(8, 128).items()}
     optimizer = torch.optim.AdamW([*model.parameters(), head], fused=True, **ADAMW)
     model = torch.compile(model) if compiled else model
-    return _torch_stepper(lambda: model(**tensors)[0].mean(1) @ head, np.arange(8) % 3, optimizer)
+    return torch_stepper(lambda: model(**tensors)[0].mean(1) @ head, np.arange(8) % 3, optimizer)
 
 
 def unfreeze_resnet(threads):
@@ -65,9 +65,7 @@ def pytorch_resnet(threads):
     torch.set_num_threads(threads)
     model = models.folded_resnet_module().to(memory_format=torch.channels_last)
     pixels = torch.from_numpy(images(4)["pixel_values"]).to(memory_format=torch.channels_last)
-    return _torch_stepper(
-        lambda: model(pixels)[0], np.arange(4), torch.optim.SGD(model.parameters(), fused=True, **SGD)
-    )
+    return torch_stepper(lambda: model(pixels)[0], np.arange(4), torch.optim.SGD(model.parameters(), fused=True, **SGD))
 
 
 def unfreeze_pooled(file, feeds, time_axis, threads):
@@ -86,7 +84,7 @@ def pytorch_pooled(module, feeds, time_axis, threads):
     torch.set_num_threads(threads)
     model, x = module().requires_grad_(), torch.from_numpy(feeds["x"])
     optimizer = torch.optim.AdamW(model.parameters(), fused=True, **ADAMW)
-    return _torch_stepper(lambda: model(x)[0].mean(time_axis)[:, :3], _pooled_labels(feeds, time_axis), optimizer)
+    return torch_stepper(lambda: model(x)[0].mean(time_axis)[:, :3], _pooled_labels(feeds, time_axis), optimizer)
 
 
 def _pooled_labels(feeds, time_axis):

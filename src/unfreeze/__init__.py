@@ -8,6 +8,7 @@ and `interop`, are the public interface. All else may change.
 import importlib
 from typing import TYPE_CHECKING
 
+from unfreeze._util import collector as _collector
 from unfreeze._util import hooks as _hooks
 from unfreeze._util.errors import (
     DataError,
@@ -118,7 +119,8 @@ else:
             return importlib.import_module(f"{__name__}.{name}")
         for home, names in _HOMES.items():
             if name in names:
-                globals()[name] = getattr(importlib.import_module(f"{__name__}.{home}"), name)
+                with _collector.paused():
+                    globals()[name] = getattr(importlib.import_module(f"{__name__}.{home}"), name)
                 return globals()[name]
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 

@@ -52,6 +52,11 @@ class Assumptions:
 _current: ContextVar[Assumptions | None] = ContextVar("assumptions", default=None)
 
 
+def are_recorded() -> bool:
+    """Whether a plan is being compiled, so that a question leaves a guard behind."""
+    return _current.get() is not None
+
+
 def unknown() -> Size:
     """A size that only the data can tell."""
     if _current.get() is not None:
@@ -89,6 +94,8 @@ def shown_shape(shape: Sequence[Size]) -> str:
 
 def is_nonnegative(size: Size) -> bool | None:
     """Whether `size >= 0`, or None if that has to wait for data."""
+    if isinstance(size, int):
+        return size >= 0
     if sizes.is_nonnegative(size):
         return True
     if sizes.is_nonnegative(-1 - size):
@@ -122,6 +129,8 @@ def _simpler(a: Size, b: Size) -> Size:
 
 
 def require_equal(a: Size, b: Size, what: str) -> Size:
+    if a == b:
+        return a
     if are_equal(a, b) is False:
         raise OpError(f"expected {what} to be equal, got {shown(a)} and {shown(b)}")
     return _simpler(a, b)

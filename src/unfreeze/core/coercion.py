@@ -13,7 +13,11 @@ from unfreeze.core.boxes import box
 from unfreeze.core.dtypes import DType
 from unfreeze.core.registry import OPS
 from unfreeze.core.schema import Role, Schema
-from unfreeze.core.variable import Operands, Trace, Variable, open_body, trace_of
+from unfreeze.core.sizes import Size
+from unfreeze.core.types import MAX_CONTENTS, TensorType
+from unfreeze.core.variable import Operands, Trace, Variable, open_body, rank, trace_of, type_of
+
+_SEQUENCES = (list, tuple)
 
 
 def find_trace(operands: Operands) -> Trace | None:
@@ -21,7 +25,7 @@ def find_trace(operands: Operands) -> Trace | None:
     found: Variable | None = None
     body = open_body.get()
     for entry in operands:
-        for item in entry if isinstance(entry, list | tuple) else (entry,):
+        for item in entry if isinstance(entry, _SEQUENCES) else (entry,):
             if isinstance(item, Variable):
                 if body is not None and trace_of(item).serial <= body.serial:
                     return body  # even an op on outer variables alone belongs to the branch or loop it is written in
@@ -33,7 +37,20 @@ def find_trace(operands: Operands) -> Trace | None:
     return None if found is None else trace_of(found)
 
 
+def _need_nothing(roles: Sequence[Role], operands: Operands, trace: Trace) -> bool:
+    for role, entry in zip(roles, operands, strict=True):
+        if entry is None and role.optional and not role.is_seed and role.form == "tensor":
+            continue
+        if type(entry) is not Variable or trace_of(entry) is not trace or role.many:
+            return False
+        if role.use == "sizes" and entry.dtype != dtypes.INT64:
+            return False
+    return True
+
+
 def coerce(schema: Schema, operands: Operands, trace: Trace) -> Operands:
+    if _need_nothing(schema.roles, operands, trace):
+        return operands
     for role, entry in zip(schema.roles, operands, strict=True):
         if entry is None and not (role.optional or role.is_seed or role.form == "optional"):
             raise OpError(f"expected {role.name} to be a tensor, got None")
@@ -110,6 +127,11 @@ def _shared_dtype(operands: Sequence[tuple[Role, Any]]) -> DType | None:
 def _size_vector(data: Any, trace: Trace) -> Variable:
     """One integer vector from ints, names of sizes and integer variables."""
     items = list(data) if isinstance(data, list | tuple) else [data]
+    if (known := _known_sizes(items, trace)) is not None:
+        if not any(isinstance(item, Variable) for item in items):
+            return trace.literal(np.array(known, dtypes.INT64))
+        if (vector := trace.known_vector(TensorType(dtypes.INT64, (len(known),), known))) is not None:
+            return vector
     if not any(isinstance(item, Variable | str) for item in items):
         if any(item is None for item in items):
             raise ValueError("expected integers, got None; use ops.size(x, axis) for a size that has no name")
@@ -131,5 +153,18 @@ def _size_vector(data: Any, trace: Trace) -> Variable:
         item = item if item.dtype == dtypes.INT64 else OPS["cast"](item, dtypes.INT64)
         item = OPS["reshape"](item, (-1,)) if item.shape is None else item
         parts.append(OPS["expand_dims"](item, 0) if item.shape == () else item)
-    vector: Variable = parts[0] if len(parts) == 1 else OPS["concatenate"](parts)
-    return trace.lift(vector)
+    return trace.lift(parts[0] if len(parts) == 1 else OPS["concatenate"](parts))
+
+
+def _known_sizes(items: Sequence[Any], trace: Trace) -> tuple[Size, ...] | None:
+    known: list[Size] = []
+    for item in items:
+        if type(item) is int and abs(item) < 2**63:
+            known.append(item)
+        elif isinstance(item, Variable) and trace_of(item) is trace and item.dtype == dtypes.INT64:
+            if (contents := type_of(item).contents) is None or rank(item) > 1:
+                return None
+            known += contents
+        else:
+            return None
+    return tuple(known) if len(known) <= MAX_CONTENTS else None

@@ -16,6 +16,7 @@ DType: TypeAlias = np.dtype[Any]
 BOOL, INT32, INT64, FLOAT32, FLOAT64 = map(np.dtype, ("bool", "int32", "int64", "float32", "float64"))
 STRING = np.dtype(object)
 """Strings are object arrays of `str`, or of `bytes` where they are not text."""
+_COMMON = {BOOL, INT32, INT64, FLOAT32, FLOAT64}
 _NUMBERS = (int, float, complex, np.number, np.bool_)
 
 
@@ -50,6 +51,7 @@ def is_float(dtype: DType) -> bool:
     return kind(dtype) == "f"
 
 
+@functools.cache
 def is_narrow_float(dtype: DType) -> bool:
     """Kernels compute these in float32, and round their results."""
     return kind(dtype) == "f" and dtype.itemsize < 4
@@ -81,6 +83,8 @@ def _inferred(numbers: Array) -> Array:
 
 def as_array(data: Any) -> Array:
     """Raises ValueError for ragged data, and for objects that are neither numbers nor strings."""
+    if type(data) is np.ndarray and data.dtype in _COMMON:
+        return data
     if "numpy.ma" in sys.modules and isinstance(data, np.ma.MaskedArray):  # it is slow to import
         raise ValueError("expected a plain array, got a masked one, whose mask would be ignored")
     try:
@@ -99,6 +103,8 @@ def as_array(data: Any) -> Array:
 
 def convert(data: Any, dtype: DType) -> Array:
     """`data` as `dtype`. Floats may be rounded; any other change of value raises ValueError."""
+    if dtype == FLOAT32 and type(data) in (int, float) and abs(data) < 2**53:  # most literals
+        return np.array(data, dtype)
     array = as_array(data)
     if array.dtype == dtype:
         return array

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import difflib
 import itertools
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -121,6 +120,8 @@ class GraphData(Trace):
         if not isinstance(key, str):
             raise GraphError(f"expected a variable or its name, got {type(key).__name__}")
         if (variable := self.named(key)) is None:
+            import difflib
+
             near = difflib.get_close_matches(key, self.variables, 3)
             hint = f"; did you mean {' or '.join(map(repr, near))}?" if near else ""
             raise UnknownVariableError(f"the graph has no variable named {key!r}{hint}")

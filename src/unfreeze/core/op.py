@@ -6,9 +6,8 @@ import functools
 import itertools
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import replace
 from typing import Any, ParamSpec, TypeAlias
 
 import numpy as np
@@ -16,7 +15,7 @@ import numpy as np
 from unfreeze._util import limits
 from unfreeze._util.building import lazy
 from unfreeze._util.errors import OpError
-from unfreeze.core import allowance, dtypes, sizes
+from unfreeze.core import allowance, assumptions, dtypes, sizes
 from unfreeze.core.assumptions import UndecidedError, require_countable
 from unfreeze.core.boxes import Box, unbox
 from unfreeze.core.coercion import coerce, find_trace
@@ -44,6 +43,11 @@ TypeRule: TypeAlias = Callable[..., Any]
 GradientRule: TypeAlias = Callable[..., Any]
 """`(cotangent, result, *operands, **attributes)` -> a gradient or None for each operand, or the first few."""
 
+_Rule: TypeAlias = Callable[[Operands, Attributes], tuple[TensorType, ...]]
+
+_answers: dict[Hashable, tuple[TensorType, ...]] = {}
+_MOST_ANSWERS = 2**12
+_FREE_TO_READ = Trait.ARRANGES | Trait.LOOKS_UP
 _PROBED_RANKS = range(7)
 _NEGLIGIBLE_BYTES = 2**12
 
@@ -75,7 +79,7 @@ class Op(ABC):
 
     def has(self, traits: Trait) -> bool:
         """Whether it has any of `traits`."""
-        return bool(self.traits & traits)
+        return bool(self.traits._value_ & traits._value_)  # several times quicker than the flags' own `&`
 
     @property
     def family(self) -> str:
@@ -131,6 +135,28 @@ class Op(ABC):
 
     def infer(self, types: Operands, attributes: Attributes) -> tuple[TensorType, ...]:
         """The types of the results. Raises OpError if the operands or attributes do not fit."""
+        return self._remembered(self._checked_types, types, attributes)
+
+    def _remembered(self, rule: _Rule, types: Operands, attributes: Attributes) -> tuple[TensorType, ...]:
+        """Models repeat their layers, and composites their arithmetic on sizes, so most questions have come before."""
+        if not self._has_plain_rules or assumptions.are_recorded():
+            return rule(types, attributes)
+        key = (rule, types, *attributes.items())
+        if (results := _answers.get(key)) is None:
+            newest = sizes.newest_symbol
+            results = rule(types, attributes)
+            if sizes.newest_symbol is newest:  # or else two unknown sizes would count as equal
+                if len(_answers) >= _MOST_ANSWERS:
+                    _answers.clear()
+                _answers[key] = results
+        return results
+
+    @lazy
+    def _has_plain_rules(self) -> bool:
+        """A user's op may answer otherwise next time, and a body is too large to keep."""
+        return bool(self.family) and self.schema.has_plain_attributes
+
+    def _checked_types(self, types: Operands, attributes: Attributes) -> tuple[TensorType, ...]:
         self._check_dtypes(types)
         try:
             results = self._infer(types, attributes)
@@ -204,7 +230,7 @@ class Primitive(Op):
     def _infer(self, types: Operands, attributes: Attributes) -> tuple[TensorType, ...]:
         results = self._as_tuple(self._types(*types, **attributes))
         if len(results) == 1 and results[0].contents is None and results[0].can_have_contents:
-            return (replace(results[0], contents=self._contents(types, attributes, results[0])),)
+            return (TensorType(results[0].dtype, results[0].sizes, self._contents(types, attributes, results[0])),)
         return results
 
     def _contents(self, types: Operands, attributes: Attributes, result: TensorType) -> tuple[sizes.Size, ...] | None:
@@ -224,27 +250,29 @@ class Primitive(Op):
 
     def _compute(self, arrays: Operands, attributes: Attributes, types: Sequence[TensorType]) -> tuple[Any, ...]:
         """Kernels that do arithmetic never see a narrow float, and none has to mind the dtype of its results."""
-        widened = (
-            map_operands(_at_least_float32, (entry,))[0] if "T" not in role.kinds else entry
-            for role, entry in zip(self.schema.roles, arrays, strict=True)
-        )
+        if any(dtypes.is_narrow_float(array.dtype) for array in flatten(arrays)):
+            arrays = tuple(
+                map_operands(_at_least_float32, (entry,))[0] if "T" not in role.kinds else entry
+                for role, entry in zip(self.schema.roles, arrays, strict=True)
+            )
         with np.errstate(all="ignore"):
-            results = self._as_tuple(self.function(*widened, **attributes))
+            results = self._as_tuple(self.function(*arrays, **attributes))
             return tuple(
                 result if isinstance(result, Box) else np.asarray(result, type.dtype)
                 for result, type in zip(results, types, strict=True)
             )
 
+    def _kernel_types(self, types: Operands, attributes: Attributes) -> tuple[TensorType, ...]:
+        self._check_dtypes(types)
+        return self._as_tuple(self._types(*types, **attributes))
+
     def evaluate(self, arrays: Operands, attributes: Attributes) -> tuple[Array, ...]:
         types = map_operands(TensorType.of, arrays)
-        self._check_dtypes(types)
-        results = self._as_tuple(self._types(*types, **attributes))
+        results = self._remembered(self._kernel_types, types, attributes)
         if (nbytes := sum(map(_known_bytes, results))) > _NEGLIGIBLE_BYTES:
             limits.require_room(nbytes, sum(map(_known_bytes, flatten(types))), self.name)
         if (allowed := allowance.current.get()) is not None:
-            allowed.charge(
-                nbytes, 0 if self.has(Trait.ARRANGES | Trait.LOOKS_UP) else sum(map(_known_bytes, flatten(types)))
-            )
+            allowed.charge(nbytes, 0 if self.has(_FREE_TO_READ) else sum(map(_known_bytes, flatten(types))))
         return self._compute(arrays, attributes, results)
 
 
@@ -269,10 +297,16 @@ class EagerTrace(Trace):
     def apply(self, op: Op, operands: Operands, attributes: Attributes) -> tuple[Variable, ...]:
         return tuple(map(self.literal, op.evaluate(map_operands(array_of, operands), attributes)))
 
+    def known_vector(self, type: TensorType) -> Variable:
+        return Variable(self, "constant", type, array=np.array(type.contents, type.dtype))
+
 
 class TypeTrace(Trace):
     def stand_in(self, type: TensorType) -> Variable:
         return Variable(self, "placeholder", type)
+
+    def known_vector(self, type: TensorType) -> Variable:
+        return Variable(self, "result", type)
 
     def apply(self, op: Op, operands: Operands, attributes: Attributes) -> tuple[Variable, ...]:
         return tuple(

@@ -97,7 +97,7 @@ def _converter(annotation: Any) -> Callable[[Any], Any]:
         item = _converter(args[0])
         return lambda value: tuple(map(item, value))
     if origin in (typing.Union, types.UnionType):
-        return _first_of([_converter(arg) for arg in args])
+        return _first_of([_converter(arg) for arg in args], type(None) in args)
     if origin is Literal:
         return lambda value: args[args.index(value)]
     if annotation is int:
@@ -112,8 +112,17 @@ def _converter(annotation: Any) -> Callable[[Any], Any]:
     return exact
 
 
-def _first_of(converters: list[Callable[[Any], Any]]) -> Callable[[Any], Any]:
+def _is_plain(annotation: Any) -> bool:
+    origin, args = typing.get_origin(annotation), typing.get_args(annotation)
+    if origin in (Sequence, typing.Union, types.UnionType):
+        return all(map(_is_plain, args))
+    return origin in (Annotated, Literal) or annotation in (bool, int, float, str, type(None))
+
+
+def _first_of(converters: list[Callable[[Any], Any]], takes_none: bool) -> Callable[[Any], Any]:
     def convert(value: Any) -> Any:
+        if value is None and takes_none:
+            return None
         for converter in converters:
             try:
                 return converter(value)
@@ -139,12 +148,18 @@ class Schema:
                 self.roles.append(replace(role, name=name))
             else:
                 self._converters[name] = _converter(hints[name])
+        self.has_plain_attributes = all(_is_plain(hints[name]) for name in self._converters)
+        """Whether they are numbers, strings, dtypes and tuples of those."""
+        self._names = set(self._parameters)
+        self._only_operands = len(self.roles) if len(self._positional) == len(self.roles) == len(self._names) else None
 
     def bind(self, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Operands, Attributes]:
         """Splits the arguments of a call into raw operands and checked attributes."""
+        if not kwargs and len(args) == self._only_operands:
+            return tuple(args), {}
         given = dict(zip(self._positional, args, strict=False))
         values = self.defaults | given | kwargs
-        if len(args) > len(given) or values.keys() != self._parameters.keys() or given.keys() & kwargs.keys():
+        if len(args) > len(given) or values.keys() != self._names or not given.keys().isdisjoint(kwargs):
             got = ", ".join([f"{len(args)} by position", *kwargs])
             raise OpError(f"expected the arguments ({', '.join(self._parameters)}), got {got}")
         attributes = {}
@@ -156,7 +171,7 @@ class Schema:
                 raise OpError(
                     f"expected {name} to be {expected.replace('DTypeLike', 'a dtype')}, got {values[name]!r}"
                 ) from None
-        return tuple(values[role.name] for role in self.roles), attributes
+        return tuple([values[role.name] for role in self.roles]), attributes
 
     def paired(self, operands: Operands) -> list[tuple[Role, Any]]:
         """Each item of `operands`, flat, with its role."""

@@ -134,8 +134,14 @@ class Polynomial:
         return " + ".join(spell(*term) for term in ordered).replace("+ -1*", "- ").replace("+ -", "- ")
 
 
+newest_symbol: Polynomial | None = None
+"""Tells a caller whether a rule has made one."""
+
+
 def symbol(name: str | None = None) -> Polynomial:
-    return Symbol(name).size()
+    global newest_symbol
+    newest_symbol = made = Symbol(name).size()
+    return made
 
 
 def terms(size: Size) -> tuple[tuple[Monomial, int], ...]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -51,8 +51,10 @@ class TensorType:
 
     @property
     def static_shape(self) -> tuple[int, ...] | None:
-        known = tuple(size for size in self.sizes or () if isinstance(size, int))
-        return known if known == self.sizes else None
+        for size in self.sizes or ():
+            if not isinstance(size, int):
+                return None
+        return cast("tuple[int, ...] | None", self.sizes)
 
     @property
     def is_plain(self) -> bool:
@@ -128,7 +130,9 @@ def normalize_axes(axes: Any, ndim: int) -> tuple[int, ...]:
     """An int, several ints or None (all axes) as non-negative axes, in the order given."""
     if axes is None:
         return tuple(range(ndim))
-    result = tuple(normalize_axis(axis, ndim) for axis in ((axes,) if isinstance(axes, int) else axes))
+    if isinstance(axes, int):
+        return (normalize_axis(axes, ndim),)
+    result = tuple([normalize_axis(axis, ndim) for axis in axes])
     if len(set(result)) < len(result):
         raise OpError(f"expected each axis once, got {axes}")
     return result

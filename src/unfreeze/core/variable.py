@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import itertools
+import os
 import re
-import secrets
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping
 from contextvars import ContextVar
@@ -47,8 +47,10 @@ def flatten(operands: Operands) -> list[Any]:
 
 def map_operands(function: Callable[[Any], Any], operands: Operands) -> Operands:
     return tuple(
-        None if entry is None else tuple(map(function, entry)) if isinstance(entry, tuple) else function(entry)
-        for entry in operands
+        [
+            None if entry is None else tuple(map(function, entry)) if isinstance(entry, tuple) else function(entry)
+            for entry in operands
+        ]
     )
 
 
@@ -65,13 +67,17 @@ class Trace(ABC):
         """A variable for a number or array that was passed straight to an op."""
         return Variable(self, "constant", TensorType.of(array), array=array)
 
+    def known_vector(self, type: TensorType) -> Variable | None:
+        """Sizes whose `contents` are known, without the ops that join them. A graph keeps those: shapes may change."""
+        return None
+
     def lift(self, variable: Variable) -> Variable:
         """`variable` as one of this trace. Only the body of a branch or loop takes those of other traces."""
         return variable
 
     def random_seed(self, seed: int | None) -> Variable:
         """An int64 scalar for a random op that was given no variable as its seed."""
-        return self.literal(wrapped_seed(secrets.randbits(64) if seed is None else seed))
+        return self.literal(wrapped_seed(int.from_bytes(os.urandom(8)) if seed is None else seed))
 
     def locate_size(self, name: str) -> tuple[Variable, int] | None:
         """A variable and one of its axes whose size goes by `name`."""

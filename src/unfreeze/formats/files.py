@@ -12,7 +12,7 @@ from contextlib import contextmanager
 from pathlib import Path, PurePosixPath
 from typing import BinaryIO
 
-from unfreeze._util import hub_cache, limits
+from unfreeze._util import collector, hub_cache, limits
 from unfreeze._util.errors import ModelFileError, UnfreezeError
 
 MISFITS = (ArithmeticError, AssertionError, AttributeError, LookupError, StopIteration, TypeError, ValueError)
@@ -111,7 +111,7 @@ def loading(name: str) -> Iterator[None]:
     """Holds a reader to the limits, and puts `name` in the errors that it has not explained itself."""
     refusal = f"cannot read {name}"
     try:
-        with limits.enforced():
+        with limits.enforced(), collector.paused():
             yield
     except ModelFileError:
         raise

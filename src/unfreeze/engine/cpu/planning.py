@@ -11,6 +11,7 @@ import time
 import weakref
 from collections.abc import Collection, Sequence
 
+from unfreeze._util import collector
 from unfreeze.core.program import Program
 from unfreeze.core.variable import Variable
 from unfreeze.engine import cache, fingerprint
@@ -48,7 +49,8 @@ def make_plan(
 
     start = time.perf_counter()
     try:
-        blueprint = pipeline.make_blueprint(program, shapes, references, invariant)
+        with collector.paused():
+            blueprint = pipeline.make_blueprint(program, shapes, references, invariant)
     except StageBreakError as error:
         _write(vacant, program.nodes.index(error.node), start)
         raise

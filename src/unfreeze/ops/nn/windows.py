@@ -85,6 +85,10 @@ def _margins(shape: Sequence[int], axes: Sequence[Any]) -> list[tuple[int, int]]
     return [(0, 0), *spatial, (0, 0)]
 
 
+def _inside(margins: Sequence[tuple[int, int]], shape: Sequence[int]) -> tuple[slice, ...]:
+    return tuple(slice(before, before + extent) for (before, _), extent in zip(margins, shape, strict=True))
+
+
 def fill_value(fill: float, dtype: dtypes.DType) -> Any:
     return dtypes.lowest(dtype) if fill == -np.inf else dtype.type(fill)
 
@@ -101,11 +105,15 @@ def windows(
 ) -> Tensor:
     """The windows of a `(batch, *spatial, channels)` tensor, as `(batch, *places, *window, channels)`."""
     axes: list[Any] = sweeps(x.shape, window, strides, dilations, padding, ceil_mode)
-    padded = np.pad(x, _margins(x.shape, axes), constant_values=fill_value(fill, x.dtype))
+    margins, padded = _margins(x.shape, axes), x
+    if any(map(any, margins)):
+        extents = [extent + sum(margin) for extent, margin in zip(x.shape, margins, strict=True)]
+        padded = np.full(extents, fill_value(fill, x.dtype), x.dtype)
+        padded[_inside(margins, x.shape)] = x
     every = sliding_window_view(padded, [axis.reach for axis in axes], tuple(range(1, x.ndim - 1)))
     places = [slice(0, axis.places * axis.stride, axis.stride) for axis in axes]
     taps = [slice(None, None, axis.dilation) for axis in axes]
-    return np.moveaxis(every[:, *places, :, *taps], x.ndim - 1, -1)
+    return every[:, *places, :, *taps].transpose(*range(x.ndim - 1), *range(x.ndim, every.ndim), x.ndim - 1)
 
 
 def _overlap_add_type(x: TensorType, like: TensorType, **geometry: Any) -> TensorType:
@@ -133,4 +141,4 @@ def overlap_add(
             slice(start, start + (a.places - 1) * a.stride + 1, a.stride) for start, a in zip(starts, axes, strict=True)
         ]
         total[:, *places] += x[..., *tap, :]
-    return total[tuple(slice(before, before + extent) for (before, _), extent in zip(margins, like.shape, strict=True))]
+    return total[_inside(margins, like.shape)]

@@ -46,17 +46,22 @@ def _reshape_type(x: TensorType, shape: TensorType, zero_copies: bool) -> Tensor
             [assumptions.unknown() if size is None or size in special else size for size in shape.entries()]
         )
     wanted = [_reshape_entry(x, axis, entry, zero_copies) for axis, entry in enumerate(shape.entries())]
-    refusal = f"cannot reshape {assumptions.shown_shape(x.shape)} to {assumptions.shown_shape(wanted)}"
+    asked = tuple(wanted)
+
+    def refusal(expected: str) -> OpError:
+        before, after = map(assumptions.shown_shape, (x.shape, asked))
+        return OpError(f"cannot reshape {before} to {after}: expected {expected}")
+
     if wanted.count(-1) > 1 or any(isinstance(size, int) and size < -1 for size in wanted):
-        raise OpError(f"{refusal}: expected sizes that are not negative, but for one -1")
+        raise refusal("sizes that are not negative, but for one -1")
     total = sizes.product(x.shape)
     if -1 in wanted:
         known = sizes.product(size for size in wanted if size != -1)
         if assumptions.are_equal(known, 0):
-            raise OpError(f"{refusal}: expected no size of 0 beside a -1")
+            raise refusal("no size of 0 beside a -1")
         wanted[wanted.index(-1)] = total // known
     if assumptions.are_equal(sizes.product(wanted), total) is False:
-        raise OpError(f"{refusal}: expected a shape with {assumptions.shown(total)} elements")
+        raise refusal(f"a shape with {assumptions.shown(total)} elements")
     return x.with_shape(wanted)
 
 
@@ -89,7 +94,7 @@ def _inserted(shape: Sequence[Size], axis: int | Sequence[int]) -> list[Size]:
 )
 def expand_dims(x: Tensor, axis: int | Sequence[int]) -> Tensor:
     """Inserts axes of size 1, at these positions of the result."""
-    return np.expand_dims(x, axis)
+    return x.reshape(_inserted(x.shape, axis))
 
 
 def _squeeze_type(x: TensorType, axis: Axes) -> TensorType:

@@ -78,6 +78,9 @@ class _Lowering(Trace):
             return super().literal(array)
         return self._seen.setdefault((array.dtype, array.shape, array.tobytes()), (super().literal(array),))[0]
 
+    def known_vector(self, type: TensorType) -> Variable:
+        return self._from_contents(type)
+
     def replay(self, node: Node, operands: Operands) -> tuple[Variable, ...]:
         self.node, token = node, values.current_node.set(node)
         try:
