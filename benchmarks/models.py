@@ -199,7 +199,7 @@ def vision_module(name):
     import transformers
 
     torch.manual_seed(0)
-    config = getattr(transformers, f"{VISION_TRANSFORMERS[name]}Config")(num_labels=10, return_dict=False)
+    config = getattr(transformers, f"{VISION_TRANSFORMERS[name]}Config")(num_labels=10)
     return getattr(transformers, f"{VISION_TRANSFORMERS[name]}ForImageClassification")(config).eval()
 
 

@@ -41,12 +41,17 @@ sample(ops.cross_entropy, cross_entropy, floats(2, 3, 4), integers(2, 3, low=0, 
 sample(ops.cross_entropy, cross_entropy, f32([[1, -np.inf]]), np.array([0]), reduction="sum", smooth=False)
 
 
+def _valid_correlation(x, kernel):
+    """In one dtype: with two, SciPy casts its uninitialised result, and warns if that happens to hold a NaN."""
+    return scipy.signal.correlate(x.astype(np.float64), kernel.astype(np.float64), "valid")
+
+
 def correlate(x, weight, bias=None, *, pads, strides=1, dilations=1, groups=1):
     spread = np.zeros((*weight.shape[:2], *((np.array(weight.shape[2:]) - 1) * dilations + 1)))
     spread[:, :, *(slice(None, None, step) for step in np.broadcast_to(dilations, len(pads)))] = weight
     parts = np.split(np.pad(x, [(0, 0), (0, 0), *pads]), groups, axis=1)
     filters = [(parts[number * groups // len(weight)], kernel) for number, kernel in enumerate(spread)]
-    full = np.stack([scipy.signal.correlate(part, kernel[None], "valid")[:, 0] for part, kernel in filters], axis=1)
+    full = np.stack([_valid_correlation(part, kernel[None])[:, 0] for part, kernel in filters], axis=1)
     result = full[:, :, *(slice(None, None, step) for step in np.broadcast_to(strides, len(pads)))]
     return f32(result if bias is None else result + bias.reshape(-1, *[1] * len(pads)))
 
