@@ -115,6 +115,38 @@ def test_every_spelling_multiplies_integers(name, tmp_path, monkeypatch, capsys)
     assert "uint8[9, 40]" in product.partition("writes")[2]
 
 
+@pytest.mark.parametrize(("window", "other_scale"), [(1, False), (3, False), (3, True)])
+def test_a_padded_layer_in_tensorflow_lites_layout_multiplies_integers(window, other_scale, monkeypatch, capsys):
+    graph, scale, zero = uf.Graph(), np.float32(0.02), np.int8(-13)
+    x, weight, scales = whole("int8", 2, 6, 7, 16), whole("int8", 24, window, window, 16), np.abs(normal(24))
+    widths, step = [(0, 0), (1, 2), (0, 1), (0, 0)], 2 * scale if other_scale else scale
+    padded = ops.pad(dequantize(graph.placeholder("x", "int8", x.shape), scale, zero, dtype="float32"), widths)
+    image = dequantize(quantize(padded, step, zero, dtype="int8")[0], step, zero, dtype="float32")
+    filters = dequantize(graph.constant("w", weight), scales, dtype="float32", axis=0)
+    y = ops.conv(*(ops.transpose(item, (0, 3, 1, 2)) for item in (image, filters)))
+    monkeypatch.setenv("UNFREEZE_PRINT_PASSES", "fuse")
+    got, lines = graph.run({"x": x}, y, "compiled")[y.name], capsys.readouterr().err.splitlines()
+
+    exact = np.rint(np.pad((x.astype(np.float32) - zero) * scale, widths) / step).astype(float) * step
+    factors = exact, weight * scales.astype(float).reshape(-1, 1, 1, 1)
+    want = narrow_layers.correlated(*(item.transpose(0, 3, 1, 2) for item in factors), 1, 1, 0, 1)
+    assert_matches(got, np.float32(want))
+    (product,) = [line for line in lines if line.startswith("product")]
+    assert "int32" in product.partition("writes")[2]
+    assert any("to_level" in line for line in lines) == other_scale
+
+
+@pytest.mark.parametrize("channels", [2, 3, 4])
+@pytest.mark.parametrize("byte_dot", [None, np.dtype("uint8")])
+def test_a_dilated_layer_whose_pixels_are_one_word_each(byte_dot, channels, monkeypatch):
+    monkeypatch.setattr(target, "host", lambda: target.Target(32, 16, byte_dot=byte_dot))
+    graph, x, weight = uf.Graph(), whole("uint8", 2, channels, 9, 9), whole("int8", 5, channels, 3, 3)
+    operands = graph.placeholder("x", "uint8", (None, *x.shape[1:])), graph.constant("w", weight)
+    y = ops.conv(*(dequantize(item, np.float32(1), dtype="float32") for item in operands), padding=1, dilations=2)
+    want = narrow_layers.correlated(x.astype(float), weight.astype(float), 1, 1, 1, 2)
+    assert np.array_equal(graph.run({"x": x}, y, "compiled")[y.name], want)
+
+
 @pytest.mark.parametrize("dtype", ["int8", "uint8"])
 def test_quantising_rounds_ties_to_even_and_saturates(dtype):
     graph, x = uf.Graph(), np.float32([*np.arange(-300, 300) / 4, np.nan, np.inf, -np.inf, 1e30, -1e30, 1e-40])

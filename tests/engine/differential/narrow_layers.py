@@ -146,10 +146,18 @@ class Layers:
         image = (self.pick([1, 2]), groups * depth, *[self.pick([9, 10]) for _ in window])
         return image, (groups * width, depth, *window), settings | {"dilations": self.pick([1, 1, 1, 2])}
 
+    def _perhaps_padded(self, x, exact, axes):
+        """By an op of its own, as in TensorFlow's models."""
+        if self.pick([0, 1]):
+            return x, exact
+        widths = [(self.pick([0, 1, 2]), self.pick([0, 1])) if axis in axes else (0, 0) for axis in range(exact.ndim)]
+        return ops.pad(x, widths), np.pad(exact, widths)
+
     def conv(self):
         image, shape, settings = self._geometry()
         (x, exact), (weight, w) = self.floats(*image), self.weight(*shape)
-        y, want = ops.conv(x, weight, **settings), correlated(exact, w, **settings)
+        padded, exact = self._perhaps_padded(x, exact, range(2, len(image)))
+        y, want = ops.conv(padded, weight, **settings), correlated(exact, w, **settings)
         yield y, want, 1e-5 * correlated(np.abs(exact), np.abs(w), **settings).max()
         g, by_y = self.floats(*want.shape)
         terms = want * by_y  # the layer is linear, so they add up to the gradient times the input
@@ -189,8 +197,10 @@ class Layers:
         if last and len(image) == 4:  # as TensorFlow Lite stores them
             x, exact = self.quantised("int8", (image[0], *image[2:], image[1]), None, self.fed, scaled=scaled)
             weight, w = self.quantised("int8", (shape[0], *shape[2:], shape[1]), 0, self.held, scaled=scaled)
+            x, exact = self._perhaps_padded(x, exact, (1, 2))
             x, weight = (ops.transpose(item, (0, 3, 1, 2)) for item in (x, weight))
             exact, w = (item.transpose(0, 3, 1, 2) for item in (exact, w))
+        x, exact = self._perhaps_padded(x, exact, range(2, len(image)))
         bias, b = self.quantised("int16", shape[:1], 0, self.held, scaled=scaled)
         b = b.reshape(-1, *[1] * (len(image) - 2))
         size = correlated(np.abs(exact), np.abs(w), **settings) + np.abs(b)

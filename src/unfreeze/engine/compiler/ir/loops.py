@@ -213,8 +213,9 @@ class Tile:
     wanted_rows: Size | None = None
     """How many of the rows lie inside the matrix, if that may not be all."""
     prefetch_start: Size | None = None
-    """How many elements past the panel to start prefetching, moving on by `prefetch_step` for every four rows of it."""
-    prefetch_step: Size = 0
+    """How many elements past the panel to start prefetching."""
+    prefetch_sharers: Size = 1
+    """How many tiles share the fetching of the next panel."""
     widened: tuple[Counter, Expr] | None = None
     """If the panel is narrow: a counter across it, and the element that is multiplied there."""
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from unfreeze.core import assumptions, dtypes
+from unfreeze.core import assumptions, dtypes, sizes
 from unfreeze.core.dtypes import FLOAT32, INT32, Array, DType
 from unfreeze.core.sizes import Size
 from unfreeze.engine.compiler.ir import values
@@ -56,10 +56,33 @@ def encoded(x: Value) -> Encoded | None:
             return values.transpose(part, detail)
         if part is not parts.levels and part.size == 1:
             return values.reshape(part, (1,) * len(x.shape))
+        if part is not parts.levels and kind == "reshape" and (kept := _kept_axes(part.shape, source.shape, x.shape)):
+            return values.reshape(part, kept)
         whole = values.broadcast(part, source.shape)
         return values.reshape(whole, x.shape) if kind == "reshape" else _sliced(whole, x.shape, detail)
 
     return parts.map(moved)
+
+
+def _kept_axes(setting: values.Shape, old: values.Shape, new: values.Shape) -> values.Shape | None:
+    """The shape of a scale after a reshape of its tensor, if that leaves alone each axis along which it varies."""
+    places = {(extent, sizes.product(new[axis:])): axis for axis, extent in enumerate(new)}
+    kept = [places.get((old[axis], sizes.product(old[axis:]))) for axis, extent in enumerate(setting) if extent != 1]
+    if None in kept or 0 in new:
+        return None
+    return tuple(extent if axis in kept else 1 for axis, extent in enumerate(new))
+
+
+def even_bytes(x: Value) -> tuple[Encoded, Any, Any] | None:
+    """If `x` decodes bytes with one ordinary scale and one whole zero point: its parts, and those two numbers."""
+    parts = encoded(x)
+    if parts is None or parts.scale is None or parts.levels.dtype not in BYTES or parts.levels.constant is not None:
+        return None
+    scale = values.uniform_value(parts.scale)
+    zero = parts.levels.dtype.type(0) if parts.zero is None else values.uniform_value(parts.zero)
+    if scale is None or zero is None or zero.dtype != parts.levels.dtype or not 2.0**-60 < scale < 2.0**60:
+        return None
+    return parts, scale, zero
 
 
 def _sliced(x: Value, shape: values.Shape, spans: Sequence[Any]) -> Value:
@@ -185,6 +208,9 @@ def _quantize(
     step = _spread(scale, x.shape, axis, block_size)
     assert step is not None
     shift = _spread(zero, x.shape, axis, block_size) or values.constant(np.zeros((), dtype))
+    given, wanted = even_bytes(x), tuple(map(values.uniform_value, (step, shift)))
+    if given and given[0].levels.dtype == dtype and given[1:] == wanted:
+        return given[0].levels  # it was only moved since it was decoded
     levels = computed = rewrites.elementwise("to_level", (_divided(x, step), shift), dtype, x.shape)
     while computed.view:
         computed = computed.inputs[0]

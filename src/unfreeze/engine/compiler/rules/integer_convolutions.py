@@ -16,7 +16,7 @@ from unfreeze.engine.compiler.ir.values import Encoded, Value
 from unfreeze.engine.compiler.rules import integer_products as integers
 from unfreeze.engine.compiler.rules import winograd
 from unfreeze.engine.compiler.rules.registry import Site, Tiling
-from unfreeze.engine.compiler.rules.windows import windows
+from unfreeze.engine.compiler.rules.windows import windows, without_pad
 from unfreeze.ops.nn.windows import Sweep, sweeps
 
 _WINOGRAD_CHANNELS = range(64, 257)
@@ -34,7 +34,10 @@ def conv(site: Site, x: Value, weight: Value, bias: Value | None, groups: int, *
     spatial = range(2, rank)
     image = found[0].map(lambda part: values.transpose(part, (0, *spatial, 1)))
     kernel = found[1].map(lambda part: values.transpose(part, (*spatial, 1, 0)))
-    axes = sweeps(image.levels.shape, window, ceil_mode=False, **geometry)
+    axes: Sequence[Sweep] = sweeps(image.levels.shape, window, ceil_mode=False, **geometry)
+    zero = image.levels.dtype.type(0) if image.zero is None else values.uniform_value(image.zero)
+    levels, axes = without_pad(image.levels, axes, zero)
+    image = image._replace(levels=levels)
 
     if groups != 1 and (filters, depth) == (groups, 1):
         sums = _depthwise(image, kernel, axes)

@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+
 from unfreeze.core import assumptions, dtypes, sizes
 from unfreeze.core.sizes import Size
 from unfreeze.core.types import TensorType
@@ -12,6 +14,7 @@ from unfreeze.engine.compiler.ir import values
 from unfreeze.engine.compiler.ir.loops import Apply, Bounds, Buffer, Const, Expr, Index, Position, guarded
 from unfreeze.engine.compiler.ir.plans import IndexCheck
 from unfreeze.engine.compiler.ir.values import Cost, Read, Value, loaded_index
+from unfreeze.engine.compiler.rules.decoding import decoded, even_bytes
 from unfreeze.engine.compiler.rules.elementwise import mapped
 from unfreeze.engine.compiler.rules.layout import in_operands_order
 from unfreeze.engine.compiler.rules.registry import Site, rule
@@ -185,8 +188,18 @@ def _take(site: Site, x: Value, indices: Value, axis: int) -> Value:
 
 
 @rule("pad_constant")
-@in_operands_order
 def _pad_constant(site: Site, x: Value, before: Value, after: Value, value: Value) -> Value:
+    """Zeros around decoded bytes are their zero point, so that the next layer still finds bytes."""
+    fill = values.uniform_value(value)
+    if fill == 0 and not np.signbit(fill) and (found := even_bytes(x)):
+        parts, _, zero = found
+        levels = _padded(site, parts.levels, before, after, values.constant(np.array(zero)))
+        return decoded(parts._replace(levels=levels), x.dtype)
+    return _padded(site, x, before, after, value)
+
+
+@in_operands_order
+def _padded(site: Site, x: Value, before: Value, after: Value, value: Value) -> Value:
     firsts, lasts = site.types[1].entries(), site.types[2].entries()
     padded = [axis for axis in range(len(x.shape)) if (firsts[axis], lasts[axis]) != (0, 0)]
     if not padded:

@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+
 from unfreeze.engine.compiler.ir import values
 from unfreeze.engine.compiler.ir.loops import Bounds, Const, Counter, Expr, Index, Reduce, guarded
 from unfreeze.engine.compiler.ir.values import Read, Value
@@ -30,7 +32,24 @@ def _padded(x: Value, axes: Sequence[Sweep], fill: float) -> Value:
 
 @rule("windows")
 def _windows(site: Site, x: Value, fill: float, **geometry: Any) -> Value:
-    return windows(x, sweeps(x.shape, **geometry), fill, geometry["ceil_mode"])
+    x, axes = without_pad(x, sweeps(x.shape, **geometry), fill_value(fill, x.dtype))
+    return windows(x, axes, fill, geometry["ceil_mode"])
+
+
+def without_pad(x: Value, axes: Sequence[Sweep], fill: Any) -> tuple[Value, Sequence[Sweep]]:
+    """Makes a pad of `fill` before a layer, as TensorFlow's models have, part of that layer's own padding."""
+    view, order = x.view[1] if x.view and x.view[0] == "reordered" else (x.view, range(len(x.shape)))
+    if not (view and view[0] == "pad" and view[1][1] == repr(fill)):
+        return x, axes
+    inverse = np.argsort(order).tolist()
+    inner, firsts = values.transpose(x.inputs[0], inverse), [view[1][0][axis] for axis in inverse]
+    widths = [(first, whole - own - first) for first, whole, own in zip(firsts, x.shape, inner.shape, strict=True)]
+    if (widths[0], widths[-1]) != ((0, 0), (0, 0)) or not all(isinstance(n, int) and n >= 0 for w in widths for n in w):
+        return x, axes
+    return inner, [
+        axis._replace(before=axis.before + first, after=axis.after + last)
+        for axis, (first, last) in zip(axes, widths[1:-1], strict=True)
+    ]
 
 
 def windows(x: Value, axes: Sequence[Sweep], fill: float = 0.0, ceil_mode: bool = False) -> Value:

@@ -10,7 +10,7 @@ from unfreeze.engine.compiler.ir.loops import THREADS
 from unfreeze.engine.compiler.ir.plans import Product
 
 DEPTH_BLOCK = 1024
-_PANEL_BLOCK_BYTES = 192 * 1024
+_PANELS_SHARE_OF_CACHE = 3 / 8
 _ROW_BLOCK = 144
 _TASKS_PER_THREAD = 4
 
@@ -68,7 +68,7 @@ def run_of(plan: Product) -> int:
     return plan.run if plan.depth % plan.run == 0 else 1
 
 
-def choose_blocking(plan: Product, itemsize: int) -> Blocking:
+def choose_blocking(plan: Product, itemsize: int, cache_bytes: int) -> Blocking:
     # A task that packs its own panels takes less depth, to keep them in cache, and more rows, to spread the cost.
     depth_limit = DEPTH_BLOCK if plan.right_is_packed else DEPTH_BLOCK // 4
     row_limit = _ROW_BLOCK if plan.right_is_packed else 3 * _ROW_BLOCK
@@ -84,7 +84,7 @@ def choose_blocking(plan: Product, itemsize: int) -> Blocking:
     few_rows = minimum(maximum(tile_limit + 1 - tiles.total, 0), 1) if plan.right_is_packed else 0
 
     panel_bytes = max(most_terms, 256) * plan.width * itemsize
-    most_panels = max(_PANEL_BLOCK_BYTES // panel_bytes, 1)
+    most_panels = max(int(_PANELS_SHARE_OF_CACHE * cache_bytes) // panel_bytes, 1)
     # With few rows, narrower blocks keep every thread busy.
     row_tasks = maximum(tiles.blocks * sizes.product(plan.batch), 1)
     wanted_blocks = maximum(ceildiv(_TASKS_PER_THREAD * THREADS.size(), row_tasks), 1)

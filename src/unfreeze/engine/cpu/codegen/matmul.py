@@ -40,15 +40,16 @@ from unfreeze.engine.compiler.ir.plans import Product
 from unfreeze.engine.compiler.ir.values import Read
 from unfreeze.engine.compiler.passes import nests
 from unfreeze.engine.cpu.codegen.blocking import Cut, Span, choose_blocking, run_of
+from unfreeze.engine.cpu.codegen.target import Target
 
 _CACHE_LINE = 64
 _ROWS_AHEAD = 16
 
 
 def product_kernel(
-    plan: Product, fused: Sequence[Stage], result: Buffer, read: Read, placement: Placement, lanes: int
+    plan: Product, fused: Sequence[Stage], result: Buffer, read: Read, placement: Placement, target: Target
 ) -> Kernel:
-    nest = _Nest(plan, result, read, lanes)
+    nest = _Nest(plan, result, read, target)
     packing, panel_row = nest.panel_source()
     sweep, panels = nest.sweeps()
     element = nest.epilogue_element(fused, placement)
@@ -65,9 +66,9 @@ def product_kernel(
 class _Nest:
     """The counters of the loops, the spans that they cover in one task and step, and the parts of the body."""
 
-    def __init__(self, plan: Product, result: Buffer, read: Read, lanes: int) -> None:
-        self.plan, self.result, self.read, self.lanes = plan, result, read, lanes
-        self.blocking = blocking = choose_blocking(plan, result.dtype.itemsize)
+    def __init__(self, plan: Product, result: Buffer, read: Read, target: Target) -> None:
+        self.plan, self.result, self.read, self.lanes = plan, result, read, target.lanes
+        self.blocking = blocking = choose_blocking(plan, result.dtype.itemsize, target.cache_bytes)
 
         # Columns vary fastest, so that a thread keeps to the rows that it had in the kernel before.
         self.task, place = nests.grid(*plan.batch, blocking.tiles.blocks, blocking.panels.blocks)
@@ -83,7 +84,8 @@ class _Nest:
         tap_block, depth_block = loops.unflatten(self.step_number, steps)
         self.tap, self.taps = Counter("tap", plan.taps), blocking.taps.span(tap_block)
         self.depth, self.depths = Counter("depth", plan.depth), blocking.depth.span(depth_block)
-        self.k = self.depth.size() + (0 if plan.taps == 1 else self.tap.size() * plan.depth)
+        # A counter that only counts to 1 is left out, as no division could part it from the other again.
+        self.k = (0 if plan.depth == 1 else self.depth.size()) + (0 if plan.taps == 1 else self.tap.size() * plan.depth)
 
         # With several steps, every tile keeps its strip. With one, they all use the same.
         self.strip_width = blocking.most_panels * plan.width
@@ -183,7 +185,7 @@ class _Nest:
             share = (self.tile.size() - self.tiles.start) * (self.depths.length * plan.width // tile_count)
             has_company = minimum(tile_count - 1, 1)  # a lone tile is better served by the processor's own prefetcher
             tile.prefetch_start = few_rows * has_company * (next_panel + share)
-            tile.prefetch_step = plan.width * 4 // tile_count
+            tile.prefetch_sharers = tile_count
         return tile
 
     def epilogue_element(self, fused: Sequence[Stage], placement: Placement) -> list[Statement]:

@@ -109,7 +109,7 @@ def _kernels(group: Group, work: CpuCompilation) -> list[Kernel]:
     target, read = work.homes[value], reader(work.homes)
     match plan := value.plan:
         case Product():
-            return [product_kernel(plan, group.stages, target, read, placement, lanes)]
+            return [product_kernel(plan, group.stages, target, read, placement, work.target)]
         case FieldProduct():
             return [field_kernel(value, group.stages, target, read, placement, lanes)]
         case Panels():

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import functools
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Literal
 
 import llvmlite.binding as llvm
@@ -14,6 +15,7 @@ from unfreeze.core.sizes import Size
 
 # Rows by vectors, best first. The sums, one row of the panel and one broadcast must fit in the registers together.
 _TILES = {16: ((6, 2), (4, 3), (8, 1)), 32: ((8, 3), (6, 4), (8, 2), (8, 1))}
+_USUAL_CACHE, _LARGEST_CACHE = 2**19, 2**21
 
 
 @dataclass(frozen=True)
@@ -24,6 +26,8 @@ class Target:
     """Whose integer instructions to use by name. Without one, the code is portable."""
     converts_float16: bool = False
     byte_dot: DType | None = None
+    cache_bytes: int = _USUAL_CACHE
+    """Of one core's second-level cache."""
 
     @property
     def lanes(self) -> int:
@@ -47,8 +51,21 @@ class Target:
         return max(1, min(height, rows)) if isinstance(rows, int) else height, vectors * lanes
 
 
+def _cache_bytes() -> int:
+    """Only Linux is asked. A very large cache is one that several cores share."""
+    try:
+        kilobytes = int(Path("/sys/devices/system/cpu/cpu0/cache/index2/size").read_text().rstrip("K\n"))
+    except (OSError, ValueError):
+        return _USUAL_CACHE
+    return min(1024 * kilobytes, _LARGEST_CACHE)
+
+
 @functools.cache
 def host() -> Target:
+    return replace(_instruction_set(), cache_bytes=_cache_bytes())
+
+
+def _instruction_set() -> Target:
     features = llvm.get_host_cpu_features()
     triple = llvm.get_process_triple()
     if triple.startswith(("aarch64", "arm64")):

@@ -13,12 +13,14 @@ from unfreeze.engine.compiler.ir.loops import Const, Counter, Expr, Guard, Load,
 from unfreeze.engine.cpu.codegen import words
 from unfreeze.engine.cpu.codegen.blocking import DEPTH_BLOCK
 from unfreeze.engine.cpu.codegen.builder import Builder, Register, constant, integer, memory_type, scalar_type
-from unfreeze.engine.cpu.codegen.vectors import Vector
+from unfreeze.engine.cpu.codegen.vectors import Vector, is_multiple
 
 if TYPE_CHECKING:
     from unfreeze.engine.cpu.codegen.emitter import Emitter
 
-_UNROLL = 4
+_STREAMS = 4
+_MOST_UNROLLED, _MULTIPLY_ADDS_PER_PASS = 4, 48
+_CACHE_LINE = 64
 _SUMS_IN_FLIGHT = 8
 
 
@@ -51,7 +53,7 @@ def _row_start(emitter: Emitter, tile: Tile, row: object) -> tuple[Register, Reg
 def emit_tile(emitter: Emitter, tile: Tile) -> None:
     """The last tile of a matrix has lower variants: one that just hides the latency of a multiply-add, and one row."""
     if tile.wanted_rows is None:
-        _emit(emitter, tile)
+        _emit(emitter, tile, _unrolling(emitter, tile))
         return
     code, lanes = emitter.code, emitter.native_lanes * 4 // tile.target.dtype.itemsize
     heights = sorted({1, min(-(-_SUMS_IN_FLIGHT * lanes // tile.width), len(tile.rows)), len(tile.rows)})
@@ -59,32 +61,41 @@ def emit_tile(emitter: Emitter, tile: Tile) -> None:
     for lower, height in itertools.pairwise([0, *heights]):
         fits = code.binary("icmp ult", code.binary("sub", wanted, integer(lower + 1)), integer(height - lower))
         with code.when(fits), emitter.scope():
-            _emit(emitter, replace(tile, rows=tile.rows[:height]))
+            is_whole = height == len(tile.rows)
+            _emit(emitter, replace(tile, rows=tile.rows[:height]), _unrolling(emitter, tile) if is_whole else 1)
 
 
-def _prefetcher(emitter: Emitter, tile: Tile, panel: Register) -> Callable[[], None]:
+def _unrolling(emitter: Emitter, tile: Tile) -> int:
+    """Steps of the depth in each pass of the loop. A large tile hides the loop's own cost, and is slow to compile."""
+    multiply_adds = len(tile.rows) * tile.width * tile.target.dtype.itemsize // (4 * emitter.native_lanes)
+    return _MOST_UNROLLED if multiply_adds * _MOST_UNROLLED <= _MULTIPLY_ADDS_PER_PASS else 1
+
+
+def _prefetcher(emitter: Emitter, tile: Tile, panel: Register, steps: int) -> Callable[[], None]:
+    """Fetches this tile's share of `steps` rows of the next panel. That is half at most, as a lone tile does not."""
     if tile.prefetch_start is None:
         return lambda: None
-    code, scalar = emitter.code, memory_type(tile.panel.dtype)
+    code, scalar, elements = emitter.code, memory_type(tile.panel.dtype), steps * tile.width
     cursor = code.variable(code.address(scalar, panel, emitter.index(tile.prefetch_start)))
-    pace = emitter.index(tile.prefetch_step)
+    pace = emitter.index(elements // tile.prefetch_sharers)
 
     def prefetch() -> None:
-        code.prefetch(upcoming := code.load("ptr", 1, cursor))
-        code.prefetch(code.address(scalar, upcoming, integer(tile.width)))
+        upcoming = code.load("ptr", 1, cursor)
+        for offset in range(0, elements * tile.panel.dtype.itemsize // 2, _CACHE_LINE):
+            code.prefetch(code.address("i8", upcoming, integer(offset)))
         code.store(code.address(scalar, upcoming, pace), cursor)
 
     return prefetch
 
 
-def _emit(emitter: Emitter, tile: Tile) -> None:
+def _emit(emitter: Emitter, tile: Tile, unroll: int) -> None:
     code, scalar = emitter.code, scalar_type(tile.target.dtype)
     lanes = emitter.native_lanes * 4 // tile.target.dtype.itemsize
     left, add = tile.rows[0].dtype, "add" if scalar == "i32" else "fadd"
     columns = range(0, tile.width, lanes)
     # A single row waits on memory, which serves several streams faster than one. So each step of the unrolled loop
     # works on its own quarter of the depth, with its own sums.
-    ways = _UNROLL if len(tile.rows) == 1 else 1
+    ways = _STREAMS if len(tile.rows) == 1 else 1
     sums, *spare = (
         [[code.variable(constant(scalar, 0, lanes)) for _ in columns] for _ in tile.rows] for _ in range(ways)
     )
@@ -126,21 +137,22 @@ def _emit(emitter: Emitter, tile: Tile) -> None:
                 for vector, cell in zip(vectors, cells, strict=True):
                     code.store(multiply_add(factor, vector, code.load(scalar, lanes, cell)), cell)
 
-        length = emitter.index(tile.depths[1] - tile.depths[0])
-        unrolled = code.binary("and", length, integer(-_UNROLL))
+        length, at_once = emitter.index(tile.depths[1] - tile.depths[0]), ways if ways > 1 else unroll
+        unrolled = code.binary("and", length, integer(-at_once))
         if ways > 1:
             part = code.binary("udiv", length, integer(ways))
             with code.loop(integer(0), part) as position:
                 for way in range(ways):
                     multiply(code.binary("add", position, code.binary("mul", part, integer(way))), 0, way)
         else:
-            prefetch = _prefetcher(emitter, tile, panel)
-            with code.loop(integer(0), unrolled, _UNROLL) as position:
+            prefetch = _prefetcher(emitter, tile, panel, unroll)
+            with code.loop(integer(0), unrolled, unroll) as position:
                 prefetch()
-                for ahead in range(_UNROLL):
+                for ahead in range(unroll):
                     multiply(position, ahead)
-        with code.loop(unrolled, length) as position:
-            multiply(position, 0)
+        if not is_multiple(tile.depths[1] - tile.depths[0], at_once):
+            with code.loop(unrolled, length) as position:
+                multiply(position, 0)
 
     for (cells,) in spare:
         for total, part in zip(sums[0], cells, strict=True):
