@@ -85,9 +85,10 @@ def choose_blocking(plan: Product, itemsize: int, cache_bytes: int) -> Blocking:
 
     panel_bytes = max(most_terms, 256) * plan.width * itemsize
     most_panels = max(int(_PANELS_SHARE_OF_CACHE * cache_bytes) // panel_bytes, 1)
+    if isinstance(panel_count := ceildiv(plan.columns, plan.width), int):  # each thread has room for `most_panels`
+        most_panels = min(most_panels, max(panel_count, 1))
     # With few rows, narrower blocks keep every thread busy.
     row_tasks = maximum(tiles.blocks * sizes.product(plan.batch), 1)
     wanted_blocks = maximum(ceildiv(_TASKS_PER_THREAD * THREADS.size(), row_tasks), 1)
-    panel_count = ceildiv(plan.columns, plan.width)
     panels = Cut.even(panel_count, minimum(most_panels, maximum(panel_count // wanted_blocks, 1)))
     return Blocking(tiles, panels, taps, depth, most_panels, most_terms, few_rows)
