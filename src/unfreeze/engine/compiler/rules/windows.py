@@ -19,15 +19,18 @@ _FEW_CHANNELS = 4
 
 def _padded(x: Value, axes: Sequence[Sweep], fill: float) -> Value:
     """With the padding in memory, a whole row of a window is one run, however few the channels."""
+    extents = [extent + axis.before + axis.after for extent, axis in zip(x.shape[1:-1], axes, strict=True)]
+    # Pixels and channels are copied as one axis, since the channels alone would fill little of a vector.
+    rows, channels = values.reshape(x, (*x.shape[:-2], x.shape[-2] * x.shape[-1])), x.shape[-1]
+    firsts = [*(axis.before for axis in axes[:-1]), axes[-1].before * channels]
 
     def locate(index: Index) -> tuple[Index, Bounds]:
-        spatial = [position - axis.before for position, axis in zip(index[1:-1], axes, strict=True)]
-        return (index[0], *spatial, index[-1]), tuple(zip(spatial, x.shape[1:-1], strict=True))
+        spatial = [position - first for position, first in zip(index[1:], firsts, strict=True)]
+        return (index[0], *spatial), tuple(zip(spatial, rows.shape[1:], strict=True))
 
-    extents = [extent + axis.before + axis.after for extent, axis in zip(x.shape[1:-1], axes, strict=True)]
-    name = ("margins", (tuple(axes), fill))
-    framed = values.view(x, (x.shape[0], *extents, x.shape[-1]), name, locate, fill=fill_value(fill, x.dtype))
-    return framed.derived.setdefault("copy", values.copy(framed))
+    shape, name = (x.shape[0], *extents[:-1], extents[-1] * channels), ("margins", (tuple(axes), fill))
+    framed = values.view(rows, shape, name, locate, fill=fill_value(fill, x.dtype))
+    return values.reshape(framed.derived.setdefault("copy", values.copy(framed)), (x.shape[0], *extents, channels))
 
 
 @rule("windows")
