@@ -9,6 +9,7 @@ from unfreeze.engine.compiler.ir import values
 from unfreeze.engine.compiler.ir.values import Shape, Value
 from unfreeze.engine.compiler.rules import (
     depthwise,
+    few_filters,
     integer_convolutions,
     integer_products,
     narrow_products,
@@ -35,7 +36,7 @@ def _matmul(site: Site, x: Value, y: Value) -> Value:
 @rule("conv")
 def _conv(site: Site, *operands: Any, **attributes: Any) -> Value | None:
     """Without a result, the convolution becomes its body, which is a product with a view of windows."""
-    for lower in (integer_convolutions.conv, winograd.conv, depthwise.conv):
+    for lower in (integer_convolutions.conv, winograd.conv, depthwise.conv, few_filters.conv):
         if result := lower(site, *operands, **attributes):
             return result
     return None

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from unfreeze.core import dtypes, sizes
+from unfreeze.core import assumptions, dtypes, sizes
 from unfreeze.core.sizes import Size
 from unfreeze.engine.compiler.ir import values
 from unfreeze.engine.compiler.ir.loops import Apply, Const, Expr, Index, guarded
@@ -24,6 +24,7 @@ _FEWEST_CHANNELS = 32
 """With fewer, the transforms cost more than they save."""
 _LARGEST_TRAINED_KERNEL = 256 * 256
 """A weight that changes is transformed in every call, which for a large one costs more than it saves."""
+_CACHED_BYTES, _MULTIPLICATIONS_PER_LANE = 2**23, 3
 _ALONG_ONE_AXIS = np.array([[1, 0, 0], [0.5, 0.5, 0.5], [0.5, -0.5, 0.5], [0, 0, 1]])
 WEIGHT_TRANSFORM = np.kron(_ALONG_ONE_AXIS, _ALONG_ONE_AXIS).astype(np.float32)
 _F32 = dtypes.FLOAT32
@@ -41,6 +42,8 @@ def conv(site: Site, x: Value, weight: Value, bias: Value | None, groups: int, *
     axes = sweeps(image.shape, (3, 3), ceil_mode=False, **geometry)
     if any((axis.stride, axis.dilation) != (1, 1) for axis in axes):
         return None
+    if _waits_on_memory(axes, channels, filters, site.tiling):
+        return None
 
     tiles = transformed_input(values.adjacent(image), axes)
     rows = values.reshape(tiles, (16, sizes.product(tiles.shape[2:5]), channels))
@@ -49,6 +52,17 @@ def conv(site: Site, x: Value, weight: Value, bias: Value | None, groups: int, *
     if bias is not None:
         result = rewrites.elementwise("add", (result, bias), _F32, result.shape)
     return values.transpose(result, (0, 3, 1, 2))
+
+
+def _waits_on_memory(axes: Sequence[Sweep], channels: int, filters: int, tiling: Tiling) -> bool:
+    """The transformed tensors are four times as large as the image. Out of the cache, only much arithmetic repays that.
+
+    The batch does not count, so that an image has the same result in any batch.
+    """
+    if channels * filters >= _MULTIPLICATIONS_PER_LANE * tiling.lanes * (channels + filters):
+        return False
+    nbytes = 4 * _F32.itemsize * (channels + filters) * sizes.product(axis.places for axis in axes)
+    return not assumptions.is_nonnegative(_CACHED_BYTES - nbytes)
 
 
 def _transformed_weight(weight: Value, tiling: Tiling) -> Value:
