@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import unfreeze as uf
+from tests.formats.samediff.list_programs import PROGRAMS
 from tests.ops.samples import SAMPLES
 from tests.support.helpers import assert_matches, normal
 from tests.support.sample_graphs import as_tuple, build, map_arrays
@@ -31,6 +32,13 @@ def test_sample(sample, nd4j, tmp_path):
     got = nd4j.run(tmp_path / "ours.fb", feeds, [output.name for output in outputs])
     for output, want in zip(outputs, sample.expected, strict=True):
         assert_matches(got[output.name], want, sample.tolerance)
+
+
+@pytest.mark.parametrize("program", PROGRAMS)
+def test_lists(program, nd4j, tmp_path):
+    graph, feeds, want = program()
+    graph.save(tmp_path / "ours.fb", ["y"])
+    assert_matches(nd4j.run(tmp_path / "ours.fb", feeds, ["y"])["y"], want)
 
 
 def is_differentiable(sample):

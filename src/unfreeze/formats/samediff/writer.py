@@ -17,6 +17,7 @@ from unfreeze.formats.samediff import SameDiffOrigin, arrays, records, training
 from unfreeze.formats.samediff.export import (  # noqa: F401  # they add rules
     draws,
     flow,
+    lists,
     mathematics,
     networks,
     shortfalls,
@@ -45,10 +46,15 @@ class _Translation:
                 )
         for node in nodes:
             self._write(node)
+        for root in roots:
+            if type_of(root).containers:
+                self.unsupported.setdefault("a tensor list as an output", root)
         self.roots = {root: self._named(root) for root in roots if not self.unsupported}
 
     def _declare(self, variable: Variable, is_literal: bool, counts_runs: bool) -> None:
-        if variable.kind == "placeholder" or not is_literal:
+        if type_of(variable).containers:
+            self.twins[variable] = self._list(variable)
+        elif variable.kind == "placeholder" or not is_literal:
             wire = Wire(
                 variable.dtype, _KINDS[variable.kind], variable.name, stored_value(variable), counts_runs=counts_runs
             )
@@ -56,10 +62,14 @@ class _Translation:
             self.twins[variable] = self.target.standing_for(wire, type_of(variable))
         else:
             self.twins[variable] = self.target.literal(array_of(variable))
-        if type_of(variable).containers or variable.dtype.name not in arrays.DTYPE_NUMBERS:
-            self.unsupported.setdefault(
-                "a tensor list" if type_of(variable).containers else variable.dtype.name, variable
-            )
+        if variable.dtype.name not in arrays.DTYPE_NUMBERS:
+            self.unsupported.setdefault(variable.dtype.name, variable)
+
+    def _list(self, variable: Variable) -> Variable:
+        if is_stored(variable):
+            return self.target.literal(array_of(variable))
+        self.unsupported.setdefault("a tensor list as an input", variable)
+        return self.target.blanks([type_of(variable)])[0]
 
     def _write(self, node: Node) -> None:
         target = self.target
@@ -68,7 +78,7 @@ class _Translation:
             results = target.apply(node.op, map_operands(self.twins.__getitem__, node.operands), node.attributes)
         for variable, result in zip(node.outputs, results, strict=True):
             self.twins[variable] = result
-            if not is_stored(result) and not target.unsupported:
+            if not (is_stored(result) or target.unsupported or type_of(result).containers):
                 self._named(variable)
         self.unsupported = dict.fromkeys(target.unsupported, node) | self.unsupported
         is_draw = node.op.name.startswith("random_") or node.op.name.endswith("dropout")
@@ -100,7 +110,8 @@ class _Translation:
                 if wire.array is not None and wire.dtype.name in ("uint32", "uint64"):
                     self._store_signed(wire)
                 pending += [*wire.step.inputs, *wire.step.waits_for][::-1] if wire.step else ()
-        declared = [self.target.wire(twin) for variable, twin in self.twins.items() if variable.kind != "result"]
+        given = [twin for variable, twin in self.twins.items() if variable.kind != "result"]
+        declared = list(map(self.target.wire, self.target.parts(*given)))
         steps = {wire.step for wire in seen}
         sources = [wire for wire in dict.fromkeys([*declared, *seen]) if wire in seen and wire.step is None]
         return sources, [step for step in self.target.steps if step in steps]

@@ -13,7 +13,7 @@ from unfreeze.core.body import Body
 from unfreeze.core.dtypes import is_float
 from unfreeze.core.types import TensorType
 from unfreeze.core.variable import Variable, sizes_of, trace_of, type_of
-from unfreeze.formats.samediff.export.target import Scope, Target, Wire, rule
+from unfreeze.formats.samediff.export.target import Scope, Target, Wire, list_rule, rule
 from unfreeze.ops.control.flow_nodes import scan_parts
 
 _LONGEST_UNROLLED = 256
@@ -33,6 +33,7 @@ def _flag(target: Target, predicate: Variable) -> Wire:
 
 
 @rule("cond")
+@list_rule("cond")
 def _cond(
     target: Target, predicate: Variable, values: Sequence[Variable], then: Body, otherwise: Body, captured: int
 ) -> Any:
@@ -43,10 +44,10 @@ def _cond(
 
     def side(body: Body, taken: bool) -> list[Wire]:
         with target.inside(Scope(target.scope, lambda wire: switch(wire)[taken])):
-            return list(map(target.admit, body.replay(target, values)))
+            return list(map(target.admit, target.parts(*body.replay(target, values))))
 
     pairs = zip(side(otherwise, False), side(then, True), strict=True)
-    return [target.standing_for(_pass(target, "merge", *pair), type) for pair, type in zip(pairs, types, strict=True)]
+    return target.assembled([_pass(target, "merge", *pair) for pair in pairs], types)
 
 
 def _close_loop(target: Target, merge: Wire, result: Wire) -> None:
@@ -55,6 +56,7 @@ def _close_loop(target: Target, merge: Wire, result: Wire) -> None:
 
 
 @rule("while_loop")
+@list_rule("while_loop")
 def _while_loop(
     target: Target, values: Sequence[Variable], condition: Body, body: Body, captured: int, max_iterations: int | None
 ) -> Any:
@@ -89,21 +91,21 @@ def _while_loop(
     copies, originals = dict[Wire, Wire](), dict[Wire, Wire]()
     frame = Scope(target.scope, into_frame)
     inside = Scope(frame, into_body)
-    merged = [start(target.admit(value)) for value in values[: len(types)]]
+    merged = [start(target.admit(value)) for value in target.parts(*values[: len(types)])]
     with target.inside(frame):
-        (test,) = condition.replay(target, [*map(target.standing_for, merged, types), *outer])
+        (test,) = condition.replay(target, [*target.assembled(merged, types), *outer])
         goes_on = _pass(target, "loop_cond", _flag(target, test))
     switch = functools.cache(functools.partial(_switch, target, predicate=goes_on))
     with target.inside(inside):
-        results = body.replay(target, [*map(target.standing_for, merged, types), *outer])
-        for merge, result in zip(merged, results, strict=True):
+        results = body.replay(target, [*target.assembled(merged, types), *outer])
+        for merge, result in zip(merged, target.parts(*results), strict=True):
             _close_loop(target, merge, target.admit(result))
         for merge in copies.values():
             _close_loop(target, merge, inside.admit(merge))
     exits = [_pass(target, "exit", switch(wire)[False]) for wire in merged]
     for wire in exits:
         wire.trains = is_float(wire.dtype) and target.trains(*values)
-    return list(map(target.standing_for, exits, types))
+    return target.assembled(exits, types)
 
 
 def _unrolled(
@@ -123,6 +125,7 @@ def _unrolled(
 
 
 @rule("scan")
+@list_rule("scan")
 def _scan(target: Target, values: Sequence[Variable], body: Body, carried: int, captured: int, reverse: bool) -> Any:
     """A loop that appends each step's outputs to a flat vector, and carries their shape along."""
     start, sequences, outer = scan_parts(values, carried, captured)

@@ -2,18 +2,21 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, cast
 
 import numpy as np
 
 from unfreeze._util.errors import OpError
 from unfreeze.core.assumptions import DataDependentSizeError, UndecidedError
-from unfreeze.core.dtypes import Array, DType, is_float
+from unfreeze.core.boxes import Box
+from unfreeze.core.dtypes import INT64, Array, DType, is_float
 from unfreeze.core.op import Composite, Op, Primitive
+from unfreeze.core.sizes import symbol
 from unfreeze.core.types import TensorType
 from unfreeze.core.variable import (
     Attributes,
@@ -28,19 +31,27 @@ from unfreeze.core.variable import (
 )
 from unfreeze.formats.samediff import arrays, catalogue, records, table
 from unfreeze.formats.samediff.records import FlatNode, FlatProperty
+from unfreeze.ops.control.lists import empty_list, list_put, relabel
+from unfreeze.ops.shapes.creation import zero_of
 
 Rule: TypeAlias = Callable[..., Any]
 """`(target, *operands, **attributes)` -> the results, from `target.emit` or from other ops."""
 RULES: dict[str, Rule] = {}
+LIST_RULES: dict[str, Rule] = {}
+"""For ops that take or give tensor lists. A rule gives a list as its two parts; see `lists.py`."""
+HIGHEST_ITEM_RANK = 8
 _LARGEST_FOLDED = 1024
 
 
-def rule(*op_names: str) -> Callable[[Rule], Rule]:
+def rule(*op_names: str, table: dict[str, Rule] = RULES) -> Callable[[Rule], Rule]:
     def register(function: Rule) -> Rule:
-        RULES.update(dict.fromkeys(op_names, function))
+        table.update(dict.fromkeys(op_names, function))
         return function
 
     return register
+
+
+list_rule = functools.partial(rule, table=LIST_RULES)
 
 
 @dataclass(eq=False)
@@ -110,11 +121,30 @@ class Target(Trace):
         """The types of the op being written."""
         self._wires: dict[Variable, Wire] = {}
         self._constants: dict[object, Wire] = {}
+        self._lists: dict[Variable, Sequence[Variable]] = {}
 
     def standing_for(self, wire: Wire, type: TensorType) -> Variable:
         variable = Variable(self, "result", type)
         self._wires[variable] = wire
         return variable
+
+    def literal(self, array: Array) -> Variable:
+        if not isinstance(array, Box) or len(array.containers) > 1:
+            return super().literal(array)
+        filled = {place: self.literal(item) for place, item in enumerate(array.items) if item is not None}
+        items = empty_list(self.literal(zero_of(array.dtype)), len(array.items))
+        items = list_put(items, list(filled), list(filled.values())) if filled else items
+        return cast(Variable, relabel(items, array.containers[0]))
+
+    def parts(self, *items: Variable) -> list[Variable]:
+        """The tensors that the file has for these tensors and lists."""
+        return [part for item in items for part in self._lists.get(item, [item])]
+
+    def assembled(self, wires: Sequence[Wire], types: Sequence[TensorType]) -> list[Variable]:
+        """Undoes `parts`."""
+        left = iter(wires)
+        parts = [[self.standing_for(next(left), part) for part in _part_types(type)] for type in types]
+        return [self._retyped(own, type) if type.containers else own[0] for own, type in zip(parts, types, strict=True)]
 
     def wire(self, item: Any) -> Wire:
         """Of a variable or an array. Equal small constants are stored once."""
@@ -131,7 +161,7 @@ class Target(Trace):
         return wire.array if wire and wire.kind == records.CONSTANT else None
 
     def trains(self, *items: Variable) -> bool:
-        return any(self.wire(item).trains for item in items)
+        return any(self.wire(item).trains for item in self.parts(*items))
 
     def admit(self, item: Any) -> Wire:
         return self.scope.admit(self.wire(item)) if self.scope else self.wire(item)
@@ -210,12 +240,13 @@ class Target(Trace):
                 )
         outer, self.results, cause = self.results, types, ""
         try:
-            if any(type.containers for type in involved):
-                cause = " (on tensor lists)"
+            rules = LIST_RULES if any(type.containers for type in involved) else RULES
+            if not all(map(_can_be_flattened, involved)):
+                cause = f" (on lists of lists, or of tensors with over {HIGHEST_ITEM_RANK} axes)"
             elif foreign := {type.dtype.name for type in involved} - arrays.DTYPE_NUMBERS.keys():
                 cause = f" (on {' and '.join(sorted(foreign))})"
-            elif op.name in RULES and (found := RULES[op.name](self, *operands, **attributes)) is not None:
-                results = found if isinstance(found, list | tuple) else [found]
+            elif op.name in rules and (found := rules[op.name](self, *operands, **attributes)) is not None:
+                results = found if type(found) in (list, tuple) else [found]
                 return tuple(self._retyped(result, type) for result, type in zip(results, types, strict=True))
             elif isinstance(op, Composite):
                 return op.expand(operands, attributes)
@@ -224,12 +255,31 @@ class Target(Trace):
         finally:
             self.results = outer
         self.unsupported.append(op.name + cause)
-        return tuple(self.standing_for(Wire(type.dtype, scope=self.scope), type) for type in types)
+        return self.blanks(types)
+
+    def blanks(self, types: Sequence[TensorType]) -> tuple[Variable, ...]:
+        """Stand-ins for what cannot be written, so that the rest can still be checked."""
+        wires = [Wire(part.dtype, scope=self.scope) for type in types for part in _part_types(type)]
+        return tuple(self.assembled(wires, types))
 
     def _retyped(self, result: Any, type: TensorType) -> Variable:
+        if type.containers:
+            variable = Variable(self, "result", type)
+            self._lists[variable] = self.parts(result) if isinstance(result, Variable) else result
+            return variable
         if not isinstance(result, Variable):
             return self.literal(np.asarray(result))
         return result if is_stored(result) else self.standing_for(self.wire(result), type)
+
+
+def _can_be_flattened(type: TensorType) -> bool:
+    return not type.containers or (len(type.containers) == 1 and len(type.sizes or ()) <= HIGHEST_ITEM_RANK)
+
+
+def _part_types(type: TensorType) -> list[TensorType]:
+    if not type.containers:
+        return [type]
+    return [TensorType(type.dtype, (symbol(),)), TensorType(INT64, (symbol(), 2 + HIGHEST_ITEM_RANK))]
 
 
 def _in_each_iteration(name: str, inputs: Sequence[Wire]) -> list[Wire]:
