@@ -19,8 +19,13 @@ from unfreeze.cli.sources import load_model, signature_option
 @outputs_option
 @size_option
 @seed_option
-@click.option("--runs", type=click.IntRange(1), metavar="N", help="By default as many as fit in two seconds.")
-@click.option("--threads", type=click.IntRange(1), metavar="N", help="Of the compiled engine.")
+@click.option(
+    "--runs",
+    type=click.IntRange(1),
+    metavar="N",
+    help="How many runs to time. By default, as many as fit in two seconds.",
+)
+@click.option("--threads", type=click.IntRange(1), metavar="N", help="How many threads the compiled engine uses.")
 @click.option("--profile", "with_profile", is_flag=True, help="List the costliest kernels and their nodes.")
 @click.option("--trace", type=click.Path(dir_okay=False, path_type=Path), help="Write a Chrome trace of one run.")
 @engine_options

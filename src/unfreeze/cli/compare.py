@@ -25,12 +25,26 @@ _DIFFERENT = 3
 @click.argument("second")
 @click.argument("inputs", nargs=-1)
 @outputs_option
-@click.option("--pair", "pairs", multiple=True, metavar="A=B", help="A of FIRST is B of SECOND. Repeatable.")
+@click.option(
+    "--pair",
+    "pairs",
+    multiple=True,
+    metavar="A=B",
+    help="Compare tensor A of FIRST with tensor B of SECOND. Repeatable.",
+)
 @size_option
 @seed_option
-@click.option("--rtol", type=click.FloatRange(0), metavar="X", help="By default 1e-4 for float32 and 2e-2 for float16.")
 @click.option(
-    "--atol", type=click.FloatRange(0), metavar="X", help="By default rtol times a tensor's median magnitude."
+    "--rtol",
+    type=click.FloatRange(0),
+    metavar="X",
+    help="The relative tolerance. By default 1e-4 for float32 and 2e-2 for float16.",
+)
+@click.option(
+    "--atol",
+    type=click.FloatRange(0),
+    metavar="X",
+    help="The absolute tolerance. By default rtol times a tensor's median magnitude.",
 )
 @engine_options
 @signature_option

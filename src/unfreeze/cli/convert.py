@@ -37,14 +37,27 @@ def _types(ctx: click.Context, param: click.Parameter, values: tuple[str, ...]) 
     "--input", "inputs", multiple=True, metavar="NAME", help="Cut here: this tensor becomes an input. Repeatable."
 )
 @click.option(
-    "--input-type", "types", multiple=True, metavar="NAME=TYPE", callback=_types, help="Cut here, as in ids=int64:1x8."
+    "--input-type",
+    "types",
+    multiple=True,
+    metavar="NAME=TYPE",
+    callback=_types,
+    help="Like --input, with the new input's dtype and shape, as in ids=int64:1x8.",
 )
 @outputs_option
 @size_option
-@click.option("--dynamic-batch", is_flag=True, help="Free a batch size of 1; checked row by row against the original.")
+@click.option(
+    "--dynamic-batch",
+    is_flag=True,
+    help="Let a model made for one example take any batch. The result is checked against the original.",
+)
 @click.option("--dequantize", is_flag=True, help="Give a quantised model float weights and activations.")
-@click.option("--dtype", type=click.Choice(["float16", "bfloat16", "float32", "float64"]), help="For every float.")
-@click.option("--opset", type=int, metavar="N", help="For ONNX. By default that of MODEL, or else 21.")
+@click.option(
+    "--dtype",
+    type=click.Choice(["float16", "bfloat16", "float32", "float64"]),
+    help="Convert every float tensor to this dtype.",
+)
+@click.option("--opset", type=int, metavar="N", help="The ONNX opset to write. By default that of MODEL, or else 21.")
 @click.option(
     "--external-data", is_flag=True, help="For ONNX: put the weights in a second file, as happens above 2 GB."
 )
@@ -66,6 +79,8 @@ def command(
     as_json: bool,
 ) -> None:
     """Save MODEL as TARGET, whose extension gives the format: .onnx, .ufz or .fb.
+
+    A TensorFlow Lite or Keras model can also be saved in its own format.
 
     Changes are made in the order of the options below. If one fails, nothing is written.
 

@@ -25,16 +25,25 @@ _MOST_PARTS = 10
 @click.option(
     "--method",
     type=click.Choice(["integrated-gradients", "saliency", "grad-cam"]),
-    help="By default Grad-CAM for images if the model allows it, and else integrated gradients.",
+    help="How to explain. By default Grad-CAM for images if the model allows it, or else integrated gradients.",
 )
 @click.option(
-    "--target", metavar="CLASS", help="A label, an index, or for several axes 3,17. By default the predicted one."
+    "--target",
+    metavar="CLASS",
+    help="The class to explain: a label, an index, or indices such as 3,17. By default the predicted one.",
 )
-@click.option("--of", metavar="NAME", help="The scores. By default the output, before a final softmax.")
+@click.option(
+    "--of", metavar="NAME", help="The tensor that holds the scores. By default the output, before a final softmax."
+)
 @click.option("--wrt", metavar="NAME", help="The tensor to attribute to. By default the input, or the last layer.")
-@click.option("--steps", type=click.IntRange(1), default=50, metavar="N", help="Of integrated gradients; 50.")
 @click.option(
-    "--baseline", multiple=True, metavar="NAME=DATA", help="Where those start; zeros, padding or the mean row."
+    "--steps", type=click.IntRange(1), default=50, metavar="N", help="The steps of integrated gradients. By default 50."
+)
+@click.option(
+    "--baseline",
+    multiple=True,
+    metavar="NAME=DATA",
+    help="Where integrated gradients start. By default zeros, padding for a text, or a table's mean row.",
 )
 @save_option((".png", ".jpg", ".html", ".npz"), "An overlay as .png or .jpg, tokens as .html, or the numbers as .npz.")
 @engine_options

@@ -76,7 +76,7 @@ def _names(ctx: click.Context, param: click.Parameter, value: str | None) -> lis
     "--label", "labels", multiple=True, metavar="COLUMN", help="The column or array to learn. Repeat it for several."
 )
 @click.option("--out", required=True, type=FILE, help="The tuned model. Its ending chooses the format.")
-@click.option("--task", type=click.Choice(list(TASKS)), help="By default told from the data.")
+@click.option("--task", type=click.Choice(list(TASKS)), help="What to learn. By default it is chosen from the data.")
 @example_options
 @click.option("--impute", is_flag=True, help="Let the model fill in missing features, in training and afterwards.")
 @click.option("--classes", metavar="A,B,C", callback=_names, help="The classes in the order of the model's scores.")
@@ -85,14 +85,21 @@ def _names(ctx: click.Context, param: click.Parameter, value: str | None) -> lis
 @click.option("--flip", is_flag=True, help="Mirror training images left to right, at random.")
 @click.option("--crop", is_flag=True, help="Crop training images at random.")
 @click.option("--scores", metavar="NAME", help="The variable that holds the model's scores or features.")
-@click.option("--epochs", type=COUNT, metavar="N", help="By default chosen from the sizes of the model and the data.")
-@click.option("--lr", type=Number(min=0), metavar="RATE", help="The learning rate; by default chosen likewise.")
+@click.option(
+    "--epochs",
+    type=COUNT,
+    metavar="N",
+    help="Passes over the data. By default chosen from the sizes of the model and the data.",
+)
+@click.option(
+    "--lr", type=Number(min=0), metavar="RATE", help="The learning rate. By default one is chosen, and printed."
+)
 @click.option("--optimizer", type=click.Choice(["adamw", "adam", "rmsprop", "sgd"]), default="adamw", show_default=True)
 @click.option(
     "--validation",
     type=Number(0, 1, max_open=True),
     metavar="SHARE",
-    help="The share to hold out; by default 0.1 from 50 examples on.",
+    help="The share of examples to hold out. By default 0.1 if there are 50 or more.",
 )
 @click.option(
     "--validation-data",
@@ -117,7 +124,11 @@ def _names(ctx: click.Context, param: click.Parameter, value: str | None) -> lis
     help="Also save a language model's adapters alone: a .safetensors file, or a folder for PEFT.",
 )
 @click.option(
-    "--seed", type=click.IntRange(min=0), default=0, metavar="N", help="For the split, order and new weights."
+    "--seed",
+    type=click.IntRange(min=0),
+    default=0,
+    metavar="N",
+    help="The random seed for the split, the order and new weights.",
 )
 @click.option("--checkpoint", type=FILE, help="A .ufz file to keep the run in. If it exists, the run goes on from it.")
 @click.option("--report", type=FILE, help="An .html file for the scores, the worst examples and the curves.")

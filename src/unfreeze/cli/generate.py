@@ -32,12 +32,25 @@ def _messages(path: Path) -> Any:
 @click.option("--messages", type=_FILE, help="A chat to answer: a JSON list of objects with a role and a content.")
 @click.option("--raw", is_flag=True, help="Continue the prompt as it is, without the chat template.")
 @click.option("--max-tokens", type=COUNT, default=256, show_default=True, metavar="N")
-@click.option("--temperature", type=Number(min=0), default=0.0, help="By default 0, which takes the likeliest token.")
+@click.option(
+    "--temperature",
+    type=Number(min=0),
+    default=0.0,
+    help="How freely to draw tokens. The default, 0, takes the likeliest one.",
+)
 @click.option("--top-k", type=COUNT, metavar="N", help="Draw from the N likeliest tokens.")
-@click.option("--top-p", type=Number(0, 1, min_open=True), help="Draw from the likeliest tokens that have this share.")
+@click.option(
+    "--top-p",
+    type=Number(0, 1, min_open=True),
+    help="Draw from the likeliest tokens whose probabilities add up to this.",
+)
 @click.option("--seed", type=click.IntRange(min=0), metavar="N", help="Makes the draws repeat.")
 @click.option("--adapter", metavar="FILE", help="A LoRA adapter: a .safetensors file, or a folder of PEFT.")
-@click.option("--tokenizer", metavar="FILE", help="The model's tokenizer.json. By default that beside or above it.")
+@click.option(
+    "--tokenizer",
+    metavar="FILE",
+    help="The model's tokenizer.json. By default the one in its folder or a folder above.",
+)
 def command(
     model: str,
     prompt: str | None,

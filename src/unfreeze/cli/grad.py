@@ -23,11 +23,22 @@ _MOST_VALUES_SHOWN = 200
 @click.command(short_help="Compute gradients with respect to inputs, weights or inner tensors.")
 @click.argument("model")
 @data_options
-@click.option("--of", multiple=True, metavar="NAME", help="By default the float outputs. Repeatable.")
-@click.option("--wrt", multiple=True, metavar="NAME", help="A tensor, or a pattern of weights such as '*'. Repeatable.")
-@click.option("--target", metavar="CLASS", help="Take only this label or index of the last axis.")
 @click.option(
-    "--cotangent", "cotangents", multiple=True, metavar="NAME=DATA", help="Weights for an output. Repeatable."
+    "--of", multiple=True, metavar="NAME", help="A tensor to differentiate. By default the float outputs. Repeatable."
+)
+@click.option(
+    "--wrt",
+    multiple=True,
+    metavar="NAME",
+    help="With respect to this tensor, or to the weights that match a pattern such as '*'. Repeatable.",
+)
+@click.option("--target", metavar="CLASS", help="Differentiate only this class: a label, or an index of the last axis.")
+@click.option(
+    "--cotangent",
+    "cotangents",
+    multiple=True,
+    metavar="NAME=DATA",
+    help="Multiply an output by these values before it is summed. Repeatable.",
 )
 @save_option((".npz", ".npy"), "Write the gradients to .npz, or one to .npy.")
 @engine_options

@@ -24,7 +24,12 @@ _LONGEST_VALUE = 100
 @click.command(short_help="Show what a model holds, and what can be done with it.")
 @click.argument("model")
 @size_option
-@click.option("--weights", "with_weights", is_flag=True, help="List each weight, and why other floats are none.")
+@click.option(
+    "--weights",
+    "with_weights",
+    is_flag=True,
+    help="List each stored float tensor, and why it counts as a weight or not.",
+)
 @click.option("--tensors", "with_tensors", is_flag=True, help="List each inner tensor, in running order.")
 @click.option("--svg", type=click.Path(dir_okay=False, path_type=Path), help="Draw the graph.")
 @click.option("--part", metavar="NAME", help="Draw only what is near this tensor, or matches a pattern such as 'a.*'.")

@@ -34,7 +34,9 @@ size_option = click.option(
     callback=_sizes,
     help="A named size, as in batch=8, or the shape of an input, as in x=8x3x224x224. Repeatable.",
 )
-seed_option = click.option("--seed", type=click.IntRange(0), default=0, metavar="N", help="For generated inputs.")
+seed_option = click.option(
+    "--seed", type=click.IntRange(0), default=0, metavar="N", help="The random seed for generated inputs."
+)
 outputs_option = click.option(
     "--output",
     "outputs",
@@ -55,7 +57,12 @@ header_option = click.option(
 def engine_options(command: F) -> F:
     engines = click.Choice(["auto", "compiled", "reference"])
     command = click.option("--device", default="cpu", metavar="NAME", help="cpu (default), cuda or cuda:N.")(command)
-    return click.option("--engine", type=engines, default="auto", help="reference is NumPy, op by op.")(command)
+    return click.option(
+        "--engine",
+        type=engines,
+        default="auto",
+        help="reference runs each op in NumPy. The default, auto, compiles once that pays.",
+    )(command)
 
 
 def save_option(suffixes: tuple[str, ...], help: str) -> Callable[[F], F]:
@@ -75,8 +82,10 @@ def data_options(command: F) -> F:
     options = [
         click.argument("inputs", nargs=-1),
         click.option("--text", "texts", multiple=True, metavar="TEXT", help=text),
-        click.option("--tokenizer", metavar="FILE", help="A tokenizer.json. By default that in or beside the model."),
-        click.option("--ignore", multiple=True, metavar="COLUMN", help="A column that is no input. Repeatable."),
+        click.option(
+            "--tokenizer", metavar="FILE", help="A tokenizer.json. By default the one in or beside the model."
+        ),
+        click.option("--ignore", multiple=True, metavar="COLUMN", help="A column to leave out. Repeatable."),
         header_option,
         click.option("--pixels", type=click.Choice(PIXEL_RANGES), help="The range that the model expects of images."),
         click.option("--random", is_flag=True, help="Generate the inputs that are not given; --size does so too."),

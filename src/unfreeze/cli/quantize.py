@@ -35,7 +35,7 @@ from unfreeze.cli.training import (
 @click.option("--out", required=True, type=FILE, help="The quantised model: .onnx or .ufz.")
 @click.option("--weights", type=click.Choice(["int8", "int4"]), default="int8", show_default=True)
 @click.option("--activations", type=click.Choice(["uint8", "int8", "float"]), default="uint8", show_default=True)
-@click.option("--skip", metavar="PATTERN", multiple=True, help="Layers to leave in float. May be repeated.")
+@click.option("--skip", metavar="PATTERN", multiple=True, help="Layers to leave in float. Repeatable.")
 @click.option(
     "--block-size",
     type=COUNT,
@@ -44,9 +44,13 @@ from unfreeze.cli.training import (
     help="Inputs that share a scale, with int4 weights and float activations; by default 32.",
 )
 @click.option("--reduce-range", is_flag=True, help="Use 7 bits of int8, for processors whose byte products saturate.")
-@click.option("--epochs", type=click.IntRange(min=0), metavar="N", help="Of training after rounding; 0 for none.")
+@click.option(
+    "--epochs", type=click.IntRange(min=0), metavar="N", help="Epochs of training after the rounding; 0 for none."
+)
 @example_options
-@click.option("--seed", type=click.IntRange(min=0), default=0, metavar="N", help="For the split and the order.")
+@click.option(
+    "--seed", type=click.IntRange(min=0), default=0, metavar="N", help="The random seed for the split and the order."
+)
 @signature_option
 @json_option
 def command(

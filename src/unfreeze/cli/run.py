@@ -26,7 +26,13 @@ _LONGEST_TEXT = 60
 @data_options
 @outputs_option
 @click.option("--top", type=click.IntRange(1), metavar="K", help="List the K highest classes of each example.")
-@click.option("--batch-size", type=click.IntRange(1), default=32, metavar="N", help="For examples; by default 32.")
+@click.option(
+    "--batch-size",
+    type=click.IntRange(1),
+    default=32,
+    metavar="N",
+    help="How many examples to run at once. By default 32.",
+)
 @save_option(
     (".npz", ".npy", ".csv", ".png"),
     "Write the outputs to .npz or .npy, a row for each example to .csv, or masks to .png.",

@@ -51,7 +51,12 @@ def example_options(command: F) -> F:
         click.option("--ignore", metavar="COLUMN", multiple=True, help="A column to leave out. Repeatable."),
         header_option,
         click.option("--pixels", type=click.Choice(PIXEL_RANGES), help="The range of pixels that the model expects."),
-        click.option("--batch-size", type=COUNT, metavar="N", help="By default 16, or 32 from 1,000 examples on."),
+        click.option(
+            "--batch-size",
+            type=COUNT,
+            metavar="N",
+            help="Examples in a step. By default 16, or 32 if there are 1,000 or more.",
+        ),
     ]
     for option in reversed(options):
         command = option(command)
