@@ -50,7 +50,7 @@ header_option = click.option(
     "--header/--no-header",
     "has_header",
     default=None,
-    help="Whether a table's first row names its columns; by default told from the table. Otherwise they count from 1.",
+    help="Whether a table's first row names its columns. By default this is guessed. Unnamed columns count from 1.",
 )
 
 

@@ -95,6 +95,8 @@ def test_gradients_pass_through_rounding_but_not_saturation():
     graph = uf.onnx.from_model(model := model_of(nodes, feeds, stored, ["y"]))
     assert_agrees(graph, model, feeds)
     assert graph.gradients(feeds, "y", "x")["x"].tolist() == [[0, 6, 12, 0]]
+    near_the_ends = {"x": f32([[-0.8, -0.7, 127.2, 127.3]])}  # the middle two are only rounded
+    assert graph.gradients(near_the_ends, "y", "x")["x"].tolist() == [[0, 6, 12, 0]]
     assert graph.run(feeds | {"q": u8([[1, 1, 1, 3]])})["y"].ravel().tolist() == [0, 0, 0, 20]
     graph.dequantize()  # the limits stay, as quantisers fold a ReLU into them
     np.testing.assert_allclose(graph.run(feeds)["y"].ravel(), [-1, 1.5, 13.2, 2540], rtol=1e-6)

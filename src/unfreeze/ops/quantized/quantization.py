@@ -100,7 +100,8 @@ def quantize(
         return narrow_cast(twin, dtype, saturate or "float8" not in dtype.name), clip(twin, -high, high)
     low, high = dtypes.integer_limits(dtype)
     whole = clip(round(ratio) if shift is None else round(ratio) + shift, low, high)
-    return cast(whole if dtype.isbuiltin == 1 else cast(whole, "int32"), dtype), clip(twin, low, high)
+    # Up to half a level past the ends, a value is only rounded. So it keeps its gradient, as in PyTorch.
+    return cast(whole if dtype.isbuiltin == 1 else cast(whole, "int32"), dtype), clip(twin, low - 0.5, high + 0.5)
 
 
 @composite()
