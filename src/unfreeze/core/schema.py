@@ -16,6 +16,7 @@ from typing import Annotated, Any, Literal, TypeAlias
 
 import numpy as np
 
+from unfreeze._util.building import lazy
 from unfreeze._util.errors import OpError
 from unfreeze.core import dtypes
 from unfreeze.core.types import TensorType
@@ -150,12 +151,14 @@ class Schema:
                 self._converters[name] = _converter(hints[name])
         self.has_plain_attributes = all(_is_plain(hints[name]) for name in self._converters)
         """Whether they are numbers, strings, dtypes and tuples of those."""
-        self._names = set(self._parameters)
-        self._only_operands = len(self.roles) if len(self._positional) == len(self.roles) == len(self._names) else None
+
+    @lazy
+    def _names(self) -> set[str]:
+        return set(self._parameters)
 
     def bind(self, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Operands, Attributes]:
         """Splits the arguments of a call into raw operands and checked attributes."""
-        if not kwargs and len(args) == self._only_operands:
+        if not (kwargs or self._converters) and len(args) == len(self._positional) == len(self.roles):
             return tuple(args), {}
         given = dict(zip(self._positional, args, strict=False))
         values = self.defaults | given | kwargs
