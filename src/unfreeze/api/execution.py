@@ -14,6 +14,7 @@ from unfreeze.core import sizes
 from unfreeze.core.dtypes import Array
 from unfreeze.core.feeds import feed_type, needed_feeds
 from unfreeze.core.graph import GraphData
+from unfreeze.core.op import remembering_types
 from unfreeze.core.program import Program
 from unfreeze.core.types import TensorType
 from unfreeze.core.variable import Variable, type_of
@@ -54,7 +55,8 @@ class ProgramCache:
                 if (prepared := self._entries.get(key)) is None:
                     current = [entry for entry in self._entries.items() if entry[0][0] == revision]
                     current.sort(key=lambda entry: -entry[1].last_use)
-                    prepared = prepare()
+                    with remembering_types():
+                        prepared = prepare()
                     self._entries = dict([*current[: _KEPT_PROGRAMS - 1], (key, prepared)])
         prepared.last_use = next(self._uses)
         return prepared

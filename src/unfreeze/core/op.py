@@ -8,6 +8,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from typing import Any, ParamSpec, TypeAlias
 
 import numpy as np
@@ -45,11 +46,21 @@ GradientRule: TypeAlias = Callable[..., Any]
 
 _Rule: TypeAlias = Callable[[Operands, Attributes], tuple[TensorType, ...]]
 
-_answers: dict[Hashable, tuple[TensorType, ...]] = {}
+_answers: ContextVar[dict[Hashable, tuple[TensorType, ...]] | None] = ContextVar("answers", default=None)
 _MOST_ANSWERS = 2**12
 _FREE_TO_READ = Trait.ARRANGES | Trait.LOOKS_UP
 _PROBED_RANKS = range(7)
 _NEGLIGIBLE_BYTES = 2**12
+
+
+@contextmanager
+def remembering_types() -> Iterator[None]:
+    """Models repeat their layers, and composites their arithmetic on sizes, so most questions of types come again."""
+    token = _answers.set({})
+    try:
+        yield
+    finally:
+        _answers.reset(token)
 
 
 def no_gradient(*args: Any, **attributes: Any) -> None:
@@ -138,17 +149,16 @@ class Op(ABC):
         return self._remembered(self._checked_types, types, attributes)
 
     def _remembered(self, rule: _Rule, types: Operands, attributes: Attributes) -> tuple[TensorType, ...]:
-        """Models repeat their layers, and composites their arithmetic on sizes, so most questions have come before."""
-        if not self._has_plain_rules or assumptions.are_recorded():
+        if (answers := _answers.get()) is None or not self._has_plain_rules or assumptions.are_recorded():
             return rule(types, attributes)
         key = (rule, types, *attributes.items())
-        if (results := _answers.get(key)) is None:
+        if (results := answers.get(key)) is None:
             newest = sizes.newest_symbol
             results = rule(types, attributes)
             if sizes.newest_symbol is newest:  # or else two unknown sizes would count as equal
-                if len(_answers) >= _MOST_ANSWERS:
-                    _answers.clear()
-                _answers[key] = results
+                if len(answers) >= _MOST_ANSWERS:
+                    answers.clear()
+                answers[key] = results
         return results
 
     @lazy

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from unfreeze.core.dtypes import Array
-from unfreeze.core.op import owned
+from unfreeze.core.op import owned, remembering_types
 from unfreeze.core.program import Program, evaluate_node
 from unfreeze.core.variable import Node, array_of, is_stored
 from unfreeze.engine.profile import timing
@@ -25,7 +25,8 @@ class Interpreter:
     def __call__(self, inputs: Sequence[Array]) -> list[Array]:
         program = self._program
         foreign = [*(array_of(variable) for variable in program.stored if is_stored(variable)), *inputs]
-        values = dict(zip(program.roots, program.evaluate(inputs, evaluate), strict=True))
+        with remembering_types():
+            values = dict(zip(program.roots, program.evaluate(inputs, evaluate), strict=True))
 
         results: list[Array] = []
         for variable in program.outputs:

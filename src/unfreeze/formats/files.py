@@ -14,6 +14,7 @@ from typing import BinaryIO
 
 from unfreeze._util import collector, hub_cache, limits
 from unfreeze._util.errors import ModelFileError, UnfreezeError
+from unfreeze.core.op import remembering_types
 
 MISFITS = (ArithmeticError, AssertionError, AttributeError, LookupError, StopIteration, TypeError, ValueError)
 """What Python and NumPy raise for a value that no check of ours foresaw."""
@@ -111,7 +112,7 @@ def loading(name: str) -> Iterator[None]:
     """Holds a reader to the limits, and puts `name` in the errors that it has not explained itself."""
     refusal = f"cannot read {name}"
     try:
-        with limits.enforced(), collector.paused():
+        with limits.enforced(), collector.paused(), remembering_types():
             yield
     except ModelFileError:
         raise
