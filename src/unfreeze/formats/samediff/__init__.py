@@ -1,6 +1,7 @@
 """SameDiff: the ND4J kernels by name, with their positional arguments."""
 
 from dataclasses import dataclass, field
+from typing import Any
 
 from unfreeze.core.origin import Origin
 from unfreeze.formats.format import Format, lazy, starts
@@ -13,6 +14,8 @@ class SameDiffOrigin(Origin):
     format = "samediff"
 
     losses: list[str] = field(default_factory=list)
+    unchecked: dict[str, Any] = field(default_factory=dict)
+    """The shapes that ND4J declared for placeholders. It never checks them, so its users feed other sizes."""
 
 
 FORMAT = Format(

@@ -124,7 +124,8 @@ class _Reader:
         graph.outputs = [graph.find(name) for name in self._outputs]
         graph.cut_loose = {item for item in graph.unused(graph.of_kind("result")) if item.name not in links.variables}
         graph.reserved_names, graph.relies_on_ranks = (), True
-        graph.origin = SameDiffOrigin(list(self._flat.losses))
+        unchecked = {item.name: item.shape for item in graph.of_kind("placeholder") if item.name not in self._shapes}
+        graph.origin = SameDiffOrigin(list(self._flat.losses), unchecked)
         if self._flat.training_config:
             flat = self._flat
             graph.training = training.read(graph, flat.training_config, flat.losses, flat.updater_state)

@@ -6,11 +6,13 @@ import itertools
 import json
 import warnings
 from collections.abc import Collection, Iterable, Sequence
+from contextlib import suppress
 from pathlib import Path
 
 from unfreeze._util.atomic import replacing
 from unfreeze._util.errors import ModelFileError, OpError, UnsupportedOpError
 from unfreeze.core.graph import GraphData
+from unfreeze.core.sizes import symbol
 from unfreeze.core.variable import Node, Variable, array_of, is_stored, map_operands, stored_value, type_of
 from unfreeze.core.walk import leaves, nodes_between
 from unfreeze.formats.samediff import SameDiffOrigin, arrays, records, training
@@ -34,7 +36,9 @@ _LARGEST_FILE = 2**31 - 2**24
 class _Translation:
     """The steps that compute some variables of a graph."""
 
-    def __init__(self, graph: GraphData, roots: Sequence[Variable]) -> None:
+    def __init__(self, graph: GraphData, roots: Sequence[Variable], opened: Collection[Variable] = ()) -> None:
+        """Nothing is to rest on the declared sizes of the placeholders in `opened`."""
+        self._opened = opened
         self.target, self.twins = Target(), dict[Variable, Variable]()
         self.unsupported: dict[str, Node | Variable] = {}
         nodes = nodes_between((), roots)
@@ -59,7 +63,9 @@ class _Translation:
                 variable.dtype, _KINDS[variable.kind], variable.name, stored_value(variable), counts_runs=counts_runs
             )
             wire.trains = variable.kind == "parameter"
-            self.twins[variable] = self.target.standing_for(wire, type_of(variable))
+            type = type_of(variable)
+            type = type.with_shape([symbol() for _ in type.shape]) if variable in self._opened else type
+            self.twins[variable] = self.target.standing_for(wire, type)
         else:
             self.twins[variable] = self.target.literal(array_of(variable))
         if variable.dtype.name not in arrays.DTYPE_NUMBERS:
@@ -181,13 +187,26 @@ def _whole(graph: GraphData) -> list[Variable]:
     return [*ends, *(item for item in stored if item not in graph.literals)]
 
 
+def _unchecked(graph: GraphData) -> set[Variable]:
+    declared = graph.origin.unchecked if isinstance(graph.origin, SameDiffOrigin) else {}
+    return {item for item in graph.of_kind("placeholder") if item.shape and item.shape == declared.get(item.name)}
+
+
+def _translated(graph: GraphData, roots: Sequence[Variable]) -> _Translation:
+    """A file of ND4J's should still take the sizes that it took before, unless some op needs to know them."""
+    with suppress(OpError):
+        if (opened := _unchecked(graph)) and not (translation := _Translation(graph, roots, opened)).unsupported:
+            return translation
+    return _Translation(graph, roots)
+
+
 def write(graph: GraphData, outputs: Sequence[Variable] | None, path: Path) -> None:
     refusal, others = f"cannot save {str(path)!r}", _whole(graph) if outputs is None else []
     outputs = graph.default_outputs() if outputs is None else outputs
     if not (outputs or others):
         raise ModelFileError(f"{refusal}: the graph is empty")
     try:
-        translation = _Translation(graph, [*outputs, *others])
+        translation = _translated(graph, [*outputs, *others])
     except OpError as error:
         raise ModelFileError(f"{refusal}: {error}") from None
     if unsupported := translation.unsupported:
@@ -206,9 +225,11 @@ def write(graph: GraphData, outputs: Sequence[Variable] | None, path: Path) -> N
         size := size + sum(len(array.buffer) for state in flat.updater_state for array in state.values)
     ) > _LARGEST_FILE:
         raise ModelFileError(f"{refusal}: expected less than 2 GB of weights and optimiser state together")
+    unchecked = _unchecked(graph)
+    checked = [item for name in flat.placeholders if (item := graph.variables[name]) not in unchecked]
     own: dict[str, object] = {
         "outputs": [output.name for output in outputs],
-        "shapes": {name: shape for name in flat.placeholders if (shape := graph.variables[name].shape) is not None},
+        "shapes": {item.name: item.shape for item in checked if item.shape is not None},
         "literals": [
             item.name for item in flat.variables if item.kind == records.CONSTANT and item.name not in graph.variables
         ],
