@@ -59,8 +59,9 @@ def _waits_on_memory(axes: Sequence[Sweep], channels: int, filters: int, tiling:
 
     The batch does not count, so that an image has the same result in any batch.
     """
-    if channels * filters >= _MULTIPLICATIONS_PER_LANE * tiling.lanes * (channels + filters):
-        return False
+    multiplications_per_lane = channels * filters / (channels + filters) / tiling.lanes
+    if not 1 < multiplications_per_lane < _MULTIPLICATIONS_PER_LANE:
+        return multiplications_per_lane <= 1
     nbytes = 4 * _F32.itemsize * (channels + filters) * sizes.product(axis.places for axis in axes)
     return not assumptions.is_nonnegative(_CACHED_BYTES - nbytes)
 
