@@ -23,8 +23,8 @@ from unfreeze.engine.reference import Interpreter
 def model(seed=0):
     """It has folded, packed and transformed weights, a parameter, an index check, a NumPy step and a loop."""
     graph = uf.Graph()
-    x, ids = graph.placeholder("x", "float32", ("batch", 32, 4, 4)), graph.placeholder("ids", "int64", ("n",))
-    image = ops.conv(x, normal(32, 32, 3, 3) / 17, padding=1)
+    x, ids = graph.placeholder("x", "float32", ("batch", 40, 4, 4)), graph.placeholder("ids", "int64", ("n",))
+    image = ops.conv(x, normal(32, 40, 3, 3) / 19, padding=1)
     weight = ops.transpose(ops.tanh(graph.constant("w", normal(200, 512)))) / 20
     rows = ops.softmax(ops.reshape(image, (-1, 512)) @ weight + graph.parameter("b", normal(200, seed=seed)))
     rows, mixer = ops.sort(ops.take(rows, ids, axis=0)), graph.constant("mixer", normal(200, 200))
@@ -32,7 +32,7 @@ def model(seed=0):
     return Program([x, ids], [last, rows])
 
 
-FEEDS = [normal(3, 32, 4, 4), np.array([2, 0, -1])]
+FEEDS = [normal(3, 40, 4, 4), np.array([2, 0, -1])]
 SHAPES = [array.shape for array in FEEDS]
 
 
@@ -84,7 +84,7 @@ def test_a_blueprint_names_weights_and_nodes_and_holds_none(stored):
 
 
 def test_a_blueprint_serves_an_equal_program_with_its_own_parameters_and_other_sizes(stored):
-    program, feeds = model(seed=1), [normal(5, 32, 4, 4), np.array([4, 1])]
+    program, feeds = model(seed=1), [normal(5, 40, 4, 4), np.array([4, 1])]
     run, unstored = loaded(program, stored), planning.make_plan(program, SHAPES, lambda op, _, attributes: attributes)
     for got, fresh, want in zip(run(feeds), unstored(feeds), Interpreter(program)(feeds), strict=True):
         assert np.array_equal(got, fresh)

@@ -74,7 +74,7 @@ def test_auto_gives_up_on_numpy_before_a_large_temporary(lowered):
 
 def test_an_equal_program_is_not_lowered_again_and_has_its_own_parameters(stored_blueprints, lowered):
     CompiledProgram(model())(FEEDS)
-    count, other, feeds = len(lowered), model(seed=1), [normal(5, 32, 4, 4), np.array([4, 1])]
+    count, other, feeds = len(lowered), model(seed=1), [normal(5, 40, 4, 4), np.array([4, 1])]
     for got, want in zip(CompiledProgram(other)(feeds), Interpreter(other)(feeds), strict=True):
         assert_matches(got, want)
     assert len(lowered) == count
