@@ -30,7 +30,7 @@ def guarded(node: Node, cotangent: Variable, part: Variable, is_hidden: bool) ->
         part = ops.where(ops.equal(node.inputs[0], 0), 0, part)
     is_local = (node.op.has(Trait.ELEMENTWISE) and node.op not in _LINEAR) or node.op in _ALONG_ROWS
     # An exponential that overflows is hidden too, by whatever flattens it again, as in 1 / (1 + exp(-x)).
-    if (is_hidden and is_local) or node.op is ops.exp:
+    if (is_hidden and is_local and part is not cotangent) or node.op is ops.exp:
         # Only NaNs are replaced, since the derivative by a cotangent of 0 still counts in a second pass.
         part = ops.where(ops.equal(cotangent, 0) & ops.isnan(part), 0, part)
     return part

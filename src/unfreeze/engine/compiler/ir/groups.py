@@ -21,6 +21,7 @@ from unfreeze.engine.compiler.ir.loops import (
     Reduce,
     buffers_read,
     flat_offset,
+    indices,
     walk,
 )
 from unfreeze.engine.compiler.ir.plans import Contraction
@@ -91,14 +92,14 @@ class Stage:
     def loads(self, buffers: Mapping[Buffer, object] | set[Buffer]) -> Iterator[Load]:
         return (expr for expr in walk(self.expr) if isinstance(expr, Load) and expr.buffer in buffers)
 
-    def reads_under_guard(self, buffers: set[Buffer]) -> bool:
-        return not buffers.isdisjoint(
-            buffers_read(*(expr.inside for expr in walk(self.expr) if isinstance(expr, Guard)))
-        )
+    def guards_around(self, buffers: set[Buffer]) -> list[Guard]:
+        """Those that decide whether one of `buffers` is read."""
+        guards = (expr for expr in walk(self.expr) if isinstance(expr, Guard))
+        return [guard for guard in guards if not buffers.isdisjoint(buffers_read(guard))]
 
     def reads_in_place(self, buffers: set[Buffer]) -> bool:
         """Whether each element needs only the element at its own offset from `buffers`."""
-        return all(load.offset == self.offset for load in self.loads(buffers)) and not self.reads_under_guard(buffers)
+        return all(load.offset == self.offset for load in self.loads(buffers)) and not self.guards_around(buffers)
 
 
 @dataclass(eq=False)
@@ -153,16 +154,15 @@ class Group:
             lengths = [sizes.product(member.shape) for member in (*self.stages, stage)]
             if not all(isinstance(length, int) and length <= _SERIAL_ELEMENTS for length in lengths):
                 return False
-        if any(member.reduces and not member.reduces_rows for member in self.stages) or stage.reads_under_guard(
-            self.writes
-        ):
+        if any(member.reduces and not member.reduces_rows for member in self.stages):
             return False
+        # An offset that moves by one row with each row, and is in bounds in the first and the last, is in its own.
         counters = stage.counters[: len(self.rows)]
         row = flat_offset([counter.size() for counter in counters], self.rows)
         length = {member.buffer: sizes.product(member.shape[len(self.rows) :]) for member in self.stages}
-        return all(
-            sizes.atoms(load.offset - row * length[load.buffer]).isdisjoint(counters) for load in stage.loads(length)
-        )
+        alike = [load.offset - row * length[load.buffer] for load in stage.loads(length)]
+        alike += [size for guard in stage.guards_around(self.writes) for size in indices(guard)]
+        return all(sizes.atoms(size).isdisjoint(counters) for size in alike)
 
     def is_one_loop(self, *more: Stage) -> bool:
         """Whether the members, and `more`, can all be computed element by element."""

@@ -66,7 +66,7 @@ def _unrolled(group: Group, placement: Placement, at: loops.Index) -> list[State
             if load.buffer not in elements:
                 return load
             place = sizes.substitute(load.offset, binding) - row * len(elements[load.buffer])
-            if not isinstance(place, int):
+            if not isinstance(place, int) or not 0 <= place < len(elements[load.buffer]):
                 raise _UnevenReadError
             return elements[load.buffer][place]
 
