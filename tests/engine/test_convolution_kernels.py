@@ -51,3 +51,37 @@ def test_a_large_image_of_few_channels_is_convolved_directly():
             got = graph.run({"x": x}, y, "compiled")[y.name]
         assert_matches(got, np.float32(correlated(x.astype(float), weight.astype(float), 1, 1, 1, 1)))
         assert sum(event.operations for event in profile.events) == 2 * multiplications * side * side * 32 * 32
+
+
+@pytest.mark.parametrize("seed", range(32))
+def test_depthwise_windows_under_guard_pages(seed):
+    """Rows may be shorter than the window or longer than a run, and the padding wider than the window."""
+    pick = random.Random(seed).choice
+    window, host = pick([(3, 3), (5, 5), (1, 4), (7,), (2, 2, 3)]), Target(*pick([(16, 32), (32, 16), (64, 32)]))
+    channels, each = pick([2, 16, 35]), pick([1, 1, 3])
+    settings = {"strides": pick([1, 2, 3]), "padding": pick([1, 2, 8]), "dilations": pick([1, 2])}
+    shortest = [max((taps - 1) * settings["dilations"] + 1 - 2 * settings["padding"], 1) for taps in window]
+    weight, bias, graph = normal(channels * each, 1, *window), normal(channels * each), uf.Graph()
+    shapes = [(2, channels, *(n + 2 for n in shortest[:-1]), shortest[-1] + more) for more in (0, 1, 17, 70)]
+    shapes = pick([shapes, [pick(shapes)]])
+    image = graph.placeholder(
+        "x", "float32", shapes[0] if len(shapes) == 1 else (None, channels, *[None] * len(window))
+    )
+    y = ops.relu(
+        ops.conv(image, pick([graph.constant, graph.parameter])("w", weight), bias, groups=channels, **settings)
+    )
+    shared_pool()
+    for shape in shapes:
+        x = normal(*shape)
+        x[1, 0, ..., -1] = np.nan
+        with compiling(guard_pages.AVAILABLE, host, optimised=seed % 8 == 0):
+            got = graph.run({"x": x}, y, "compiled")[y.name]
+        sums = correlated(x.astype(float), weight.astype(float), channels, **settings)
+        assert_matches(got, np.float32(np.maximum(sums + bias.reshape(-1, *[1] * len(window)), 0)))
+
+
+def test_a_depthwise_layer_is_one_kernel_with_its_bias_and_activation():
+    graph = uf.Graph()
+    image = ops.moveaxis(graph.placeholder("x", "float32", (1, 9, 9, 32)), -1, 1)
+    y = ops.moveaxis(ops.relu(ops.conv(image, normal(32, 1, 3, 3), normal(32), padding=1, groups=32)), 1, -1)
+    assert graph.explain({"x": normal(1, 9, 9, 32)}, y).kernels == 1

@@ -172,6 +172,15 @@ class Store:
 
 
 @dataclass
+class StoreRow:
+    """Stores `values` side by side. In a vector loop, each lane has a row of its own."""
+
+    buffer: Buffer
+    offset: Size
+    values: list[Temp]
+
+
+@dataclass
 class Require:
     """Unless `condition` holds, writes the failure and `detail` to the status word and leaves the kernel."""
 
@@ -247,7 +256,7 @@ class Prefetch:
     offset: Size
 
 
-Statement: TypeAlias = Let | Store | Require | Loop | Tile | FieldDots | Prefetch
+Statement: TypeAlias = Let | Store | StoreRow | Require | Loop | Tile | FieldDots | Prefetch
 
 
 @dataclass
@@ -307,8 +316,10 @@ def buffers_read(*roots: Expr) -> set[Buffer]:
     return found
 
 
-def rewrite(root: Expr, values: Mapping[Atom, Size], redirect: Callable[[Load], Expr] = lambda load: load) -> Expr:
-    """`root` with each load redirected, and then atoms replaced by their `values`."""
+def rewrite(
+    root: Expr, values: Mapping[Atom, Size], redirect: Callable[[Load], Expr] = lambda load: load, holding: Bounds = ()
+) -> Expr:
+    """`root` with each load redirected, and then atoms replaced by their `values`. `holding` need no more testing."""
     done: dict[Expr, Expr] = {}
 
     def index(size: Size) -> Size:
@@ -324,7 +335,11 @@ def rewrite(root: Expr, values: Mapping[Atom, Size], redirect: Callable[[Load], 
                 case Apply() as call:
                     done[expr] = replace(call, args=tuple(map(visit, call.args)))
                 case Guard() as guard:
-                    bounds = tuple((index(position), index(extent)) for position, extent in guard.bounds)
+                    bounds = tuple(
+                        (index(position), index(extent))
+                        for position, extent in guard.bounds
+                        if (position, extent) not in holding
+                    )
                     fails = any(isinstance(at, int) and isinstance(n, int) and not 0 <= at < n for at, n in bounds)
                     outside = visit(guard.outside)
                     done[expr] = outside if fails else guarded(bounds, visit(guard.inside), outside)

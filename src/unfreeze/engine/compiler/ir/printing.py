@@ -95,6 +95,8 @@ def _statement_lines(body: Sequence[Statement], spell: _Speller, indent: str) ->
                 yield f"{indent}{spell(item.temp)} = {spell(item.value)}"
             case loops.Store():
                 yield f"{indent}b{item.buffer.number}[{_sizes(item.offset)}] = {spell(item.value)}"
+            case loops.StoreRow():
+                yield f"{indent}b{item.buffer.number}[{_sizes(item.offset)}:] = {', '.join(map(spell, item.values))}"
             case loops.Require():
                 yield f"{indent}require {spell(item.condition)}"
             case loops.Prefetch():

@@ -91,9 +91,14 @@ def pointwise_body(
     return lets + stores
 
 
+def lanes_for(group: Group, native_lanes: int) -> int:
+    """Twice as many where the last results would otherwise fill only part of a vector."""
+    last = group.stages[-1].buffer.dtype
+    return 2 * native_lanes if last.itemsize <= 2 and last.kind in "iu" else native_lanes
+
+
 def group_kernel(group: Group, placement: Placement, lanes: int) -> Kernel:
-    if (last := group.stages[-1].buffer.dtype).itemsize <= 2 and last.kind in "iu":
-        lanes *= 2  # or the last results would fill only part of a vector
+    lanes = lanes_for(group, lanes)
     if not group.is_one_loop():
         return _row_by_row(group, placement, lanes)
     if not group.stages[0].counters:

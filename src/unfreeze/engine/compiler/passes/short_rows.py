@@ -20,7 +20,7 @@ from unfreeze.engine.compiler.ir.loops import (
     Loop,
     Reduce,
     Statement,
-    Store,
+    StoreRow,
     Temp,
 )
 from unfreeze.engine.compiler.passes.nests import cost, grid, is_flat
@@ -82,7 +82,7 @@ def _unrolled(group: Group, placement: Placement, at: loops.Index) -> list[State
             binding: dict[Atom, Size] = dict(zip(stage.counters, (*at, *point), strict=True))
             temps.append(Temp(stage.buffer.dtype))
             lets.append(Let(temps[-1], evaluate(stage.expr, binding)))
-            if stage.buffer in placement.needed:
-                stores.append(Store(placement.home(stage.buffer), sizes.substitute(stage.offset, binding), temps[-1]))
+        if stage.buffer in placement.needed:
+            stores.append(StoreRow(placement.home(stage.buffer), row * len(temps), temps))
         elements[stage.buffer] = temps
     return lets + stores

@@ -30,18 +30,31 @@ def separate_results(work: Compilation) -> None:
 
 def choose_storage(work: Compilation) -> None:
     ordered = work.values()
-    stored = _stored(ordered, [*work.results, *work.updates.values()])
+    stored = _stored(ordered, [*work.results, *work.updates.values()], work.tiling.lanes)
     work.homes = {value: value.buffer or Buffer(value.dtype, value.shape) for value in ordered if value in stored}
     work.owners = {buffer: value for value, buffer in work.homes.items()}
     for value in work.outputs:
         work.homes[value].home = "output"
 
 
-def _stored(ordered: list[Value], roots: Collection[Value]) -> set[Value]:
+def _joins_short_rows(value: Value, lanes: int) -> bool:
+    """Whether it is a reshape after which a vector may hold parts of two rows."""
+    if (source := value.source("reshape")) is None:
+        return False
+    old, new = (next((extent for extent in reversed(x.shape) if extent != 1), 1) for x in (source, value))
+    return old % new != 0 and old % lanes != 0
+
+
+def _repeats_an_operand(value: Value) -> bool:
+    return value.access == "same" and any(x.source("broadcast") and values.is_varying(x) for x in value.inputs)
+
+
+def _stored(ordered: list[Value], roots: Collection[Value], lanes: int) -> set[Value]:
     stored = set(roots)
     # A site is one place in one expression where a value would be computed. Two are enough to know of.
     sites: defaultdict[Value, set[int]] = defaultdict(set)
     repeated: set[Value] = set()
+    straddled: set[Value] = set()  # where a bias would be gathered, with a division in each lane
     depth: defaultdict[Value, int] = defaultdict(int)
     fresh = itertools.count()
     for value in reversed(ordered):
@@ -50,12 +63,15 @@ def _stored(ordered: list[Value], roots: Collection[Value]) -> set[Value]:
             or (value.inputs and depth[value] > _DEEPEST_INLINING)
             or (value.cost is not Cost.FREE and value in repeated)
             or (value.cost is Cost.COSTLY and len(sites[value]) > 1)
+            or (value in straddled and _repeats_an_operand(value))
         ):
             stored.add(value)
         if value.plan is not None and value.plan.needs_addresses:
             stored.update(value.inputs)
         inlined = value not in stored
         own = set(itertools.islice(sites[value], 2)) if inlined else {next(fresh)}
+        if _joins_short_rows(value, lanes) or (inlined and value.access == "same" and value in straddled):
+            straddled.update(value.inputs)
         for source in value.inputs:
             sites[source] |= own if value.access == "same" else {next(fresh) for _ in own}
             depth[source] = max(depth[source], 1 + (depth[value] if inlined else 0))

@@ -13,8 +13,8 @@ from unfreeze.core.dtypes import INT32, Array
 from unfreeze.engine.compiler.ir import values
 from unfreeze.engine.compiler.ir.references import derive
 from unfreeze.engine.compiler.ir.values import Encoded, Value
+from unfreeze.engine.compiler.rules import depthwise, winograd
 from unfreeze.engine.compiler.rules import integer_products as integers
-from unfreeze.engine.compiler.rules import winograd
 from unfreeze.engine.compiler.rules.registry import Site, Tiling
 from unfreeze.engine.compiler.rules.windows import windows, without_pad
 from unfreeze.ops.nn.windows import Sweep, sweeps
@@ -40,7 +40,8 @@ def conv(site: Site, x: Value, weight: Value, bias: Value | None, groups: int, *
     image = image._replace(levels=levels)
 
     if groups != 1 and (filters, depth) == (groups, 1):
-        sums = _depthwise(image, kernel, axes)
+        pixels = values.adjacent(integers.centred(image))
+        sums = depthwise.window_sums(pixels, integers.centred(kernel), axes, "multiply_wide", INT32)
     elif groups == 1 and _suits_winograd(kernel, axes, site.tiling):
         sums = _by_winograd(image, kernel, axes, site.tiling)
     elif groups == 1 or depth % integers.longest_word(site.tiling) == 0:
@@ -114,10 +115,3 @@ def _by_winograd(image: Encoded, kernel: Encoded, axes: Sequence[Sweep], tiling:
 def _transformed_weight(kernel: Array) -> Array:
     mixed = 4 * winograd.WEIGHT_TRANSFORM @ kernel.reshape(9, -1)
     return mixed.astype(kernel.dtype).reshape(16, *kernel.shape[2:])
-
-
-def _depthwise(image: Encoded, kernel: Encoded, axes: Sequence[Sweep]) -> Value:
-    patches = windows(values.adjacent(integers.centred(image)), axes)
-    weight = values.reshape(integers.centred(kernel), patches.shape[len(axes) + 1 :])
-    terms = values.elementwise("multiply_wide", (patches, weight), INT32, patches.shape)
-    return values.reduce("add", terms, range(len(axes) + 1, 2 * len(axes) + 1))

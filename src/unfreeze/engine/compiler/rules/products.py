@@ -153,6 +153,8 @@ def product(x: Value, right: Right, batch: Shape, columns: Size, tile: tuple[int
     (rows, inner), (height, width), word = x.shape[-2:], tile, dtype.itemsize // x.dtype.itemsize
     left = _batched(x, batch, 2)
     depth = _run_length(left, (*batch, rows, inner), any_step=len(x.shape) > 2 and word == 1)
+    if depth is None and word == 1 and (image := _flattened_image(x)):
+        left, depth = _batched(values.reshape(values.adjacent(image), x.shape), batch, 2), inner
     if word > 1 and (depth is None or depth % word != 0):
         left, depth = _batched(x.derived.setdefault("rows", values.copy(x)), batch, 2), inner
     in_place = depth is not None
@@ -178,6 +180,12 @@ def product(x: Value, right: Right, batch: Shape, columns: Size, tile: tuple[int
     how = right.read, right.is_packed, right.widen, right.run, word
     plan = Product(batch, rows, taps, steps, columns, height, width, read_left, *how)
     return Value(dtype, (*batch, rows, columns), (left[-1], *right.sources), plan=plan)
+
+
+def _flattened_image(x: Value) -> Value | None:
+    """The channels-last images that are the rows of `x`. Packing would gather a whole tile of them, even for one."""
+    image = x.source("reshape")
+    return image if image and image.source("transpose") and x.shape[:-1] == image.shape[:1] else None
 
 
 def _is_read_across(x: Value) -> bool:

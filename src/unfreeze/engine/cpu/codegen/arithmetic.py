@@ -141,7 +141,21 @@ def polynomial(code: Builder, size: Size, lanes: int, atom_value: Callable[[Atom
     return functools.reduce(functools.partial(code.binary, "add"), parts) if parts else constant("i64", 0, lanes)
 
 
-def size_call(code: Builder, call: Call, args: Sequence[Register]) -> Register:
+def reciprocal(code: Builder, divisor: Register) -> Register:
+    """`(2**64 - 1) // divisor`, with which two multiplications do the work of a division."""
+    return code.opaque(code.binary("udiv", constant("i64", -1), code.intrinsic("smax", divisor, constant("i64", 1))))
+
+
+def _quotient(code: Builder, dividend: Register, divisor: Register, reciprocal: Register | None) -> Register:
+    if reciprocal is None:
+        return code.binary("udiv", dividend, divisor)
+    product = code.binary("mul", *(code.convert("zext", factor, "i128") for factor in (dividend, reciprocal)))
+    estimate = code.convert("trunc", code.binary("lshr", product, constant("i128", 64)), "i64")  # at most 1 too low
+    is_low = code.binary("icmp uge", code.binary("sub", dividend, code.binary("mul", estimate, divisor)), divisor)
+    return code.binary("add", estimate, code.convert("zext", is_low, "i64"))
+
+
+def size_call(code: Builder, call: Call, args: Sequence[Register], reciprocal: Register | None = None) -> Register:
     if call.function != "floordiv":
         return code.intrinsic({"min": "smin", "max": "smax"}[call.function], *args)
     if isinstance(call.args[1], int) and call.args[1] >= 2**63:  # it could wrap round to 0
@@ -149,7 +163,7 @@ def size_call(code: Builder, call: Call, args: Sequence[Register]) -> Register:
     dividend, lanes = args[0], args[0].lanes
     divisor = args[1] if isinstance(call.args[1], int) else code.intrinsic("smax", args[1], constant("i64", 1, lanes))
     if call.nonnegative:
-        return code.binary("udiv", dividend, divisor)
+        return _quotient(code, dividend, divisor, reciprocal)
     # floor(a / b) is ~(~a / b) for a negative a.
     flip = code.binary("ashr", dividend, constant("i64", 63, lanes))
-    return code.binary("xor", code.binary("udiv", code.binary("xor", dividend, flip), divisor), flip)
+    return code.binary("xor", _quotient(code, code.binary("xor", dividend, flip), divisor, reciprocal), flip)

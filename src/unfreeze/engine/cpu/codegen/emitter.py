@@ -37,11 +37,13 @@ from unfreeze.engine.compiler.ir.loops import (
     Require,
     Statement,
     Store,
+    StoreRow,
     Temp,
     Tile,
 )
-from unfreeze.engine.cpu.codegen import arithmetic, field_dots, reductions, tiles, words
+from unfreeze.engine.cpu.codegen import arithmetic, field_dots, reductions, strides, tiles, words
 from unfreeze.engine.cpu.codegen.builder import Builder, Register, constant, integer, mangled, memory_type, scalar_type
+from unfreeze.engine.cpu.codegen.factoring import factor_out_sizes, is_steady
 from unfreeze.engine.cpu.codegen.target import Target
 from unfreeze.engine.cpu.codegen.vectors import Vector, is_multiple
 
@@ -101,7 +103,26 @@ class Emitter:
 
     def index(self, size: Size) -> Register:
         """The value of `size` in the first lane."""
-        return self._remember(size, lambda: arithmetic.polynomial(self.code, size, 1, self._atom))
+        return self._remember(size, lambda: self._polynomial(size))
+
+    def _polynomial(self, size: Size) -> Register:
+        """Sizes multiply out to many terms. Those of one counter get one factor, which is computed only once."""
+        factored, steady = factor_out_sizes(size)
+
+        def value(atom: Atom) -> Register:
+            return self._once(atom, lambda: self._steady(steady[atom])) if atom in steady else self._atom(atom)
+
+        return arithmetic.polynomial(self.code, factored, 1, value)
+
+    def _steady(self, size: Size) -> Register:
+        return arithmetic.polynomial(self.code, size, 1, self._atom)
+
+    def _once(self, key: Hashable, compute: Callable[[], Register]) -> Register:
+        """What no loop changes is computed as the kernel starts."""
+        if key not in self._known:
+            with self._further_out(len(self._starts) - 1):
+                self._known[key] = compute()
+        return self._known[key]
 
     def _atom(self, atom: Atom) -> Register:
         def compute() -> Register:
@@ -119,22 +140,35 @@ class Emitter:
 
         def compute() -> Register:
             # Not by `index`, which may remember a value from further down the scope.
-            args = [arithmetic.polynomial(self.code, arg, 1, self._atom) for arg in call.args]
-            value = arithmetic.size_call(self.code, call, args)
-            return (
-                self.code.opaque(value) if call.function == "floordiv" and not isinstance(call.args[1], int) else value
-            )
+            args = [self._polynomial(arg) for arg in call.args]
+            if call.function != "floordiv" or isinstance(call.args[1], int):
+                return arithmetic.size_call(self.code, call, args)
+            return self.code.opaque(arithmetic.size_call(self.code, call, args, self._reciprocal(call)))
 
         parts = sizes.atoms(call.size())
         if any(isinstance(part, LoadedIndex) for part in parts):
             return compute()
-        counters, known, starts = [part for part in parts if isinstance(part, Counter)], self._known, self._starts
-        depth = next((n for n, scope in enumerate(known.maps) if any(c in scope for c in counters)), len(starts) - 1)
+        counters = [part for part in parts if isinstance(part, Counter)]
+        binding = (n for n, scope in enumerate(self._known.maps) if any(counter in scope for counter in counters))
+        with self._further_out(next(binding, len(self._starts) - 1)):
+            value = self._known[call] = compute()
+        return value
+
+    @contextmanager
+    def _further_out(self, depth: int) -> Iterator[None]:
+        """Code goes to the start of the scope that is `depth` levels up."""
+        known, starts = self._known, self._starts
         self._known, self._starts = ChainMap(*known.maps[depth:]), starts[depth:]
         with self.code.filling(starts[depth]):
-            value = self._known[call] = compute()
+            yield
         self._known, self._starts = known, starts
-        return value
+
+    def _reciprocal(self, division: Call) -> Register | None:
+        """For a division in a loop by a size that never changes."""
+        dividend, divisor = division.args
+        if is_steady(dividend) or not is_steady(divisor):
+            return None
+        return self._once((divisor, "reciprocal"), lambda: arithmetic.reciprocal(self.code, self._steady(divisor)))
 
     def _lane_numbers(self) -> Register:
         lanes = self.vector.lanes
@@ -169,6 +203,8 @@ class Emitter:
             return code.call(
                 f"llvm.masked.load.{mangled(zeros)}.p0", scalar, lanes, address, constant("i32", 1), mask, zeros
             )
+        if mask is None and dtype == buffer.dtype and isinstance(stride, int) and 1 < stride <= lanes // 2:
+            return strides.load_spaced(code, scalar, lanes, self.address(buffer, self.index(offset)), stride)
         if stride is not None and mask is None:
             first, step = self.address(buffer, self.index(offset)), self.index(stride)
             unit = memory_type(buffer.dtype)
@@ -180,9 +216,20 @@ class Emitter:
             addresses = [code.lane(every, lane) for lane in range(lanes)]
         return code.gather_lanes([code.load(scalar, 1, address) for address in addresses])
 
+    def _in_memory(self, expr: Expr) -> Register:
+        value = self.expr(expr)
+        return self.code.convert("zext", value, "i8") if value.scalar == "i1" else value
+
+    def _store_rows(self, statement: StoreRow) -> None:
+        buffer, offset, items = statement.buffer, statement.offset, statement.values
+        if self.vector.mask is None and self.vector.stride(offset) == len(items):
+            columns = [self._in_memory(item) for item in items]
+            strides.store_interleaved(self.code, columns, self.address(buffer, self.index(offset)))
+        else:
+            self.statements([Store(buffer, offset + place, item) for place, item in enumerate(items)])
+
     def _store(self, statement: Store) -> None:
-        value, mask = self.expr(statement.value), self.vector.mask
-        value = self.code.convert("zext", value, "i8") if value.scalar == "i1" else value
+        value, mask = self._in_memory(statement.value), self.vector.mask
         address = self.address(statement.buffer, self.index(statement.offset))
         if value.lanes > 1 and (stride := self.vector.stride(statement.offset)) != 1:
             assert stride is not None, "the lanes of a store must be evenly spaced"
@@ -267,10 +314,21 @@ class Emitter:
                     code.store(self.expr(branch), result)
             return code.load(zero.scalar, zero.lanes, result)
         outside = self.expr(guard.outside)
-        inside = self.within(guard.bounds, self._indices)
-        mask = inside if self.vector.mask is None else code.binary("and", inside, self.vector.mask)
-        with self.scope(replace(self.vector, mask=mask, may_be_idle=True)):
-            return code.select(inside, self.expr(guard.inside), outside)
+        result = code.variable(outside)
+        # A load whose lanes are all off is slow, and in a join most are.
+        with code.when(self._may_hold(guard.bounds)), self.scope():
+            inside = self.within(guard.bounds, self._indices)
+            mask = inside if self.vector.mask is None else code.binary("and", inside, self.vector.mask)
+            with self.scope(replace(self.vector, mask=mask, may_be_idle=True)):
+                code.store(code.select(inside, self.expr(guard.inside), outside), result)
+        return code.load(outside.scalar, outside.lanes, result)
+
+    def _may_hold(self, bounds: Bounds) -> Register:
+        """False only if they fail in every lane."""
+        reach: dict[Size | None, int] = {0: 0, 1: self.vector.lanes - 1}
+        strided = [(at, extent, self.vector.stride(at)) for at, extent in bounds]
+        widened = tuple((at + reach[step], extent + reach[step]) for at, extent, step in strided if step in reach)
+        return self.within(widened, self.index) if widened else constant("i1", 1)
 
     def loop(
         self, counter: Counter, start: Size, stop: Size, lanes: int, body: Callable[[], None], narrow_tail: bool = True
@@ -322,6 +380,8 @@ class Emitter:
                     self._known[statement.temp] = self.expr(statement.value)
                 case Store():
                     self._store(statement)
+                case StoreRow():
+                    self._store_rows(statement)
                 case Loop():
                     stop = statement.counter.extent if statement.stop is None else statement.stop
                     inner = functools.partial(self.statements, statement.body)

@@ -29,6 +29,7 @@ from unfreeze.engine.compiler.passes.chains import Chainer
 from unfreeze.engine.compiler.passes.memory import Arena, plan_arena
 from unfreeze.engine.compiler.passes.pipeline import Compilation
 from unfreeze.engine.compiler.passes.short_rows import short_rows_kernel
+from unfreeze.engine.compiler.passes.sliding import sliding_kernel
 from unfreeze.engine.cpu.codegen.emitter import KernelCode, emit_kernel
 from unfreeze.engine.cpu.codegen.field_dots import field_kernel
 from unfreeze.engine.cpu.codegen.matmul import product_kernel
@@ -105,7 +106,8 @@ def _steps(group: Group, work: CpuCompilation) -> list[Step]:
 def _kernels(group: Group, work: CpuCompilation) -> list[Kernel]:
     value, placement, lanes = group.anchor, work.placement, work.target.lanes
     if value is None:
-        return [short_rows_kernel(group, placement, lanes) or nests.group_kernel(group, placement, lanes)]
+        special = short_rows_kernel(group, placement, lanes) or sliding_kernel(group, placement, lanes)
+        return [special or nests.group_kernel(group, placement, lanes)]
     target, read = work.homes[value], reader(work.homes)
     match plan := value.plan:
         case Product():

@@ -1,0 +1,91 @@
+"""Kernels whose work is in their indices: short rows, strides, joins and divisions by sizes. NumPy is the judge."""
+
+import ctypes
+
+import numpy as np
+import pytest
+
+import unfreeze as uf
+from tests.engine.differential.comparisons import compiling
+from tests.support import guard_pages
+from tests.support.helpers import assert_matches, normal
+from unfreeze import ops
+from unfreeze.core import sizes
+from unfreeze.engine.cpu.codegen import arithmetic
+from unfreeze.engine.cpu.codegen.builder import Builder, Register
+from unfreeze.engine.cpu.codegen.target import Target
+from unfreeze.engine.cpu.runtime import jit
+from unfreeze.engine.cpu.runtime.pool import shared_pool
+
+HOSTS = [Target(16, 32), Target(32, 16), Target(64, 32)]
+
+
+def fenced(graph, feeds, y, host):
+    shared_pool()
+    with compiling(guard_pages.AVAILABLE, host, optimised=False):
+        return graph.run(feeds, y, "compiled")[y.name]
+
+
+@pytest.mark.parametrize("host", HOSTS)
+@pytest.mark.parametrize("dtype", ["float32", "float64", "int8", "bool"])
+@pytest.mark.parametrize("width", [2, 3, 6])
+def test_short_rows_are_read_and_written_by_whole_vectors(width, dtype, host):
+    graph = uf.Graph()
+    y = graph.placeholder("x", dtype, (None, width))[:, ::-1]
+    for rows in (1, 16, 48, 300):
+        x = (np.maximum(normal(rows, width), 0) * 20).astype(dtype)
+        np.testing.assert_array_equal(fenced(graph, {"x": x}, y, host), x[:, ::-1])
+
+
+@pytest.mark.parametrize("host", HOSTS)
+@pytest.mark.parametrize("step", [2, 4, 7, 8])
+def test_a_strided_read_may_end_at_the_last_element(step, host):
+    graph = uf.Graph()
+    y = graph.placeholder("x", "float32", (None,))[::step]
+    for count in (1, 16, 64, 77):
+        x = normal(step * (count - 1) + 1)
+        np.testing.assert_array_equal(fenced(graph, {"x": x}, y, host), x[::step])
+
+
+@pytest.mark.parametrize("host", HOSTS)
+@pytest.mark.parametrize("width", [4, 38, 64])
+def test_a_join_along_the_row_is_one_kernel_with_the_work_before_it(width, host):
+    graph = uf.Graph()
+    weights = ops.softmax(graph.placeholder("x", "float32", (None, width)))
+    y = ops.concatenate([-weights[:, width // 2 :], weights, weights[:, :1]], 1)
+    x = normal(37, width)
+    want = np.exp(x) / np.exp(x).sum(1, keepdims=True)
+    assert_matches(fenced(graph, {"x": x}, y, host), np.hstack([-want[:, width // 2 :], want, want[:, :1]]))
+    assert graph.explain({"x": x}, y).kernels == 1
+
+
+@pytest.mark.parametrize("width", [3, 40])
+def test_a_shift_by_a_row_waits_for_that_row(width):
+    graph = uf.Graph()
+    weights = ops.softmax(graph.placeholder("x", "float32", (3000, width)))
+    y = weights + ops.pad(weights, [(0, 1), (0, 0)])[1:]
+    x = normal(3000, width)
+    want = np.exp(x) / np.exp(x).sum(1, keepdims=True)
+    assert_matches(fenced(graph, {"x": x}, y, HOSTS[2]), want + np.pad(want, [(0, 1), (0, 0)])[1:])
+
+
+@pytest.mark.parametrize("host", HOSTS)
+def test_flattened_heads_with_biases_are_joined(host):
+    graph, shapes = uf.Graph(), [(2, 20, 51), (2, 7, 34), (2, 1, 3)]
+    feeds = {f"x{number}": normal(*shape) for number, shape in enumerate(shapes)}
+    heads = [graph.placeholder(name, "float32", x.shape) + x[0, 0] for name, x in feeds.items()]
+    y = ops.concatenate([ops.reshape(head, (2, -1)) for head in heads], 1)
+    want = np.hstack([(x + x[0, 0]).reshape(2, -1) for x in feeds.values()])
+    np.testing.assert_array_equal(fenced(graph, feeds, y, host), want)
+
+
+def test_a_division_by_its_reciprocal_is_exact():
+    code, (x, y) = Builder(), (Register("i64", 1, name) for name in ("%x", "%y"))
+    division = sizes.as_atom((sizes.symbol("a") - sizes.symbol("b")) // sizes.symbol("c"))
+    quotient = arithmetic.size_call(code, division, [x, y], arithmetic.reciprocal(code, y))
+    text = "\n".join(["define i64 @entry(i64 %x, i64 %y) {", code.text(), f"ret {quotient}", "}", *code.declarations])
+    divide = ctypes.CFUNCTYPE(*[ctypes.c_int64] * 3)(jit.address_of(text))
+    for divisor in (1, 2, 3, 7, 641, 2**31 - 1, 2**32, 2**32 + 1, 2**62 + 1, 2**63 - 1):
+        multiples = [times * divisor for times in (0, 1, 5, (2**63 - 1) // divisor, -1, -(2**63 // divisor))]
+        for dividend in (multiple + step for multiple in multiples for step in (-1, 0, 1)):
+            assert not -(2**63) <= dividend < 2**63 or divide(dividend, divisor) == dividend // divisor
