@@ -170,3 +170,16 @@ def test_layers_that_each_read_their_entry_of_one_input_share_their_kernels():
         return jit.statistics.requested - requested
 
     assert kernels(3) >= kernels(7)
+
+
+def test_a_scan_serves_states_and_inputs_with_equal_and_with_unequal_rows():
+    graph = uf.Graph()
+    x, start = graph.placeholder("x", "float32", (None, None, 8)), graph.placeholder("start", "float32", (None, 8))
+    last, sums = ops.scan(lambda state, row: (ops.tanh(state + ops.sum(row, 0)), row * 2), start, x)
+    for rows, states in ((3, 3), (5, 3), (1, 1), (4, 4), (1, 4), (3, 3)):
+        rows, state = normal(6, rows, 8), normal(states, 8)
+        got = graph.run({"x": rows, "start": state}, [last, sums], "compiled")
+        for row in rows:
+            state = np.tanh(state + row.sum(0))
+        assert_matches(got[last.name], state)
+        assert_matches(got[sums.name], rows * 2)

@@ -81,7 +81,10 @@ def pull_back(node: Node, cotangents: list[Variable | None], needed: Sequence[bo
     found = backpropagate(list(zip([results[place] for place in (*carries, *stacked)], seeds, strict=True)), sources)
     gradients = [found[source] if source in found else ops.zeros_like(source) for source in sources]
     forward = Body(inputs, [*results[:carried], *kept])
-    backward = Body([*inputs, *kept, *seeds], [*gradients, *(product.inputs[0] for product in trained)])
+    # A product mostly multiplies the state itself, which the way forward has stacked already.
+    states = inputs[:carried]
+    derived = list(dict.fromkeys(product.inputs[0] for product in trained if product.inputs[0] not in set(states)))
+    backward = Body([*inputs, *kept, *seeds], [*gradients, *derived])
 
     def go_forward(state: Any, row: Any) -> tuple[Any, Any]:
         given = call_node([*state, *row, *outer], body=forward)
@@ -102,8 +105,9 @@ def pull_back(node: Node, cotangents: list[Variable | None], needed: Sequence[bo
         reverse=not reverse,
     )
     by_place = dict(zip((*carries, *summed, *rows), (*state, *stacks), strict=False))
-    collected = [merge_leading(stack, 2) for stack in stacks[len(rows) :]]
-    for product, g, left in zip(trained, collected, collected[len(trained) :], strict=False):
-        part, place = ops.transpose(left) @ g, products[product]
+    lefts = dict(zip((*states, *derived), (*history[:carried], *stacks[len(rows) + len(trained) :]), strict=True))
+    for product, g in zip(trained, stacks[len(rows) :], strict=False):
+        part = ops.transpose(merge_leading(lefts[product.inputs[0]], 2)) @ merge_leading(g, 2)
+        place = products[product]
         by_place[place] = by_place[place] + part if place in by_place else part
     return [by_place.get(place) for place in range(len(values))]

@@ -54,8 +54,13 @@ class _Subprogram:
         declared: Sequence[TensorType],
         constants: Mapping[int, Array],
         invariant: int = 0,
+        shares_rows: bool = False,
     ) -> None:
-        """`invariant` counts the last arguments, which are the same in each iteration of a loop."""
+        """`invariant` counts the last arguments, which are the same in each iteration of a loop.
+
+        With `shares_rows`, first axes of equal length are one size, so that work on a state and on an input can fuse.
+        """
+        self._shares_rows = shares_rows
         self._build, self._declared, self._constants, self._invariant = build, declared, constants, invariant
         self._programs: dict[Hashable, tuple[list[int], CompiledProgram]] = {}
 
@@ -64,12 +69,20 @@ class _Subprogram:
         return program([arrays[place] for place in places], own=False)
 
     def _key(self, arrays: Sequence[Any]) -> Hashable:
-        return tuple(
-            [
-                array.item_rank if type.containers else None if self._holds(type, array) else array.ndim
-                for type, array in zip(self._declared, arrays, strict=True)
-            ]
-        )
+        ranks = [
+            array.item_rank if type.containers else None if self._holds(type, array) else array.ndim
+            for type, array in zip(self._declared, arrays, strict=True)
+        ]
+        return *ranks, *self._first_alike(arrays).values()
+
+    def _first_alike(self, arrays: Sequence[Any]) -> dict[int, int]:
+        """For each argument whose rows are shared, the first that has as many."""
+        firsts: dict[int, int] = {}
+        return {
+            place: firsts.setdefault(len(arrays[place]), place)
+            for place, type in enumerate(self._declared if self._shares_rows else ())
+            if not type.containers and type.sizes and not isinstance(type.sizes[0], int) and arrays[place].ndim
+        }
 
     def _compiled_for(self, arrays: Sequence[Any]) -> tuple[list[int], CompiledProgram]:
         if (key := self._key(arrays)) not in self._programs:
@@ -86,11 +99,13 @@ class _Subprogram:
         )
 
     def _compile(self, arrays: Sequence[Any]) -> tuple[list[int], CompiledProgram]:
-        graph, arguments = GraphData(), []
+        graph, arguments, alike = GraphData(), [], self._first_alike(arrays)
         for place, (type, array) in enumerate(zip(self._declared, arrays, strict=True)):
             rank = array.item_rank if type.containers else array.ndim
             known = type.shape if not type.containers and self._holds(type, array) else [None] * (rank or 0)
             shape = None if rank is None else tuple(size if isinstance(size, int) else sizes.symbol() for size in known)
+            if shape and place in alike:
+                shape = sizes.symbol(f"rows_{alike[place]}"), *shape[1:]
             if place in self._constants:
                 arguments.append(graph.add_stored(f"argument_{place}", "constant", self._constants[place]))
             else:
@@ -109,7 +124,7 @@ class _Subprogram:
 
 
 class _CompiledBody(_Subprogram):
-    def __init__(self, body: Body, captured: Sequence[Array | None], is_scripted: bool, is_loop: bool) -> None:
+    def __init__(self, body: Body, captured: Sequence[Array | None], is_scripted: bool, op: Op) -> None:
         """A script needs each result in a buffer of its own."""
         inputs = body.program.inputs
         constants = {
@@ -120,8 +135,8 @@ class _CompiledBody(_Subprogram):
             results = body.replay(graph, arguments)
             return [identity(item) if is_scripted and type_of(item).is_plain else item for item in results]
 
-        invariant = len(captured) if is_scripted and is_loop else 0
-        super().__init__(build, [type_of(variable) for variable in inputs], constants, invariant)
+        invariant = len(captured) if is_scripted and op is not cond_node else 0
+        super().__init__(build, [type_of(variable) for variable in inputs], constants, invariant, op is scan_node)
         self.infer, self.program = body.infer, body.program
 
     def only_plan(self, arrays: Sequence[Array]) -> tuple[Plan, list[int]] | None:
@@ -169,7 +184,7 @@ def _with_compiled_bodies(
         return attributes
     captured, is_scripted = constants[len(constants) - attributes["captured"] :], in_stage or op is scan_node
     return {
-        name: _CompiledBody(value, captured, is_scripted, op is not cond_node) if isinstance(value, Body) else value
+        name: _CompiledBody(value, captured, is_scripted, op) if isinstance(value, Body) else value
         for name, value in attributes.items()
     }
 
