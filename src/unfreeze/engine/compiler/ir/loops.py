@@ -219,8 +219,10 @@ class Tile:
     target_stride: Size
     accumulate: Size
     """Adds to the target unless this is 0."""
-    wanted_rows: Size | None = None
-    """How many of the rows lie inside the matrix, if that may not be all."""
+    wanted_rows: Size
+    """How many rows of the matrix are left, from the tile's first on."""
+    last_heights: Sequence[int]
+    """The numbers of rows left for which a lower tile is worth its code."""
     prefetch_start: Size | None = None
     """How many elements past the panel to start prefetching."""
     prefetch_sharers: Size = 1

@@ -330,15 +330,25 @@ class Emitter:
         widened = tuple((at + reach[step], extent + reach[step]) for at, extent, step in strided if step in reach)
         return self.within(widened, self.index) if widened else constant("i1", 1)
 
+    @contextmanager
+    def counting(self, counter: Counter, start: Size, stop: Size) -> Iterator[None]:
+        """A scalar loop. LLVM is slow to find out that one runs only once."""
+        first = self.index(start)
+        with (
+            nullcontext(first) if stop - start == 1 else self.code.loop(first, self.index(stop)) as position,
+            self.scope(counter=(counter, position)),
+        ):
+            yield
+
     def loop(
         self, counter: Counter, start: Size, stop: Size, lanes: int, body: Callable[[], None], narrow_tail: bool = True
     ) -> None:
         code, length = self.code, stop - start
-        first, end = self.index(start), self.index(stop)
         if lanes == 1:
-            with code.loop(first, end) as position, self.scope(counter=(counter, position)):
+            with self.counting(counter, start, stop):
                 body()
             return
+        first, end = self.index(start), self.index(stop)
         if isinstance(length, int):
             rest: int | None = length % lanes
         else:

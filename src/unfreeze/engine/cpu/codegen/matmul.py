@@ -44,6 +44,7 @@ from unfreeze.engine.cpu.codegen.target import Target
 
 _CACHE_LINE = 64
 _ROWS_AHEAD = 16
+_MANY_TILES = 16
 
 
 def product_kernel(
@@ -61,6 +62,14 @@ def product_kernel(
     pairs = nest.blocking.tiles.block * nest.blocking.panels.block
     work = pairs * (plan.taps * plan.depth + 8) * (plan.height * plan.width // 4 + 1)
     return Kernel(nest.task, [each_step], work, plan.batch)
+
+
+def _last_heights(rows: Size, height: int) -> Sequence[int]:
+    """How many rows the last tile may have, where computing a whole one instead would be felt."""
+    fewest = sizes.substitute(rows, {atom: 1 for atom in sizes.atoms(rows) if isinstance(atom, sizes.Symbol)})
+    if rows % height == 0 or sizes.is_nonnegative(fewest - _MANY_TILES * height):
+        return ()
+    return (rows % height,) if isinstance(rows, int) else tuple(range(1, height))
 
 
 class _Nest:
@@ -174,7 +183,8 @@ class _Nest:
             target=self._sum(0, self.panel.size() * plan.width),
             target_stride=self.strip_width,
             accumulate=self.step_number,
-            wanted_rows=None if plan.rows % plan.height == 0 else plan.rows - self.tile.size() * plan.height,
+            wanted_rows=plan.rows - self.tile.size() * plan.height,
+            last_heights=_last_heights(plan.rows, plan.height),
         )
         if plan.widen is not None:
             lane = Counter("j", plan.width)

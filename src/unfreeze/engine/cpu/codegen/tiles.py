@@ -51,12 +51,16 @@ def _row_start(emitter: Emitter, tile: Tile, row: object) -> tuple[Register, Reg
 
 
 def emit_tile(emitter: Emitter, tile: Tile) -> None:
-    """The last tile of a matrix has lower variants: one that just hides the latency of a multiply-add, and one row."""
-    if tile.wanted_rows is None:
+    """A last tile of unknown height has two lower variants: one row, and enough to hide a multiply-add's latency."""
+    if not tile.last_heights:
         _emit(emitter, tile, _unrolling(emitter, tile))
         return
     code, lanes = emitter.code, emitter.native_lanes * 4 // tile.target.dtype.itemsize
-    heights = sorted({1, min(-(-_SUMS_IN_FLIGHT * lanes // tile.width), len(tile.rows)), len(tile.rows)})
+    low = min(-(-_SUMS_IN_FLIGHT * lanes // tile.width), len(tile.rows))
+    if len(tile.last_heights) == 1:
+        heights = [*tile.last_heights, len(tile.rows)]
+    else:
+        heights = sorted({1, low, len(tile.rows)})
     wanted = code.intrinsic("smin", emitter.index(tile.wanted_rows), integer(len(tile.rows)))
     for lower, height in itertools.pairwise([0, *heights]):
         fits = code.binary("icmp ult", code.binary("sub", wanted, integer(lower + 1)), integer(height - lower))
@@ -120,8 +124,7 @@ def _emit(emitter: Emitter, tile: Tile, unroll: int) -> None:
         return code.intrinsic("fmuladd", factor, vector, total)
 
     first_depth = emitter.index(tile.depths[0])
-    first_tap, end_tap = map(emitter.index, tile.taps)
-    with code.loop(first_tap, end_tap) as tap, emitter.scope(counter=(tile.tap, tap)):
+    with emitter.counting(tile.tap, *tile.taps):
         rows = [_row_start(emitter, tile, row) for row in tile.rows]
         panel, panel_step = _start(emitter, tile, tile.panel)
 
