@@ -57,10 +57,7 @@ def emit_tile(emitter: Emitter, tile: Tile) -> None:
         return
     code, lanes = emitter.code, emitter.native_lanes * 4 // tile.target.dtype.itemsize
     low = min(-(-_SUMS_IN_FLIGHT * lanes // tile.width), len(tile.rows))
-    if len(tile.last_heights) == 1:
-        heights = [*tile.last_heights, len(tile.rows)]
-    else:
-        heights = sorted({1, low, len(tile.rows)})
+    heights = sorted({*(tile.last_heights if len(tile.last_heights) == 1 else (1, low)), len(tile.rows)})
     wanted = code.intrinsic("smin", emitter.index(tile.wanted_rows), integer(len(tile.rows)))
     for lower, height in itertools.pairwise([0, *heights]):
         fits = code.binary("icmp ult", code.binary("sub", wanted, integer(lower + 1)), integer(height - lower))
