@@ -182,7 +182,11 @@ def test_long_sums_keep_their_digits():
 
 @pytest.mark.parametrize(
     ("op", "exact", "ulps"),
-    [(ops.exp, np.exp, 1.5), (ops.log, np.log, 1.5), (ops.tanh, np.tanh, 2), (ops.erf, scipy.special.erf, 2)],
+    [
+        *((ops.exp, np.exp, 1.5), (ops.log, np.log, 1.5), (ops.tanh, np.tanh, 2), (ops.erf, scipy.special.erf, 2)),
+        *((ops.expm1, np.expm1, 2), (ops.log1p, np.log1p, 2)),
+        *((ops.sin, np.sin, 1), (ops.cos, np.cos, 1), (ops.atan, np.arctan, 1)),
+    ],
 )
 def test_vector_functions_in_ulps(op, exact, ulps):
     x = np.arange(0, 2**32, 1021, dtype=np.uint64).astype(np.uint32).view(np.float32)
@@ -192,6 +196,13 @@ def test_vector_functions_in_ulps(op, exact, ulps):
         finite = np.isfinite(rounded)
         assert np.max(np.abs(got[finite] - want[finite]) / np.spacing(np.abs(rounded[finite]))) <= ulps
     np.testing.assert_array_equal(got[~finite], rounded[~finite])
+    edges = np.float32(
+        [0, -0.0, 1, -1, np.inf, -np.inf, 88.72, 88.73, 2**20, 2**20 + 1, *(np.arange(1, 9) * np.pi / 2)]
+    )
+    with np.errstate(all="ignore"):
+        got, want = run(op, edges), np.float32(exact(edges.astype(np.float64)))
+    np.testing.assert_allclose(got, want, rtol=ulps * 2.0**-23)
+    np.testing.assert_array_equal(np.signbit(got[want == 0]), np.signbit(want[want == 0]))
 
 
 def test_many_threads_share_one_graph(tmp_path):

@@ -11,7 +11,7 @@ from tests.support import guard_pages
 from tests.support.helpers import assert_matches, normal
 from unfreeze import ops
 from unfreeze.core import sizes
-from unfreeze.engine.cpu.codegen import arithmetic
+from unfreeze.engine.cpu.codegen import arithmetic, strides
 from unfreeze.engine.cpu.codegen.builder import Builder, Register
 from unfreeze.engine.cpu.codegen.target import Target
 from unfreeze.engine.cpu.runtime import jit
@@ -89,3 +89,78 @@ def test_a_division_by_its_reciprocal_is_exact():
         multiples = [times * divisor for times in (0, 1, 5, (2**63 - 1) // divisor, -1, -(2**63 // divisor))]
         for dividend in (multiple + step for multiple in multiples for step in (-1, 0, 1)):
             assert not -(2**63) <= dividend < 2**63 or divide(dividend, divisor) == dividend // divisor
+
+
+@pytest.mark.parametrize("host", HOSTS)
+@pytest.mark.parametrize("is_static", [False, True])
+@pytest.mark.parametrize("order", [(0, 2, 1), (2, 1, 0), (1, 2, 0)])
+def test_a_transposed_read_goes_by_blocks(order, is_static, host, monkeypatch):
+    turns, emit = [], strides.emit_transpose
+    monkeypatch.setattr(strides, "emit_transpose", lambda *operands: turns.append(1) or emit(*operands))
+    shapes = [(13, 37, 150), (16, 256, 32), (1, 1, 1), (3, 0, 5), (2, 130, 3)]
+    for served in [[shape] for shape in shapes[:2]] if is_static else [shapes]:
+        graph, declared = uf.Graph(), served[0] if is_static else ("a", "b", "c")
+        other = graph.placeholder("other", "float32", [declared[axis] for axis in order])
+        y = ops.transpose(graph.placeholder("x", "float32", declared), order) * other + other
+        for shape in served:
+            x, other = normal(*shape), normal(*(shape[axis] for axis in order), seed=1)
+            got = fenced(graph, {"x": x, "other": other}, y, host)
+            np.testing.assert_array_equal(got, x.transpose(order) * other + other)
+    assert turns
+
+
+@pytest.mark.parametrize("host", HOSTS)
+@pytest.mark.parametrize("shape", [(192, 32), (64, 48), (70, 33)])
+def test_a_transposed_weight_is_packed(shape, host):
+    graph, weight, x = uf.Graph(), normal(*shape), normal(9, shape[1])
+    y = graph.placeholder("x", "float32", (None, shape[1])) @ ops.transpose(graph.parameter("w", weight))
+    assert_matches(fenced(graph, {"x": x}, y, host), np.float32(x.astype(float) @ weight.T))
+
+
+@pytest.mark.parametrize("dtype", ["float32", "int32"])
+@pytest.mark.parametrize("axis", [0, 1, -1])
+@pytest.mark.parametrize(("exclusive", "reverse"), [(False, False), (True, False), (True, True)])
+def test_running_totals_need_no_numpy(axis, exclusive, reverse, dtype):
+    graph = uf.Graph()
+    x = graph.placeholder("x", dtype, (None, None, None))
+    for op, accumulate, start in ((ops.cumsum, np.cumsum, 0), (ops.cumprod, np.cumprod, 1)):
+        y = op(x, axis, exclusive=exclusive, reverse=reverse)
+        for shape in ((5, 9, 70), (1, 1, 1), (2, 0, 3)):
+            given = (normal(*shape) * 1.2).astype(dtype)
+            terms = np.moveaxis(given, axis, 0)[:: -1 if reverse else 1].astype(
+                "float64" if dtype == "float32" else dtype
+            )
+            totals = accumulate(np.insert(terms, 0, start, 0), 0, terms.dtype)
+            want = np.moveaxis((totals[:-1] if exclusive else totals[1:])[:: -1 if reverse else 1], 0, axis)
+            np.testing.assert_array_equal(fenced(graph, {"x": given}, y, HOSTS[axis]), want.astype(dtype))
+        assert not graph.explain({"x": given}, y).fallbacks
+
+
+TABLE = np.int64([3, 0, 9, 4, 4, 7])
+INDICES = {
+    "from a table": (lambda m, i: m.take(TABLE, i), 1),
+    "a sum": (lambda m, i: m.take(TABLE // 3, i) * 2 + m.where(i > 2, 1, 0), 1),
+    "a choice": (lambda m, i: m.where(i > 2, m.maximum(m.take(TABLE - 5, i), 0), 9 - m.take(TABLE, i)), 1),
+    "from the end": (lambda m, i: m.take(TABLE - 5, i), 2),
+    "padded": (lambda m, i: m.pad(m.take(TABLE + 1, i), 1) - 1, 2),
+}
+
+
+@pytest.mark.parametrize("name", INDICES)
+def test_only_an_index_that_may_be_out_of_range_is_checked(name):
+    (build, checks), graph = INDICES[name], uf.Graph()
+    y = ops.take(graph.placeholder("x", "float32", (None,)), build(ops, graph.placeholder("i", "int64", (None,))))
+    feeds = {"x": normal(10), "i": np.arange(600) % 6}
+    with compiling(False, HOSTS[1], optimised=False), uf.profile() as profile:
+        np.testing.assert_array_equal(graph.run(feeds, y, "compiled")[y.name], feeds["x"][build(np, feeds["i"])])
+    assert sum(event.kind == "index check" for event in profile.events) == checks
+    with pytest.raises(uf.UnfreezeError, match="out of range"):
+        graph.run(feeds | {"x": normal(build(np, feeds["i"]).max())}, y, "compiled")
+
+
+def test_an_index_that_has_wrapped_round_is_checked():
+    graph = uf.Graph()
+    wrapped = ops.cast(ops.take(TABLE, graph.placeholder("i", "int64", (None,))) + 2**31, "int32")
+    y = ops.take(normal(10), ops.cast(wrapped, "int64") - 2**31)
+    with pytest.raises(uf.UnfreezeError, match="out of range"):
+        fenced(graph, {"i": np.arange(6)}, y, HOSTS[1])

@@ -80,7 +80,7 @@ def test_a_blueprint_names_weights_and_nodes_and_holds_none(stored):
     code = len(blueprint.measure) + len(blueprint.run) + sum(map(len, blueprint.kernel_words.values()))
     assert len(stored) - code < 10_000  # the smallest weight has 36,000 bytes
     assert b"unfreeze.core.variable" not in stored
-    assert (len(blueprint.checks), len(blueprint.fallbacks)) == (3, 2)
+    assert (len(blueprint.checks), len(blueprint.fallbacks)) == (2, 2)
 
 
 def test_a_blueprint_serves_an_equal_program_with_its_own_parameters_and_other_sizes(stored):

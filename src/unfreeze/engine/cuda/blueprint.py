@@ -78,7 +78,8 @@ def _rules(precision: Precision) -> Mapping[str, Rule]:
         return RULES["scatter_add"](site, x, *others, axis=axis) if has_atomics else None
 
     primitives = {name: rule for name, rule in RULES.items() if not isinstance(OPS.get(name), Composite)}
-    del primitives["combine_rows"]  # its updates must be made in order
+    for name in ("combine_rows", "cumsum", "cumprod"):  # their steps must be taken in order
+        del primitives[name]
     return primitives | {"matmul": matmul, "scatter_add": scatter_add}
 
 

@@ -24,6 +24,8 @@ from unfreeze.ops.shapes.shapes import expand_dims
 __all__ = ["draw_bounding_boxes", "non_max_suppression"]
 
 Setting: TypeAlias = Annotated[Any, Role("f", learned=False)]
+Overlaps: TypeAlias = Callable[[Array, Array], Array]
+_BLOCK = 128
 
 
 def _suppression_type(
@@ -44,28 +46,45 @@ def _suppression_type(
     return TensorType(dtypes.INT64, (kept,) if scores.ndim == 1 else (kept, 3)), scores.with_shape((kept,))
 
 
-def _overlap_finder(boxes: Array, box_format: str) -> Callable[[Array, int], Array]:
-    """A function that gives the overlaps of some candidates with one chosen box."""
+def _overlap_finder(boxes: Array, box_format: str) -> Overlaps:
+    """A function that gives the overlaps of candidates with chosen boxes, whose indices broadcast."""
     if box_format == "overlaps":
         return lambda candidates, chosen: boxes[candidates, chosen]
-    first, second = boxes[:, :2], boxes[:, 2:]
+    first, second = boxes.T[:2], boxes.T[2:]
     if box_format == "center":
         first, second = first - second / 2, first + second / 2
-    low, high = np.minimum(first, second), np.maximum(first, second)
-    areas = (high - low).prod(1)
+    lows, highs = np.minimum(first, second), np.maximum(first, second)
+    areas = (highs - lows).prod(0)
 
-    def intersection_over_union(candidates: Array, chosen: int) -> Array:
-        sides = np.minimum(high[candidates], high[chosen]) - np.maximum(low[candidates], low[chosen])
-        shared = sides.clip(0).prod(1)
+    def intersection_over_union(candidates: Array, chosen: Array) -> Array:
+        height, width = (
+            np.maximum(np.minimum(high[candidates], high[chosen]) - np.maximum(low[candidates], low[chosen]), 0)
+            for low, high in zip(lows, highs, strict=True)
+        )
+        shared = height * width
         return np.where(shared > 0, shared / (areas[candidates] + areas[chosen] - shared), 0)
 
     return intersection_over_union
 
 
-def _choose(
-    overlaps_of: Callable[[Array, int], Array], scores: Array, most_overlap: Any, least_score: Any, sigma: Any
+def _choose(overlaps_of: Overlaps, scores: Array, candidates: Array, most_overlap: Any) -> Iterator[tuple[int, float]]:
+    """Goes down the ranking a block at a time. Within a block, the bits of an integer say which boxes are out."""
+    ranking, chosen = candidates[np.argsort(-scores[candidates], kind="stable")], list[int]()
+    for start in range(0, len(ranking), _BLOCK):
+        block = ranking[start : start + _BLOCK]
+        if chosen:
+            block = block[~(overlaps_of(block, np.array(chosen)[:, None]) > most_overlap).any(0)]
+        beaten, out = np.packbits(overlaps_of(block, block[:, None]) > most_overlap, 1, bitorder="little"), 0
+        for place, index in enumerate(block.tolist()):
+            if not out >> place & 1:
+                out |= int.from_bytes(beaten[place].tobytes(), "little")
+                chosen.append(index)
+                yield index, scores[index]
+
+
+def _choose_softly(
+    overlaps_of: Overlaps, scores: Array, candidates: Array, most_overlap: Any, least_score: Any, sigma: Any
 ) -> Iterator[tuple[int, float]]:
-    candidates = np.flatnonzero(scores >= -np.inf if least_score is None else scores > least_score)
     scores = scores[candidates]
     while candidates.size:
         best = int(scores.argmax())
@@ -73,8 +92,7 @@ def _choose(
         overlaps = overlaps_of(candidates, candidates[best])
         stays = ~(overlaps > most_overlap)
         stays[best] = False
-        if sigma > 0:
-            scores = scores * np.exp(-0.5 * overlaps * overlaps / sigma)
+        scores = scores * np.exp(-0.5 * overlaps * overlaps / sigma)
         if least_score is not None:
             stays &= scores > least_score
         candidates, scores = candidates[stays], scores[stays]
@@ -99,10 +117,15 @@ def non_max_suppression(
     treated apart and an index is `(image, class, box)`.
     """
     most = scores.shape[-1] if limit is None else limit.item()
-    settings = [None if item is None else item.reshape(()) for item in (overlap_threshold, score_threshold, soft_sigma)]
-    indices, kept = [], []
+    most_overlap, least_score, sigma = (
+        None if item is None else item.reshape(()) for item in (overlap_threshold, score_threshold, soft_sigma)
+    )
+    indices, kept, is_soft = [], [], soft_sigma.item() > 0
+    finders = {image: _overlap_finder(boxes[image], box_format) for image in np.ndindex(boxes.shape[:-2])}
     for group in np.ndindex(scores.shape[:-1]):
-        choices = _choose(_overlap_finder(boxes[group[:1]], box_format), scores[group], *settings)
+        own = scores[group]
+        given = finders[group[:1]], own, np.flatnonzero(own >= -np.inf if least_score is None else own > least_score)
+        choices = _choose_softly(*given, most_overlap, least_score, sigma) if is_soft else _choose(*given, most_overlap)
         for _, (index, score) in zip(range(most), choices, strict=False):
             indices.append((*group, index))
             kept.append(score)

@@ -2,26 +2,32 @@
 
 from __future__ import annotations
 
-from typing import Literal
+import math
+from typing import Any, Literal
 
 import numpy as np
 
 from unfreeze._util.errors import OpError
 from unfreeze.core import assumptions, dtypes
+from unfreeze.core.dtypes import Array
 from unfreeze.core.op import composite, primitive
 from unfreeze.core.schema import Axes, Indices, Ordered, Real, Tensor
 from unfreeze.core.types import TensorType, normalize_axes, normalize_axis
-from unfreeze.core.variable import rank, sizes_of, type_of
+from unfreeze.core.variable import rank
 from unfreeze.ops.elementwise.arithmetic import ceil, floor
 from unfreeze.ops.elementwise.logic import equal, isfinite, isnan, where
 from unfreeze.ops.indexing.gathering import take_along_axis
-from unfreeze.ops.indexing.indexing import check_indices, slice, take
+from unfreeze.ops.indexing.indexing import check_indices, take
+from unfreeze.ops.indexing.scattering import scatter_along_axis
 from unfreeze.ops.reductions.reductions import all, sum
-from unfreeze.ops.shapes.coordinates import extents, scalar, wide
-from unfreeze.ops.shapes.creation import cast, size
+from unfreeze.ops.shapes.coordinates import scalar, wide
+from unfreeze.ops.shapes.creation import cast, size, zeros_like
 from unfreeze.ops.shapes.shapes import expand_dims, reshape, squeeze, transpose
 
 __all__ = ["argsort", "in_top_k", "invert_permutation", "nth_element", "percentile", "searchsorted", "sort", "top_k"]
+
+_FEWEST_PER_CHOICE = 16
+"""With fewer elements for each one that `top_k` gives, sorting them all is quicker."""
 
 
 def _argsort_type(x: TensorType, axis: int, descending: bool) -> TensorType:
@@ -29,12 +35,26 @@ def _argsort_type(x: TensorType, axis: int, descending: bool) -> TensorType:
     return TensorType(dtypes.INT64, x.shape)
 
 
-@primitive(_argsort_type)
-def argsort(x: Ordered, axis: int = -1, descending: bool = False) -> Tensor:
-    """The positions that would sort `x` along `axis`. Equal elements keep their order, in either direction."""
+def _order(x: Array, axis: int, descending: bool) -> Any:
+    if x.dtype == dtypes.FLOAT32 and x.shape[axis] < 2**32:
+        return np.moveaxis(_order_by_keys(np.moveaxis(x, axis, -1), descending), -1, axis)
     if not descending:
         return np.argsort(x, axis, kind="stable")
     return x.shape[axis] - 1 - np.flip(np.argsort(np.flip(x, axis), axis, kind="stable"), axis)
+
+
+def _order_by_keys(rows: Array, descending: bool) -> Any:
+    """With its position in the low half no two keys are equal, so NumPy's far quicker unstable sort will do."""
+    bits = np.where(np.isnan(rows), np.float32(np.nan), rows + np.float32(0)).view(np.int32)  # one NaN, and one zero
+    ranks = bits ^ ((bits >> 31) & 0x7FFFFFFF)
+    keys = (~ranks if descending else ranks).astype(np.int64) << 32 | np.arange(rows.shape[-1])
+    return np.sort(keys) & 0xFFFFFFFF
+
+
+@primitive(_argsort_type)
+def argsort(x: Ordered, axis: int = -1, descending: bool = False) -> Tensor:
+    """The positions that would sort `x` along `axis`. Equal elements keep their order, in either direction."""
+    return _order(x, axis, descending)
 
 
 @composite()
@@ -43,17 +63,46 @@ def sort(x: Ordered, axis: int = -1, descending: bool = False) -> Tensor:
     return take_along_axis(x, argsort(x, axis, descending), axis)
 
 
-@composite()
+def _top_k_type(x: TensorType, k: TensorType, axis: int, largest: bool) -> tuple[TensorType, TensorType]:
+    axis = normalize_axis(axis, x.ndim)
+    for extent in k.shape:
+        assumptions.require_equal(extent, 1, "the size of k and 1")
+    count = assumptions.unknown() if k.contents is None else k.contents[0]
+    if k.contents is not None:
+        assumptions.require_at_least(count, 0, "k")
+        assumptions.require_at_least(x.shape[axis], count, "the size of the axis, to hold k elements,")
+    shape = (*x.shape[:axis], count, *x.shape[axis + 1 :])
+    return x.with_shape(shape), TensorType(dtypes.INT64, shape)
+
+
+def _top_k_gradient(g: Any, out: Any, x: Tensor, k: Tensor, axis: int, largest: bool) -> Any:
+    return scatter_along_axis(zeros_like(x), out[1], g[0], axis, "add"), None
+
+
+def _best_in_rows(rows: Array, count: int, largest: bool) -> Any:
+    """Sorts only the elements that are as good as the `count`-th best of a sample."""
+    length = rows.shape[1]
+    sample = rows[:, :: max(math.isqrt(length // (32 * count)), 1)]
+    place = sample.shape[1] - count if largest else count - 1
+    bar = np.partition(sample, place)[:, place, None]
+    # A NaN is among the largest, and compares false.
+    which, places = np.divmod(np.flatnonzero(~(rows < bar if largest else rows > bar)), length)
+    if largest:  # by rising value, with the earlier of equals last, and then all turned round
+        order = np.lexsort((-places, rows[which, places], -which))[::-1]
+    else:
+        order = np.lexsort((rows[which, places], which))
+    return places[order[np.searchsorted(which, np.arange(len(rows)))[:, None] + np.arange(count)]]
+
+
+@primitive(_top_k_type, _top_k_gradient)
 def top_k(x: Ordered, k: Indices, axis: int = -1, largest: bool = True) -> tuple[Tensor, Tensor]:
     """The `k` largest or smallest elements along `axis`, best first, and their positions. The earlier wins a tie."""
-    axis, k = normalize_axis(axis, rank(x)), scalar(k, "k")
-    for known in type_of(k).contents or ():
-        assumptions.require_at_least(known, 0, "k")
-        assumptions.require_at_least(sizes_of(x)[axis], known, "the size of the axis, to hold k elements,")
-    sizes = extents(x)
-    sizes[axis] = k
-    places = reshape(slice(argsort(x, axis, largest), [0], [k], [axis]), sizes)
-    return take_along_axis(x, places, axis), places
+    rows, count = np.moveaxis(x, axis, -1), k.item()
+    if rows.size and 0 < count * _FEWEST_PER_CHOICE <= rows.shape[-1]:
+        places = _best_in_rows(rows.reshape(-1, rows.shape[-1]), count, largest).reshape(*rows.shape[:-1], count)
+    else:
+        places = _order(rows, -1, largest)[..., :count]
+    return np.moveaxis(np.take_along_axis(rows, places, -1), -1, axis), np.moveaxis(places, -1, axis)
 
 
 @composite()

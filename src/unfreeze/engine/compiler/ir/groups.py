@@ -22,6 +22,7 @@ from unfreeze.engine.compiler.ir.loops import (
     buffers_read,
     flat_offset,
     indices,
+    indices_read,
     walk,
 )
 from unfreeze.engine.compiler.ir.plans import Contraction
@@ -132,7 +133,7 @@ class Group:
         self.writes.add(stage.buffer)
 
     def accepts(self, stage: Stage) -> bool:
-        if len(self.stages) >= _LARGEST_GROUP:
+        if len(self.stages) >= _LARGEST_GROUP or not self.writes.isdisjoint(indices_read(stage.expr)):
             return False
         if self.anchor is None:
             return self._accepts_by_rows(stage)

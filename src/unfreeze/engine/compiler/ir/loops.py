@@ -60,7 +60,7 @@ class Counter(Atom):
 
 
 class LoadedIndex(Atom):
-    """An index read from an int64 buffer whose elements have been checked."""
+    """An index read from an int64 buffer whose elements are known to be in range."""
 
     buffer: Buffer
 
@@ -251,6 +251,21 @@ class FieldDots:
 
 
 @dataclass
+class Transpose:
+    """Sets `target[row * target_stride + column]` to `source[row + column * source_stride]`, counted from each load.
+
+    It may write other elements too, up to whole vectors of rows and of columns.
+    """
+
+    source: Load
+    source_stride: Size
+    target: Load
+    target_stride: int
+    rows: Size
+    columns: Size
+
+
+@dataclass
 class Prefetch:
     """A hint, which may point anywhere."""
 
@@ -258,7 +273,7 @@ class Prefetch:
     offset: Size
 
 
-Statement: TypeAlias = Let | Store | StoreRow | Require | Loop | Tile | FieldDots | Prefetch
+Statement: TypeAlias = Let | Store | StoreRow | Require | Loop | Tile | FieldDots | Transpose | Prefetch
 
 
 @dataclass
@@ -307,15 +322,14 @@ def walk(*roots: Expr) -> Iterator[Expr]:
         pending.extend(fresh)
 
 
+def indices_read(*roots: Expr) -> set[Buffer]:
+    """The buffers whose elements serve as indices."""
+    atoms = (atom for expr in walk(*roots) for size in indices(expr) for atom in sizes.atoms(size))
+    return {atom.buffer for atom in atoms if isinstance(atom, LoadedIndex)}
+
+
 def buffers_read(*roots: Expr) -> set[Buffer]:
-    found = set()
-    for expr in walk(*roots):
-        if isinstance(expr, Load):
-            found.add(expr.buffer)
-        found.update(
-            atom.buffer for size in indices(expr) for atom in sizes.atoms(size) if isinstance(atom, LoadedIndex)
-        )
-    return found
+    return {expr.buffer for expr in walk(*roots) if isinstance(expr, Load)} | indices_read(*roots)
 
 
 def rewrite(

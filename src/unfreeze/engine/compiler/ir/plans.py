@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import TypeAlias
+from typing import Literal, TypeAlias
 
 from unfreeze.core import sizes
 from unfreeze.core.dtypes import Array
@@ -99,6 +99,17 @@ class RowScatter(ScatterAdd):
 
 class ScatterSet(ScatterAdd):
     """Each update replaces what was there, so that the last one stays."""
+
+
+@dataclass
+class Running(Plan):
+    """Running sums or products of the input along `axis`."""
+
+    kind = "running total"
+    function: Literal["add", "multiply"]
+    axis: int
+    exclusive: bool
+    reverse: bool
 
 
 @dataclass

@@ -107,6 +107,8 @@ def _statement_lines(body: Sequence[Statement], spell: _Speller, indent: str) ->
             case loops.FieldDots():
                 operands = f"{spell(item.row)} @ {item.bits}-bit fields of {spell(item.columns[0])}"
                 yield f"{indent}{spell(item.target)} = {len(item.columns)} dots of {operands}"
+            case loops.Transpose():
+                yield f"{indent}{spell(item.target)} = {_sizes(item.rows, item.columns)} across {spell(item.source)}"
             case loops.Loop():
                 stop = item.counter.extent if item.stop is None else item.stop
                 yield f"{indent}for {_sizes(item.counter.size())} in range({_sizes(item.start, stop, item.lanes)}):"

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from unfreeze.core import dtypes
-from unfreeze.core.dtypes import BOOL, FLOAT32, INT32, DType
+from unfreeze.core.dtypes import BOOL, FLOAT32, FLOAT64, INT32, DType
 from unfreeze.engine.compiler.ir.loops import Apply, Const, Expr
 
 C_LIBRARY = (
@@ -132,6 +132,55 @@ def _log(x: Term) -> Term:
     small = near_zero - (half_square - ratio.call("multiply_add", half_square + tail, whole * _LN2_LOW))
     result = whole.call("multiply_add", _LN2_HIGH, small)
     return ((x > 0) & (x < np.inf)).select(result, x.equals(0).select(-np.inf, (x < 0).select(np.nan, x)))
+
+
+def _expm1(x: Term) -> Term:
+    excess, power = _exp_parts((x < -20).select(-20, (x > 89).select(89, x)))
+    half = _two_to(power - 1)  # the whole power of two may overflow where the result does not
+    return (x.call("abs") < 2.0**-25).select(x, excess.call("multiply_add", half, half - 0.5) * 2)
+
+
+def _log1p(x: Term) -> Term:
+    """What rounding `1 + x` lost is added back, to first order."""
+    rounded = x + 1
+    is_plain = ~((rounded > 0) & (rounded < 2.0**24))
+    lost = is_plain.select(0, (x - (rounded - 1)) / rounded)
+    return rounded.equals(1).select(x, _log(rounded) + lost)
+
+
+LARGEST_ANGLE = 2.0**20
+"""Beyond it, a back end must take `sin` and `cos` from elsewhere."""
+_PI_HIGH = round(math.pi * 2**30) / 2**30  # so few bits that its multiples are exact
+_PI_LOW = math.pi - _PI_HIGH + math.sin(math.pi)  # the sine is what `math.pi` itself lacks
+_SINE = [(-1) ** n / math.factorial(2 * n + 1) for n in range(7)]
+
+
+def _sine(x: Term, shift: float) -> Term:
+    """`sin(x + shift * pi)`, by way of float64."""
+    wide = x.call("cast", dtype=FLOAT64)
+    whole = wide.call("multiply_add", 1 / math.pi, shift).call("round")
+    rest = (whole - shift).call("multiply_add", -_PI_LOW, (whole - shift).call("multiply_add", -_PI_HIGH, wide))
+    sine = (rest * _horner(rest * rest, _SINE)).call("cast", dtype=FLOAT32)
+    odd = (whole.call("cast", dtype=FLOAT32) + _ROUNDER).call("bitcast", dtype=INT32).call("shift_left", 31)
+    return _from_bits(_bits(sine).call("bitwise_xor", odd), FLOAT32)
+
+
+def _sin(x: Term) -> Term:
+    return x.equals(0).select(x, _sine(x, 0))
+
+
+_ARCTANGENT = (
+    *(1, -0.3333333173, 0.1999973933, -0.1427856875, 0.1103376411),
+    *(-0.08656880423, 0.06250169432, -0.03587153885, 0.01350777135, -0.0023869973),
+)
+"""`atan(x) / x` as a polynomial in the square of `x`, up to 1."""
+
+
+def _atan(x: Term) -> Term:
+    size = x.call("abs").call("cast", dtype=FLOAT64)
+    near = (size > 1).select(size.like(1) / size, size)
+    angle = near * _horner(near * near, _ARCTANGENT)
+    return (size > 1).select(math.pi / 2 - angle, angle).call("cast", dtype=FLOAT32).call("copysign", x)
 
 
 def _tanh(x: Term) -> Term:
@@ -291,7 +340,11 @@ _ANY_DTYPE: dict[str, Callable[..., Term]] = {
     "fmod": _fmod,
     "mod": _mod,
 }
-_FLOAT32: dict[str, Callable[..., Term]] = {**_ANY_DTYPE, "exp": _exp, "log": _log, "tanh": _tanh, "erf": _erf}
+_FLOAT32: dict[str, Callable[..., Term]] = {
+    **_ANY_DTYPE,
+    **{"exp": _exp, "expm1": _expm1, "log": _log, "log1p": _log1p, "tanh": _tanh, "erf": _erf},
+    **{"sin": _sin, "cos": lambda x: _sine(x, 0.5), "atan": _atan},
+}
 
 
 def expand(call: Apply) -> Expr | None:

@@ -15,6 +15,7 @@ from unfreeze.core import assumptions, dtypes, sizes
 from unfreeze.core.dtypes import Array, DType
 from unfreeze.core.sizes import Size
 from unfreeze.core.variable import Node
+from unfreeze.engine.compiler.ir import ranges
 from unfreeze.engine.compiler.ir.loops import (
     Apply,
     Bounds,
@@ -49,6 +50,7 @@ _CHEAP_FUNCTIONS = {
     "equal",
     "logical_not",
 }
+_WITHOUT_FILL = ("reshape", "transpose", "broadcast", "slice", "pick")
 _serials = itertools.count()
 current_node: ContextVar[Node | None] = ContextVar("current_node", default=None)
 """The user's node that is being lowered, which profiles name."""
@@ -122,6 +124,7 @@ class Value:
     """What a view of one input does, for the rewrites that look through it."""
     transposed: Callable[[], Value] | None = None
     """Computes the value with its last two axes swapped, where that is as cheap as the value."""
+    range: ranges.Range | None = None
     derived: dict[Hashable, Value] = field(default_factory=dict)
     serial: int = field(default_factory=lambda: next(_serials))
     origin: Node | None = field(default_factory=lambda: current_node.get())
@@ -149,10 +152,13 @@ def leaf(buffer: Buffer) -> Value:
 
 
 def constant(array: Array) -> Value:
+    known = ranges.of_array(array)
     if array.size == 1 and has_arithmetic(array.dtype):
         scalar = Const(array.dtype, array.flat[0])
-        return Value(array.dtype, array.shape, (), lambda read, index: scalar, Cost.FREE, constant=array)
-    return Value(array.dtype, array.shape, buffer=Buffer(array.dtype, array.shape, "array", array), constant=array)
+        return Value(array.dtype, array.shape, (), lambda read, index: scalar, Cost.FREE, constant=array, range=known)
+    return Value(
+        array.dtype, array.shape, buffer=Buffer(array.dtype, array.shape, "array", array), constant=array, range=known
+    )
 
 
 def uniform_value(x: Value) -> Any:
@@ -182,6 +188,7 @@ def view(
         x.derived[key] = Value(
             x.dtype, tuple(shape), (x,), element, Cost.FREE, "repeated" if repeats else "moved", view=name
         )
+        x.derived[key].range = x.range if name[0] in _WITHOUT_FILL else None
     return x.derived[key]
 
 
@@ -256,7 +263,7 @@ def broadcast(x: Value, shape: Sequence[Size]) -> Value:
 
 
 def copy(x: Value) -> Value:
-    return Value(x.dtype, x.shape, (x,), lambda read, index: read(x, index))
+    return Value(x.dtype, x.shape, (x,), lambda read, index: read(x, index), range=x.range)
 
 
 def adjacent(x: Value) -> Value:
@@ -286,9 +293,12 @@ def elementwise(function: str, operands: Sequence[Value], dtype: DType, shape: S
     )
     cheap = function in _CHEAP_FUNCTIONS and len({x for x in operands if is_varying(x)}) <= 1
     cost = Cost.FREE if sizes.product(shape) == 1 else Cost.CHEAP if cheap else Cost.COSTLY
-    return Value(
-        dtype, shape, inputs, lambda read, index: Apply(dtype, function, tuple(read(x, index) for x in inputs)), cost
-    )
+
+    def element(read: Read, index: Index) -> Expr:
+        return Apply(dtype, function, tuple(read(x, index) for x in inputs))
+
+    known = ranges.of_result(function, [x.range or ranges.of_dtype(x.dtype) for x in inputs], dtype)
+    return Value(dtype, shape, inputs, element, cost, range=known)
 
 
 def kept_axes(x: Value, reduced: Sequence[int]) -> list[int]:

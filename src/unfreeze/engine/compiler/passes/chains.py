@@ -119,6 +119,8 @@ def _keeps_to_its_slab(chain: Chain, shape: Shape, element: Expr) -> bool:
     """If an offset moves by one slab with each slab, and is in bounds in the first and the last, it is in its own."""
     if chain.writes.isdisjoint(loops.buffers_read(element)):
         return True
+    if not chain.writes.isdisjoint(loops.indices_read(element)):
+        return False
     counters = counters_over(shape)[0]
     extents = tuple(counter.extent for counter in counters)
     if (count := _leading(extents, chain.slabs)) is None:

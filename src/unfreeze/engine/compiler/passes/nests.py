@@ -25,13 +25,16 @@ from unfreeze.engine.compiler.ir.loops import (
     Statement,
     Store,
     Temp,
+    Transpose,
     flat_offset,
     guarded,
     unflatten,
 )
 from unfreeze.engine.compiler.ir.plans import IndexCheck, ScatterSet
+from unfreeze.engine.compiler.ir.scalar_math import C_LIBRARY
 from unfreeze.engine.compiler.ir.values import Read, Value, loaded_index
 
+_DEAR = frozenset((*C_LIBRARY, "power"))
 _CHUNK = 2048
 _PACKED_ROWS = 16
 _INTERLEAVED_VECTORS = 4
@@ -49,11 +52,11 @@ def grid(*extents: Size) -> tuple[Counter, loops.Index]:
 def cost(expr: Expr) -> Size:
     if isinstance(expr, Reduce):
         return expr.terms * cost(expr.term)
-    return sum(8 if _is_polynomial(part) else 1 for part in loops.walk(expr))
+    return sum(8 if isinstance(part, Apply) and part.function in _DEAR else 1 for part in loops.walk(expr))
 
 
 def _is_polynomial(expr: Expr) -> bool:
-    return isinstance(expr, Apply) and expr.function in ("exp", "log", "tanh", "erf")
+    return isinstance(expr, Apply) and expr.function in ("exp", "expm1", "log", "log1p", "tanh", "erf")
 
 
 def interleaved(loop: Loop, native_lanes: int) -> Loop:
@@ -188,6 +191,16 @@ def reads_along(expr: Expr, counter: Counter) -> bool:
     return any(isinstance(part, Load) and sizes.coefficient_of(part.offset, counter) == 1 for part in loops.walk(expr))
 
 
+def stride_across(load: Expr, row: Counter, column: Counter) -> Size | None:
+    """How far apart the columns lie, if it is a load that a `Transpose` can make."""
+    if not (isinstance(load, Load) and load.dtype == load.buffer.dtype and load.dtype.itemsize == 4):
+        return None
+    stride = sizes.coefficient_of(load.offset, column)
+    if stride is None or stride in (-1, 0, 1) or any(isinstance(atom, Counter) for atom in sizes.atoms(stride)):
+        return None
+    return stride if sizes.coefficient_of(load.offset, row) == 1 else None
+
+
 def padded_element(element: Callable[[Size], Expr], panel: Size, lane: Counter, columns: Size) -> Expr:
     """A lane of a panel: `element(column)`, or zero past the last column. Only the last panel pays for the test."""
     column = panel * lane.extent + lane.size()
@@ -209,10 +222,17 @@ def panels_kernel(value: Value, target: Buffer, read: Read, lanes: int) -> Kerne
         task, (*at, panel, block) = grid(*batch, count, blocks)
     else:
         task, (*at, block, panel) = grid(*batch, blocks, count)
-    index = (*at, panel, k.size(), lane.size())
+    index, top = (*at, panel, k.size(), lane.size()), block * _PACKED_ROWS
+    bottom = sizes.minimum(top + _PACKED_ROWS, depth) if depth % _PACKED_ROWS != 0 else top + _PACKED_ROWS
     element = padded_element(lambda column: read(source, (*at, k.size(), column)), panel, lane, source.shape[-1])
     row = Loop(lane, [Store(target, flat_offset(index, value.shape), element)], lanes=lanes)
-    rows = Loop(k, [row], block * _PACKED_ROWS, sizes.minimum((block + 1) * _PACKED_ROWS, depth))
+    rows: Statement = Loop(k, [row], top, bottom)
+    is_whole = depth % _PACKED_ROWS == 0 and width % lanes == 0 and source.shape[-1] % width == 0
+    if is_whole and isinstance(width, int) and (stride := stride_across(element, k, lane)) is not None:
+        corner = loops.rewrite(element, {k: top, lane: 0})
+        assert isinstance(corner, Load)
+        first = Load(target.dtype, target, flat_offset((*at, panel, top, 0), value.shape))
+        rows = Transpose(corner, stride, first, width, _PACKED_ROWS, width)
     return Kernel(task, [rows], _PACKED_ROWS * width * (1 + cost(element)), tuple(batch))
 
 

@@ -42,7 +42,7 @@ def _joins_short_rows(value: Value, lanes: int) -> bool:
     if (source := value.source("reshape")) is None:
         return False
     old, new = (next((extent for extent in reversed(x.shape) if extent != 1), 1) for x in (source, value))
-    return old % new != 0 and old % lanes != 0
+    return new != 0 and old % new != 0 and old % lanes != 0
 
 
 def _repeats_an_operand(value: Value) -> bool:

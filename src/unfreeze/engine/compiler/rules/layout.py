@@ -24,7 +24,7 @@ def _stored_as(x: Value, order: tuple[int, ...]) -> Value:
 
     view = x.view and ("reordered", (x.view, order))
     shape = tuple(x.shape[axis] for axis in inverse)
-    return values.transpose(Value(x.dtype, shape, x.inputs, element, x.cost, x.access, view=view), order)
+    return values.transpose(Value(x.dtype, shape, x.inputs, element, x.cost, x.access, view=view, range=x.range), order)
 
 
 def in_operands_order(rule: Callable[..., Value]) -> Callable[..., Value]:

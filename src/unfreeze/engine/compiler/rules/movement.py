@@ -10,7 +10,7 @@ import numpy as np
 from unfreeze.core import assumptions, dtypes, sizes
 from unfreeze.core.sizes import Size
 from unfreeze.core.types import TensorType
-from unfreeze.engine.compiler.ir import values
+from unfreeze.engine.compiler.ir import ranges, values
 from unfreeze.engine.compiler.ir.loops import Apply, Bounds, Buffer, Const, Expr, Index, Position, guarded
 from unfreeze.engine.compiler.ir.plans import IndexCheck
 from unfreeze.engine.compiler.ir.values import Cost, Read, Value, loaded_index
@@ -48,7 +48,9 @@ def _iota(site: Site, count: Value) -> Value:
 
 
 def positions(shape: values.Shape, axis: int) -> Value:
-    return Value(dtypes.INT64, shape, (), lambda read, index: Position(dtypes.INT64, index[axis]), Cost.FREE)
+    result = Value(dtypes.INT64, shape, (), lambda read, index: Position(dtypes.INT64, index[axis]), Cost.FREE)
+    result.range = ranges.Range(0, shape[axis] - 1)
+    return result
 
 
 def size_table(type: TensorType) -> Value:
@@ -62,7 +64,10 @@ def size_table(type: TensorType) -> Value:
             expr = guarded(((index[0] - place, 1),), Position(dtypes.INT64, size), expr)
         return Apply(type.dtype, "cast", (expr,))
 
-    return values.reshape(Value(type.dtype, (len(contents),), (), element, Cost.FREE), type.shape)
+    known = (
+        ranges.of_result("cast", [ranges.Range(contents[0], contents[0])], type.dtype) if len(contents) == 1 else None
+    )
+    return values.reshape(Value(type.dtype, (len(contents),), (), element, Cost.FREE, range=known), type.shape)
 
 
 @rule("reshape", "expand_dims", "squeeze", "check_shape", narrow=True)
@@ -148,21 +153,34 @@ def _concatenate(site: Site, tensors: Sequence[Value], axis: int) -> Value:
     return join(tensors, Cost.COSTLY)
 
 
+def _from_front(site: Site, indices: Value, extent: Size, from_end: bool) -> Value:
+    """As int64 positions, which are checked unless they are known to be in range."""
+    known = indices.range or ranges.of_dtype(indices.dtype)
+    if known and sizes.is_nonnegative(known.low) and assumptions.is_nonnegative(extent - 1 - known.high):
+        if indices.dtype == dtypes.INT64:
+            return indices
+        return indices.derived.setdefault("wide", values.elementwise("cast", [indices], dtypes.INT64, indices.shape))
+    plan, inside = IndexCheck(extent, from_end, site.node), ranges.Range(0, extent - 1)
+    checked = Value(dtypes.INT64, indices.shape, (indices,), plan=plan, range=inside)
+    return indices.derived.setdefault(("checked", extent, from_end), checked)
+
+
 def checked_indices(site: Site, indices: Value, extent: Size, from_end: bool) -> Value:
-    key, known = ("checked", extent, from_end), indices.constant
-    is_table = indices.buffer is not None and indices.dtype == dtypes.INT64 and indices.size != 0
-    if is_table and known is not None and isinstance(extent, int) and 0 <= known.min() <= known.max() < extent:
-        return indices
-    if key not in indices.derived:
-        indices.derived[key] = Value(
-            dtypes.INT64, indices.shape, (indices,), plan=IndexCheck(extent, from_end, site.node)
-        )
-    return indices.derived[key]
+    """The positions in memory, where a kernel can take an index from."""
+    places = _from_front(site, indices, extent, from_end)
+    return places if places.cost is Cost.STORED else places.derived.setdefault("copy", values.copy(places))
+
+
+def _counts_up(x: Value) -> bool:
+    """Whether it is 0, 1, 2 and so on."""
+    if len(x.shape) != 1 or x.dtype != dtypes.INT64 or x.range != (0, x.size - 1):
+        return False
+    return not x.inputs if x.constant is None else np.array_equal(x.constant, np.arange(x.constant.size))
 
 
 @rule("check_indices")
 def _check_indices(site: Site, indices: Value, like: Value, axis: int) -> Value:
-    return mapped("cast", site, checked_indices(site, indices, like.shape[axis], from_end=False))
+    return mapped("cast", site, _from_front(site, indices, like.shape[axis], from_end=False))
 
 
 @rule("take", narrow=True)
@@ -179,12 +197,14 @@ def _take(site: Site, x: Value, indices: Value, axis: int) -> Value:
         return values.view(
             x, site.result.shape, ("pick", (axis, position)), lambda i: ((*i[:axis], position, *i[axis:]), ())
         )
+    if _counts_up(x):
+        return _from_front(site, indices, extent, from_end=True)
     checked, end = checked_indices(site, indices, extent, from_end=True), axis + len(indices.shape)
 
     def element(read: Read, index: Index) -> Expr:
         return read(x, (*index[:axis], loaded_index(read, checked, index[axis:end]), *index[end:]))
 
-    return Value(x.dtype, site.result.shape, (x, checked), element, Cost.COSTLY, "repeated")
+    return Value(x.dtype, site.result.shape, (x, checked), element, Cost.COSTLY, "repeated", range=x.range)
 
 
 @rule("pad_constant")

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
@@ -11,6 +11,7 @@ from unfreeze.core import assumptions, dtypes
 from unfreeze.core.types import normalize_axes
 from unfreeze.engine.compiler.ir import values
 from unfreeze.engine.compiler.ir.loops import Reducer
+from unfreeze.engine.compiler.ir.plans import Running
 from unfreeze.engine.compiler.ir.values import Value
 from unfreeze.engine.compiler.rules import rewrites
 from unfreeze.engine.compiler.rules.movement import positions
@@ -24,6 +25,15 @@ def _reduction(function: Reducer, site: Site, x: Value, axis: Any, keepdims: boo
 rule("sum")(functools.partial(_reduction, "add"))
 rule("max")(functools.partial(_reduction, "maximum"))
 rule("min")(functools.partial(_reduction, "minimum"))
+
+
+def _running(function: Literal["add", "multiply"], site: Site, x: Value, axis: int, **order: bool) -> Value:
+    plan = Running(function, axis % len(x.shape), **order)
+    return Value(x.dtype, x.shape, (x,), access="moved", plan=plan)
+
+
+rule("cumsum")(functools.partial(_running, "add"))
+rule("cumprod")(functools.partial(_running, "multiply"))
 
 
 @rule("sum_like")

@@ -10,7 +10,7 @@ from unfreeze._util.errors import EngineError
 from unfreeze.core import dtypes, sizes
 from unfreeze.core.dtypes import DType
 from unfreeze.core.sizes import Atom, Call, Size
-from unfreeze.engine.compiler.ir.scalar_math import C_LIBRARY
+from unfreeze.engine.compiler.ir.scalar_math import C_LIBRARY, LARGEST_ANGLE
 from unfreeze.engine.cpu.codegen import words
 from unfreeze.engine.cpu.codegen.builder import Builder, Register, constant, mangled, scalar_type
 
@@ -73,6 +73,19 @@ def apply(code: Builder, function: str, args: Sequence[Register], source: DType,
     return code.intrinsic(_INTRINSICS[function], *args)
 
 
+def _in_any_lane(code: Builder, flags: Register) -> Register:
+    return flags if flags.lanes == 1 else code.call(f"llvm.vector.reduce.or.{mangled(flags)}", "i1", 1, flags)
+
+
+def for_any_angle(code: Builder, function: str, x: Register, quick: Register) -> Register:
+    """`quick`, but from the C library in the lanes whose angle is too large for it."""
+    result = code.variable(quick)
+    hard = code.binary("fcmp ogt", code.intrinsic("fabs", x), constant("float", LARGEST_ANGLE, x.lanes))
+    with code.when(_in_any_lane(code, hard)):
+        code.store(code.select(hard, apply(code, function, [x], dtypes.FLOAT32, dtypes.FLOAT32), quick), result)
+    return code.load("float", x.lanes, result)
+
+
 def _float_hypot(code: Builder, *sides: Register) -> Register:
     infinity = constant("float", math.inf, sides[0].lanes)
     wide = [code.convert("fpext", side, "double") for side in sides]
@@ -95,7 +108,7 @@ def _float_remainder(code: Builder, x: Register, y: Register) -> Register:
         "or", too_large, code.binary("fcmp oeq", code.intrinsic("fabs", y), constant("float", math.inf, x.lanes))
     )
     hard = code.binary("and", hard, code.binary("fcmp one", y, constant("float", 0, x.lanes)))
-    with code.when(hard if x.lanes == 1 else code.call(f"llvm.vector.reduce.or.{mangled(hard)}", "i1", 1, hard)):
+    with code.when(_in_any_lane(code, hard)):
         code.store(code.binary("frem", x, y), result)
     return code.load("float", x.lanes, result)
 

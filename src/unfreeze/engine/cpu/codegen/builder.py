@@ -141,7 +141,18 @@ class Builder:
         # Not `inbounds`: a masked access may start outside its buffer.
         return self.value("ptr", offset.lanes, f"getelementptr {scalar}, {base}, {offset}")
 
-    def load(self, scalar: str, lanes: int, address: Register) -> Register:
+    def first_lanes(self, count: Register, lanes: int) -> Register:
+        """A mask. `count` must fit in 32 bits."""
+        numbers = Register("i32", lanes, f"<{', '.join(f'i32 {lane}' for lane in range(lanes))}>")
+        return self.binary("icmp slt", numbers, self.splat(self.convert("trunc", count, "i32"), lanes))
+
+    def load(self, scalar: str, lanes: int, address: Register, mask: Register | None = None) -> Register:
+        """Lanes that the mask leaves out read no memory, and are 0."""
+        if mask is not None:
+            zeros = constant(scalar, 0, lanes)
+            return self.call(
+                f"llvm.masked.load.{mangled(zeros)}.p0", scalar, lanes, address, constant("i32", 1), mask, zeros
+            )
         return self.value(scalar, lanes, f"load {vector_type(scalar, lanes)}, {address}, align 1")
 
     def store(self, x: Register, address: Register) -> None:

@@ -40,6 +40,7 @@ from unfreeze.engine.compiler.ir.loops import (
     StoreRow,
     Temp,
     Tile,
+    Transpose,
 )
 from unfreeze.engine.cpu.codegen import arithmetic, field_dots, reductions, strides, tiles, words
 from unfreeze.engine.cpu.codegen.builder import Builder, Register, constant, integer, mangled, memory_type, scalar_type
@@ -193,16 +194,11 @@ class Emitter:
 
     def _load(self, buffer: Buffer, offset: Size, dtype: DType) -> Register:
         code, (lanes, mask), scalar = self.code, (self.vector.lanes, self.vector.mask), memory_type(dtype)
-        stride, zeros = self.vector.stride(offset), constant(scalar, 0, lanes)
+        stride = self.vector.stride(offset)
         if stride == 0 and not self.vector.may_be_idle:
             return code.splat(code.load(scalar, 1, self.address(buffer, self.index(offset))), lanes)
         if stride == dtype.itemsize // buffer.dtype.itemsize:
-            address = self.address(buffer, self.index(offset))
-            if mask is None:
-                return code.load(scalar, lanes, address)
-            return code.call(
-                f"llvm.masked.load.{mangled(zeros)}.p0", scalar, lanes, address, constant("i32", 1), mask, zeros
-            )
+            return code.load(scalar, lanes, self.address(buffer, self.index(offset)), mask)
         if mask is None and dtype == buffer.dtype and isinstance(stride, int) and 1 < stride <= lanes // 2:
             return strides.load_spaced(code, scalar, lanes, self.address(buffer, self.index(offset)), stride)
         if stride is not None and mask is None:
@@ -277,6 +273,8 @@ class Emitter:
             return words.sum_of_products(self.code, self.target, [(args[0], args[1])])
         if (simpler := scalar_math.expand(call)) is None:
             return arithmetic.apply(self.code, call.function, args, call.args[0].dtype, call.dtype)
+        if call.function in ("sin", "cos"):
+            return arithmetic.for_any_angle(self.code, call.function, args[0], self.expr(simpler))
         return self.expr(simpler)
 
     def within(self, bounds: Bounds, evaluate: Callable[[Size], Register]) -> Register:
@@ -366,8 +364,7 @@ class Emitter:
         elif rest != 0:
             remaining = code.binary("sub", end, whole)
             with code.when(code.binary("icmp sgt", remaining, integer(0))):
-                numbers = Register("i32", lanes, f"<{', '.join(f'i32 {lane}' for lane in range(lanes))}>")
-                mask = code.binary("icmp slt", numbers, code.splat(code.convert("trunc", remaining, "i32"), lanes))
+                mask = code.first_lanes(remaining, lanes)
                 with self.scope(Vector(counter, lanes, lanes, mask), (counter, whole)):
                     body()
 
@@ -408,6 +405,8 @@ class Emitter:
                     self.code.prefetch(self.address(statement.buffer, self.index(statement.offset)))
                 case FieldDots():
                     field_dots.emit_field_dots(self, statement)
+                case Transpose():
+                    strides.emit_transpose(self, statement)
                 case Tile():
                     tiles.emit_tile(self, statement)
 

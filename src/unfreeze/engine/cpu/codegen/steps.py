@@ -21,13 +21,16 @@ from unfreeze.engine.compiler.ir.plans import (
     Panels,
     Product,
     RowScatter,
+    Running,
     ScatterAdd,
 )
 from unfreeze.engine.compiler.ir.signature import signature
 from unfreeze.engine.compiler.passes import nests
 from unfreeze.engine.compiler.passes.chains import Chainer
+from unfreeze.engine.compiler.passes.crosswise import crosswise_kernel
 from unfreeze.engine.compiler.passes.memory import Arena, plan_arena
 from unfreeze.engine.compiler.passes.pipeline import Compilation
+from unfreeze.engine.compiler.passes.running import running_kernel
 from unfreeze.engine.compiler.passes.short_rows import short_rows_kernel
 from unfreeze.engine.compiler.passes.sliding import sliding_kernel
 from unfreeze.engine.cpu.codegen.emitter import KernelCode, emit_kernel
@@ -106,8 +109,9 @@ def _steps(group: Group, work: CpuCompilation) -> list[Step]:
 def _kernels(group: Group, work: CpuCompilation) -> list[Kernel]:
     value, placement, lanes = group.anchor, work.placement, work.target.lanes
     if value is None:
-        special = short_rows_kernel(group, placement, lanes) or sliding_kernel(group, placement, lanes)
-        return [special or nests.group_kernel(group, placement, lanes)]
+        kernel = short_rows_kernel(group, placement, lanes) or sliding_kernel(group, placement, lanes)
+        kernel = kernel or crosswise_kernel(group, placement, lanes, work.assumptions.example)
+        return [kernel or nests.group_kernel(group, placement, lanes)]
     target, read = work.homes[value], reader(work.homes)
     match plan := value.plan:
         case Product():
@@ -116,6 +120,8 @@ def _kernels(group: Group, work: CpuCompilation) -> list[Kernel]:
             return [field_kernel(value, group.stages, target, read, placement, lanes)]
         case Panels():
             return [nests.panels_kernel(value, target, read, lanes)]
+        case Running():
+            return [running_kernel(value, plan, target, read, lanes)]
         case IndexCheck():
             return [nests.index_check_kernel(value, plan, target, read)]
         case RowScatter():

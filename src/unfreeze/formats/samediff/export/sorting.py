@@ -58,7 +58,8 @@ def _argsort(target: Target, x: Variable, axis: int, descending: bool) -> Any:
 
 @rule("top_k")
 def _top_k(target: Target, x: Variable, k: Variable, axis: int, largest: bool) -> Any:
-    if x.dtype == dtypes.STRING or (count := target.known(k)) is None:
-        return None
-    places = _order(target, x, axis, largest, int(count.item()))
+    if (count := target.known(k)) is None:
+        places = ops.take(ops.argsort(x, axis, largest), ops.iota(ops.reshape(k, [])), axis)
+    else:
+        places = _order(target, x, axis, largest, int(count.item()))
     return ops.take_along_axis(x, places, axis), places
