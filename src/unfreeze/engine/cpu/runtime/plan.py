@@ -18,7 +18,7 @@ from unfreeze.engine.compiler.ir.plans import PrepareCall
 from unfreeze.engine.compiler.ir.references import References
 from unfreeze.engine.cpu import blueprint as words
 from unfreeze.engine.cpu.blueprint import Blueprint, HostStep
-from unfreeze.engine.cpu.runtime import jit
+from unfreeze.engine.cpu.runtime import entering, jit
 from unfreeze.engine.cpu.runtime.callback import WORK_BETWEEN_POLLS, ScriptWriter, Turns, connect
 from unfreeze.engine.cpu.runtime.pool import Pool, shared_pool
 from unfreeze.engine.profile import Event, recording
@@ -51,13 +51,13 @@ class _Workspace:
         self, template: Any, steps: dict[int, HostStep], symbol_words: dict[sizes.Atom, int], write: ScriptWriter
     ) -> None:
         self.frame = type(template).from_buffer_copy(template)
-        self.turns = Turns()
+        self.address, self.turns = ctypes.addressof(self.frame), Turns()
         self._callback = connect(self.frame, steps, symbol_words, self.turns, write)
         self.arena = aligned_bytes(0)
         self.shapes: Sequence[tuple[int, ...]] | None = None
         """What the frame was last measured for, with `pool`."""
         self.pool: Pool | None = None
-        self.output_shapes: list[list[int]] = []
+        self.output_shapes: list[tuple[int, ...]] = []
         self.is_allocated = False
         """Whether the arena is known to be large enough for `shapes`."""
 
@@ -106,7 +106,7 @@ class Plan:
         measure, run, *kernels = jit.addresses_of(
             [*drivers, *((text, True) for text in blueprint.kernel_words.values())]
         )
-        self._measure, self._run = _Entry(measure), _Entry(run)
+        self._measure, self._run, self._run_address = _Entry(measure), _Entry(run), run
 
         self._template = (ctypes.c_int64 * blueprint.frame_length)()
         self._arrays: list[Array] = []
@@ -148,7 +148,7 @@ class Plan:
                 f"expected tensors that fit in memory, but inputs of shapes {list(shapes)} make larger ones"
             )
         if verdict == words.FITS:
-            workspace.output_shapes = [[frame[word] for word in output.shape_words] for output in self._outputs]
+            workspace.output_shapes = [tuple([frame[word] for word in item.shape_words]) for item in self._outputs]
             workspace.shapes, workspace.pool = shapes, pool
         return bool(verdict == words.FITS)
 
@@ -175,17 +175,12 @@ class Plan:
             self._idle.append(workspace)
 
     def direct_call(self, inputs: Sequence[Array], places: Sequence[int]) -> DirectCall:
-        """`__call__` with the least work, for arrays like `inputs` that lie at `places` in a list, however strided."""
+        """`__call__` with the least work, for ndarrays like `inputs`, however strided, at `places` in a list."""
         shapes = [array.shape for array in inputs]
-        slots = [(self._pointer_words[n], place, inputs[n].dtype.alignment) for n, place in enumerate(places)]
-        results = list(zip(self._pointer_words[len(inputs) :], self._outputs, strict=True))
-        idle, run, address_of, view, empty = (
-            self._idle,
-            self._run,
-            ctypes.addressof,
-            ctypes.c_char.from_buffer,
-            np.empty,
-        )
+        # The outputs come first in the tuple.
+        count, dtypes = len(self._outputs), [output.dtype for output in self._outputs]
+        table = entering.table(self._pointer_words, [*(count + place for place in places), *range(count)])
+        idle, enter, run, empty = self._idle, entering.entry(), self._run_address, np.empty
 
         def in_general(arrays: Sequence[Array]) -> list[Array]:
             outputs = self([np.require(arrays[place], requirements=("C", "A")) for place in places])
@@ -195,22 +190,15 @@ class Plan:
         def call(arrays: Sequence[Any]) -> list[Array]:
             workspace = self._workspace()
             try:
-                frame, outputs = workspace.frame, []
                 is_ready = workspace.shapes == shapes and workspace.pool is shared_pool() and recording.get() is None
                 if is_ready and workspace.is_allocated:
                     try:
-                        for word, place, alignment in slots:
-                            frame[word] = address = address_of(view(arrays[place]))
-                            is_ready = is_ready and not address % alignment
-                        for (word, output), shape in zip(results, workspace.output_shapes, strict=False):
-                            outputs.append(array := empty(shape, output.dtype))
-                            frame[word] = address_of(view(array))  # type: ignore[arg-type]
-                    except (TypeError, ValueError, BufferError, MemoryError):  # strided, read-only, empty or too large
-                        is_ready = False
-                    if is_ready:
-                        workspace.turns.spans, frame[words.PATIENCE] = None, WORK_BETWEEN_POLLS
-                        frame[words.FAILED] = frame[words.ITERATION] = 0
-                        if (step := run(frame)) != words.FINISHED or workspace.turns.errors:
+                        outputs = [*map(empty, workspace.output_shapes, dtypes)]
+                    except MemoryError:  # the general way says for what
+                        return in_general(arrays)
+                    held, workspace.turns.spans = (*outputs, *arrays), None
+                    if (step := enter(run, workspace.address, table, id(held))) != entering.NOT_DENSE:
+                        if step != words.FINISHED or workspace.turns.errors:
                             self._raise_failure(step, workspace)
                         return outputs
             finally:
@@ -236,10 +224,10 @@ class Plan:
             self._idle.append(workspace)
 
         return Seat(
-            ctypes.cast(self._run, ctypes.c_void_p).value or 0,
-            ctypes.addressof(workspace.frame),
+            self._run_address,
+            workspace.address,
             self._pointer_words,
-            list(map(tuple, workspace.output_shapes)),
+            workspace.output_shapes,
             failed_step,
             workspace.turns.report_to,
             begin,
