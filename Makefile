@@ -42,7 +42,7 @@ package: $(VENV)/.package
 
 benchmark: $(VENV)/.benchmark
 	$(BIN)/python -m pip uninstall --quiet --yes openvino-telemetry
-	set -e; for name in run startup first_step corners peak bandwidth scaling loading fitting steady interop; do $(BIN)/python benchmarks/$$name.py; done
+	set -e; for name in run startup first_step corners single_ops peak bandwidth scaling loading fitting steady interop; do $(BIN)/python benchmarks/$$name.py; done
 
 gpu: $(VENV)/.gpu-benchmark
 	$(BIN)/python -m pytest -q -n 4 -m gpu

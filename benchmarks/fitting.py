@@ -6,9 +6,7 @@ python benchmarks/fitting.py [--steps 20] [--rounds 5] [--batch 8] [--length 16]
 import argparse
 import multiprocessing
 import os
-import resource
 import statistics
-import sys
 import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor
@@ -16,6 +14,7 @@ from contextlib import redirect_stderr
 
 import models
 import numpy as np
+from measuring import peak_megabytes
 
 import unfreeze as uf
 
@@ -62,11 +61,11 @@ def step_times(options):
     return [statistics.median(times) / options.steps for times in zip(*rounds, strict=True)]
 
 
-def peak_bytes(options, steps):
+def peak_of_fitting(options, steps):
     unused = (options.batch, UNUSED_BYTES)
     stream = (table(options.batch, options.length, seed) | {"raw": np.ones(unused, "u1")} for seed in range(steps))
     classifier().fit(stream, progress=False)
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    return peak_megabytes()
 
 
 def in_a_new_process(function, *arguments):
@@ -82,8 +81,8 @@ def main():
 
     bare, fitted = in_a_new_process(step_times, options)  # also fills the compiler's cache for both runs below
     print(f"step: {1000 * bare:.1f} ms bare, {1000 * fitted:.1f} ms in fit ({fitted / bare - 1:+.1%})", flush=True)
-    few, many = (in_a_new_process(peak_bytes, options, steps) for steps in (options.steps, 10 * options.steps))
-    print(f"peak memory: {few >> 20} MiB, and {many >> 20} MiB for ten times the data ({many / few - 1:+.1%})")
+    few, many = (in_a_new_process(peak_of_fitting, options, steps) for steps in (options.steps, 10 * options.steps))
+    print(f"peak memory: {few:.0f} MiB, and {many:.0f} MiB for ten times the data ({many / few - 1:+.1%})")
     if fitted / bare - 1 >= MOST_OVERHEAD or many / few - 1 >= MOST_GROWTH:
         raise SystemExit(f"expected under {MOST_OVERHEAD:.0%} more time and under {MOST_GROWTH:.0%} more memory")
 

@@ -8,12 +8,10 @@ Files of a single op are left out. A ratio above 1 means that we are faster.
 import argparse
 import os
 import statistics
-import time
 from pathlib import Path
 
 import numpy as np
-
-SETTLE_SECONDS = 0.05  # lets the last contender's spinning threads go to sleep
+from measuring import median_seconds
 
 
 def noise(tensor, random):
@@ -51,16 +49,6 @@ def contenders(path, threads):
         return [machine.get_tensor(index) for index in outputs]
 
     return ours, theirs
-
-
-def median_seconds(call, seconds):
-    time.sleep(SETTLE_SECONDS)
-    call()
-    times, end = [], time.perf_counter() + seconds
-    while (start := time.perf_counter()) < end:
-        call()
-        times.append(time.perf_counter() - start)
-    return statistics.median(times)
 
 
 def main():

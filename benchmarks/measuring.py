@@ -27,3 +27,13 @@ def seconds_in_turns(calls, rounds):
             call()
             own.append(time.perf_counter() - start)
     return list(map(statistics.median, times))
+
+
+def median_seconds(call, seconds):
+    time.sleep(SETTLE_SECONDS)
+    call()
+    times, end = [], time.perf_counter() + seconds
+    while (start := time.perf_counter()) < end:
+        call()
+        times.append(time.perf_counter() - start)
+    return statistics.median(times)

@@ -9,6 +9,7 @@ import pytest
 
 import unfreeze as uf
 from tests.finetune.tuning_cases import Tuned, blobs, mlp, write_table
+from tests.support.helpers import normal
 from tests.train.test_fit import DATA, At, X, classifier
 from unfreeze.callbacks import Checkpoint
 
@@ -96,3 +97,19 @@ def test_the_command_gives_the_same_model_with_workers(tmp_path):
     given = mlp(tmp_path / "model.onnx", 5, batch=1), write_table(tmp_path / "data.csv", x, labels), "--label", "kind"
     alone = Tuned(*given, epochs=2)(x=np.float32(x))
     assert Tuned(*given, "--workers", 2, epochs=2)(x=np.float32(x)) == pytest.approx(alone, abs=1e-4)
+
+
+def test_workers_train_quantised_weights_as_one_process_does(tmp_path):
+    data, saved = {"x": normal(40, 3)}, []
+    original = uf.load(mlp(tmp_path / "model.onnx", 5))
+    uf.quantization.quantize(original, data, "int8", "uint8", epochs=0).save(tmp_path / "q.onnx")
+    for workers in (0, 2):
+        graph = uf.load(tmp_path / "q.onnx")
+        outputs, before = graph.outputs, graph.run(data)
+        graph.unfreeze(quantized=True)
+        trainer = uf.Trainer(uf.ops.mean(uf.ops.square(outputs[0])), uf.optim.SGD(0.05))
+        trainer.fit(data, 2, batch_size=20, shuffle=False, **{"workers": workers} if workers else {})
+        graph.save(tmp_path / "tuned.onnx", outputs)
+        saved.append(uf.load(tmp_path / "tuned.onnx").run(data)[outputs[0].name])
+    assert np.mean(saved[1] ** 2) < 0.9 * np.mean(before[outputs[0].name] ** 2)
+    assert saved[1] == pytest.approx(saved[0], abs=1e-5)

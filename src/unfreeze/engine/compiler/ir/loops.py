@@ -221,8 +221,8 @@ class Tile:
     """Adds to the target unless this is 0."""
     wanted_rows: Size
     """How many rows of the matrix are left, from the tile's first on."""
-    last_heights: Sequence[int]
-    """The numbers of rows left for which a lower tile is worth its code."""
+    lower_heights: Sequence[int]
+    """Of the variants for a tile that overhangs the matrix."""
     prefetch_start: Size | None = None
     """How many elements past the panel to start prefetching."""
     prefetch_sharers: Size = 1

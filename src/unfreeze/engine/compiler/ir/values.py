@@ -95,6 +95,10 @@ class Encoded(NamedTuple):
     def map(self, function: Callable[[Value], Value]) -> Encoded:
         return Encoded(function(self.levels), self.scale and function(self.scale), self.zero and function(self.zero))
 
+    def only_zero(self) -> Any:
+        """The zero point if it is one known number, and otherwise None."""
+        return self.levels.dtype.type(0) if self.zero is None else uniform_value(self.zero)
+
     def is_even_along(self, *axes: int) -> bool:
         return all(setting.shape[axis] == 1 for setting in (self.scale, self.zero) if setting for axis in axes)
 

@@ -78,8 +78,7 @@ def even_bytes(x: Value) -> tuple[Encoded, Any, Any] | None:
     parts = encoded(x)
     if parts is None or parts.scale is None or parts.levels.dtype not in BYTES or parts.levels.constant is not None:
         return None
-    scale = values.uniform_value(parts.scale)
-    zero = parts.levels.dtype.type(0) if parts.zero is None else values.uniform_value(parts.zero)
+    scale, zero = values.uniform_value(parts.scale), parts.only_zero()
     if scale is None or zero is None or zero.dtype != parts.levels.dtype or not 2.0**-60 < scale < 2.0**60:
         return None
     return parts, scale, zero

@@ -35,8 +35,7 @@ def conv(site: Site, x: Value, weight: Value, bias: Value | None, groups: int, *
     image = found[0].map(lambda part: values.transpose(part, (0, *spatial, 1)))
     kernel = found[1].map(lambda part: values.transpose(part, (*spatial, 1, 0)))
     axes: Sequence[Sweep] = sweeps(image.levels.shape, window, ceil_mode=False, **geometry)
-    zero = image.levels.dtype.type(0) if image.zero is None else values.uniform_value(image.zero)
-    levels, axes = without_pad(image.levels, axes, zero)
+    levels, axes = without_pad(image.levels, axes, image.only_zero())
     image = image._replace(levels=levels)
 
     if groups != 1 and (filters, depth) == (groups, 1):

@@ -42,7 +42,7 @@ def conv(site: Site, x: Value, weight: Value, bias: Value | None, groups: int, *
     axes = sweeps(image.shape, (3, 3), ceil_mode=False, **geometry)
     if any((axis.stride, axis.dilation) != (1, 1) for axis in axes):
         return None
-    if _waits_on_memory(axes, channels, filters, site.tiling):
+    if _is_outweighed(axes, channels, filters, site.tiling):
         return None
 
     tiles = transformed_input(values.adjacent(image), axes)
@@ -54,9 +54,10 @@ def conv(site: Site, x: Value, weight: Value, bias: Value | None, groups: int, *
     return values.transpose(result, (0, 3, 1, 2))
 
 
-def _waits_on_memory(axes: Sequence[Sweep], channels: int, filters: int, tiling: Tiling) -> bool:
-    """The transformed tensors are four times as large as the image. Out of the cache, only much arithmetic repays that.
+def _is_outweighed(axes: Sequence[Sweep], channels: int, filters: int, tiling: Tiling) -> bool:
+    """Whether the transforms cost more than they save: always with few channels for the vectors, else out of the cache.
 
+    The transformed tensors are four times as large as the image, which only much arithmetic repays.
     The batch does not count, so that an image has the same result in any batch.
     """
     multiplications_per_lane = channels * filters / (channels + filters) / tiling.lanes

@@ -19,6 +19,7 @@ from unfreeze.engine.compiler.ir.plans import FieldProduct
 from unfreeze.engine.compiler.ir.values import Read, Value
 from unfreeze.engine.compiler.passes import nests
 from unfreeze.engine.cpu.codegen.builder import Register, constant, integer
+from unfreeze.engine.cpu.codegen.target import CACHE_LINE
 from unfreeze.engine.cpu.codegen.vectors import Vector
 
 if TYPE_CHECKING:
@@ -27,7 +28,6 @@ if TYPE_CHECKING:
 _COLUMNS_PER_TASK = 32
 _COLUMNS_AT_ONCE = 4
 _BYTES_AHEAD = 2048
-_CACHE_LINE = 64
 _EXPONENT, _MANTISSA_BITS, _BIAS = 0x7F800000, 23, 127
 
 
@@ -105,7 +105,7 @@ class _Dots:
         nbytes = 4 * self.lanes * len(self.columns)
         distance = max(_BYTES_AHEAD, len(self.columns) * self.dots.depth * self.dots.bits // 8)
         moving = self.code.address("i8", self.columns[0], self.code.binary("mul", vector, integer(nbytes)))
-        for line in range(0, nbytes, _CACHE_LINE):
+        for line in range(0, nbytes, CACHE_LINE):
             self.code.prefetch(self.code.address("i8", moving, integer(distance + line)), near=True)
 
     def _setting(self, setting: Expr, vector: Register, words: int) -> Register:

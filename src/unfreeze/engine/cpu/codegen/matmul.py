@@ -40,22 +40,30 @@ from unfreeze.engine.compiler.ir.plans import Product
 from unfreeze.engine.compiler.ir.values import Read
 from unfreeze.engine.compiler.passes import nests
 from unfreeze.engine.cpu.codegen.blocking import Cut, Span, choose_blocking, run_of
-from unfreeze.engine.cpu.codegen.target import Target
+from unfreeze.engine.cpu.codegen.target import CACHE_LINE, Target
 
-_CACHE_LINE = 64
 _ROWS_AHEAD = 16
 _MANY_TILES = 16
+_SUMS_IN_FLIGHT = 8
 
 
 def product_kernel(
-    plan: Product, fused: Sequence[Stage], result: Buffer, read: Read, placement: Placement, target: Target
+    plan: Product,
+    fused: Sequence[Stage],
+    result: Buffer,
+    read: Read,
+    placement: Placement,
+    target: Target,
+    example_rows: int,
 ) -> Kernel:
     nest = _Nest(plan, result, read, target)
     packing, panel_row = nest.panel_source()
     sweep, panels = nest.sweeps()
     element = nest.epilogue_element(fused, placement)
 
-    each_panel = Loop(nest.panel, [nest.prefetch_for_epilogue(element), nest.multiply(panel_row)], *panels)
+    each_panel = Loop(
+        nest.panel, [nest.prefetch_for_epilogue(element), nest.multiply(panel_row, example_rows)], *panels
+    )
     each_tile = Loop(nest.tile, [each_panel, nest.epilogue(element, panels)], *nest.tiles)
     each_step = Loop(nest.step, [*packing, Loop(sweep, [each_tile])])
 
@@ -64,12 +72,17 @@ def product_kernel(
     return Kernel(nest.task, [each_step], work, plan.batch)
 
 
-def _last_heights(rows: Size, height: int) -> Sequence[int]:
-    """How many rows the last tile may have, where computing a whole one instead would be felt."""
+def _lower_heights(plan: Product, lanes: int, example_rows: int) -> tuple[int, ...]:
+    """For the last tile, where computing a whole one would be felt."""
+    rows, height = plan.rows, plan.height
     fewest = sizes.substitute(rows, {atom: 1 for atom in sizes.atoms(rows) if isinstance(atom, sizes.Symbol)})
     if rows % height == 0 or sizes.is_nonnegative(fewest - _MANY_TILES * height):
         return ()
-    return (rows % height,) if isinstance(rows, int) else tuple(range(1, height))
+    if isinstance(rows, int):
+        return (rows % height,)
+    # One row, and enough to hide the latency of a multiply-add, or else what the first feeds leave over.
+    left_over = example_rows % height if example_rows < _MANY_TILES * height else 0
+    return 1, min(max(-(-_SUMS_IN_FLIGHT * lanes // plan.width), left_over), height)
 
 
 class _Nest:
@@ -170,7 +183,7 @@ class _Nest:
                 hints.insert(0, Prefetch(load.buffer, load.offset - lane.size() + _ROWS_AHEAD * step))
         return hints
 
-    def multiply(self, panel_row: Load) -> Tile:
+    def multiply(self, panel_row: Load, example_rows: int) -> Tile:
         plan, few_rows, tile_count = self.plan, self.blocking.few_rows, self.blocking.tiles.block
         tile = Tile(
             rows=plan.left(self.read, self.matrix, self.tile.size(), self.k),
@@ -184,7 +197,7 @@ class _Nest:
             target_stride=self.strip_width,
             accumulate=self.step_number,
             wanted_rows=plan.rows - self.tile.size() * plan.height,
-            last_heights=_last_heights(plan.rows, plan.height),
+            lower_heights=_lower_heights(plan, self.lanes * 4 // self.result.dtype.itemsize, example_rows),
         )
         if plan.widen is not None:
             lane = Counter("j", plan.width)
@@ -231,6 +244,6 @@ class _Nest:
         hints: list[Statement] = [
             Prefetch(buffer, self._result_offset(self.panel.size() * self.plan.width + column))
             for buffer in dict.fromkeys(access.buffer for access in accesses if access.offset == offset)
-            for column in range(0, self.plan.width, _CACHE_LINE // buffer.dtype.itemsize)
+            for column in range(0, self.plan.width, CACHE_LINE // buffer.dtype.itemsize)
         ]
         return Loop(self.row, hints, *self._finished_rows())

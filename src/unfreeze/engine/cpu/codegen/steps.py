@@ -115,7 +115,8 @@ def _kernels(group: Group, work: CpuCompilation) -> list[Kernel]:
     target, read = work.homes[value], reader(work.homes)
     match plan := value.plan:
         case Product():
-            return [product_kernel(plan, group.stages, target, read, placement, work.target)]
+            rows = work.assumptions.example(plan.rows)
+            return [product_kernel(plan, group.stages, target, read, placement, work.target, rows)]
         case FieldProduct():
             return [field_kernel(value, group.stages, target, read, placement, lanes)]
         case Panels():

@@ -15,6 +15,7 @@ from unfreeze.core.sizes import Size
 
 # Rows by vectors, best first. The sums, one row of the panel and one broadcast must fit in the registers together.
 _TILES = {16: ((6, 2), (4, 3), (8, 1)), 32: ((8, 3), (6, 4), (8, 2), (8, 1))}
+CACHE_LINE = 64
 _USUAL_CACHE, _LARGEST_CACHE = 2**19, 2**21
 
 

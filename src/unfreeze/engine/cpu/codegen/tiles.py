@@ -13,6 +13,7 @@ from unfreeze.engine.compiler.ir.loops import Const, Counter, Expr, Guard, Load,
 from unfreeze.engine.cpu.codegen import words
 from unfreeze.engine.cpu.codegen.blocking import DEPTH_BLOCK
 from unfreeze.engine.cpu.codegen.builder import Builder, Register, constant, integer, memory_type, scalar_type
+from unfreeze.engine.cpu.codegen.target import CACHE_LINE
 from unfreeze.engine.cpu.codegen.vectors import Vector, is_multiple
 
 if TYPE_CHECKING:
@@ -20,8 +21,6 @@ if TYPE_CHECKING:
 
 _STREAMS = 4
 _MOST_UNROLLED, _MULTIPLY_ADDS_PER_PASS = 4, 48
-_CACHE_LINE = 64
-_SUMS_IN_FLIGHT = 8
 
 
 def zeros(code: Builder) -> Register:
@@ -51,13 +50,10 @@ def _row_start(emitter: Emitter, tile: Tile, row: object) -> tuple[Register, Reg
 
 
 def emit_tile(emitter: Emitter, tile: Tile) -> None:
-    """A last tile of unknown height has two lower variants: one row, and enough to hide a multiply-add's latency."""
-    if not tile.last_heights:
+    if not tile.lower_heights:
         _emit(emitter, tile, _unrolling(emitter, tile))
         return
-    code, lanes = emitter.code, emitter.native_lanes * 4 // tile.target.dtype.itemsize
-    low = min(-(-_SUMS_IN_FLIGHT * lanes // tile.width), len(tile.rows))
-    heights = sorted({*(tile.last_heights if len(tile.last_heights) == 1 else (1, low)), len(tile.rows)})
+    code, heights = emitter.code, sorted({*tile.lower_heights, len(tile.rows)})
     wanted = code.intrinsic("smin", emitter.index(tile.wanted_rows), integer(len(tile.rows)))
     for lower, height in itertools.pairwise([0, *heights]):
         fits = code.binary("icmp ult", code.binary("sub", wanted, integer(lower + 1)), integer(height - lower))
@@ -82,7 +78,7 @@ def _prefetcher(emitter: Emitter, tile: Tile, panel: Register, steps: int) -> Ca
 
     def prefetch() -> None:
         upcoming = code.load("ptr", 1, cursor)
-        for offset in range(0, elements * tile.panel.dtype.itemsize // 2, _CACHE_LINE):
+        for offset in range(0, elements * tile.panel.dtype.itemsize // 2, CACHE_LINE):
             code.prefetch(code.address("i8", upcoming, integer(offset)))
         code.store(code.address(scalar, upcoming, pace), cursor)
 

@@ -61,11 +61,6 @@ def _table(target: Target, row: Sequence[Any], count: Any) -> Any:
     return ops.concatenate([target.literal(_FIRST_ROW), ops.stack(columns, 1)])
 
 
-def _of_tensors(target: Target, items: Sequence[Variable]) -> Flat:
-    rows = [ops.stack(_row(target, _sizes(item))) for item in items]
-    return Flat(_after_zero(target, *items), ops.stack([target.literal(_FIRST_ROW[0]), *rows]))
-
-
 def _flat(target: Target, items: Variable) -> Flat:
     return Flat(*target.parts(items))
 
@@ -122,7 +117,8 @@ def _empty_list(target: Target, like: Variable, length: Variable) -> Any:
 
 @list_rule("make_list")
 def _make_list(target: Target, items: Sequence[Variable]) -> Any:
-    return _of_tensors(target, items)
+    rows = [ops.stack(_row(target, _sizes(item))) for item in items]
+    return Flat(_after_zero(target, *items), ops.stack([target.literal(_FIRST_ROW[0]), *rows]))
 
 
 @list_rule("list_length")
