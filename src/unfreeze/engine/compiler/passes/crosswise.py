@@ -71,5 +71,5 @@ def _sure_loads(root: Expr) -> list[Load]:
         elif isinstance(expr, loops.Apply):
             fresh = [arg for arg in dict.fromkeys(expr.args) if arg not in seen]
             seen.update(fresh)
-            pending += fresh
+            pending.extend(fresh)
     return found
