@@ -6,7 +6,6 @@ and its gradient by head, however they were spelled.
 
 from __future__ import annotations
 
-import collections
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
@@ -33,21 +32,27 @@ class Chain:
         self.links[group] = kernel
         self.writes |= group.writes
 
-    def kernel(self, readers: Mapping[Buffer, int]) -> Kernel:
+    def is_private(self, buffer: Buffer, readers: Mapping[Buffer, int]) -> bool:
         """`readers` counts who needs each buffer, in the whole program."""
-        slab, inside = Counter("slab", self.slabs), collections.Counter(b for link in self.links for b in link.reads)
-        local = {}
-        for buffer in sorted(self.writes, key=lambda buffer: buffer.number):
-            if inside[buffer] == readers[buffer] and any(buffer in link.reads - link.writes for link in self.links):
-                length = sizes.product(buffer.shape) // self.slabs
-                home, start = loops.scratch(buffer.dtype, length)
-                local[buffer] = home, start - slab.size() * length
+        return sum(buffer in link.reads for link in self.links) == readers[buffer]
+
+    def passing(self, readers: Mapping[Buffer, int]) -> list[Buffer]:
+        """The buffers that only go from link to link."""
+        passed = self.writes & {buffer for link in self.links for buffer in link.reads - link.writes}
+        return sorted((b for b in passed if self.is_private(b, readers)), key=lambda buffer: buffer.number)
+
+    def kernel(self, readers: Mapping[Buffer, int]) -> Kernel:
+        slab, local = Counter("slab", self.slabs), {}
+        for buffer in self.passing(readers):
+            length = sizes.product(buffer.shape) // self.slabs
+            home, start = loops.scratch(buffer.dtype, length)
+            local[buffer] = home, start - slab.size() * length
         shares = [(link, link.task.extent // self.slabs) for link in self.links.values()]
         body = [Loop(link.task, link.body, slab.size() * share, (slab.size() + 1) * share) for link, share in shares]
         return Kernel(slab, list(body), sum(link.work * share for link, share in shares), local=local)
 
 
-def _leading(extents: Shape, slabs: Size) -> int | None:
+def leading(extents: Shape, slabs: Size) -> int | None:
     """How many of `extents` multiply to `slabs`."""
     return next((count for count in range(len(extents) + 1) if sizes.product(extents[:count]) == slabs), None)
 
@@ -88,7 +93,7 @@ class Chainer:
 
     def _fits(self, chain: Chain, group: Group) -> bool:
         kernel = self._kernels.get(group)
-        if kernel is None or _leading(kernel.outer, chain.slabs) is None:
+        if kernel is None or leading(kernel.outer, chain.slabs) is None:
             return False
         # Loops join only for the sake of their input. A packing or a product is there for a later link.
         if group.anchor is None and chain.writes.isdisjoint(group.reads):
@@ -96,7 +101,7 @@ class Chainer:
         totals = [kernel.task.extent, *(sizes.product(buffer.shape) for buffer in chain.writes | group.writes)]
         totals += [link.task.extent for link in chain.links.values()]
         return all(total // chain.slabs * chain.slabs == total for total in totals) and all(
-            _keeps_to_its_slab(chain, shape, expr) for shape, expr in self._elements(group)
+            keeps_to_its_slab(chain, shape, expr) for shape, expr in self._elements(group)
         )
 
     def _elements(self, group: Group) -> Iterator[tuple[Shape, Expr]]:
@@ -115,7 +120,7 @@ class Chainer:
             yield plan.batch, expr
 
 
-def _keeps_to_its_slab(chain: Chain, shape: Shape, element: Expr) -> bool:
+def keeps_to_its_slab(chain: Chain, shape: Shape, element: Expr) -> bool:
     """If an offset moves by one slab with each slab, and is in bounds in the first and the last, it is in its own."""
     if chain.writes.isdisjoint(loops.buffers_read(element)):
         return True
@@ -123,7 +128,7 @@ def _keeps_to_its_slab(chain: Chain, shape: Shape, element: Expr) -> bool:
         return False
     counters = counters_over(shape)[0]
     extents = tuple(counter.extent for counter in counters)
-    if (count := _leading(extents, chain.slabs)) is None:
+    if (count := leading(extents, chain.slabs)) is None:
         return False
     slab = flat_offset([counter.size() for counter in counters[:count]], extents[:count])
     for expr in loops.walk(element):

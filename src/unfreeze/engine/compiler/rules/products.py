@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from unfreeze.core import dtypes, sizes
+from unfreeze.core import assumptions, dtypes, sizes
 from unfreeze.core.dtypes import Array, DType
 from unfreeze.core.mapped import aligned_bytes
 from unfreeze.core.sizes import Size
@@ -129,7 +129,7 @@ def matmul(x: Value, y: Value, batch: Shape, tiling: Tiling) -> Value:
 
     tile = tiling.tile(x.dtype, rows, columns)
     # Panels that only one task will use are packed by that task, and never leave its cache.
-    is_shared = len(y.shape) == 2 and not (isinstance(rows, int) and rows <= _FEW_ROWS)
+    is_shared = _is_long(rows, inner, columns) if batch else not (isinstance(rows, int) and rows <= _FEW_ROWS)
     if y.constant is not None or is_shared or (len(y.shape) == 2 and views(y)[-1].is_invariant):
         right = packed_right(panels(y, tile[1]), batch)
     else:
@@ -141,6 +141,14 @@ def matmul(x: Value, y: Value, batch: Shape, tiling: Tiling) -> Value:
     if (left_is_packed and len(y.shape) == 2) or (batch and _is_read_across(x)):
         result.transposed = lambda: matmul(swapped(y), swapped(x), batch, tiling)
     return result
+
+
+def _is_long(rows: Size, inner: Size, columns: Size) -> bool:
+    """Whether these are the sizes of attention over many tokens, whose keys or values are small beside the scores."""
+    wide = [extent for extent in (inner, columns) if not (isinstance(extent, int) and extent <= _FEW_ROWS)]
+    if len(wide) != 1 or (isinstance(rows, int) and rows <= _FEW_ROWS):
+        return False
+    return all(assumptions.is_nonnegative(extent - _FEW_ROWS - 1) for extent in (rows, *wide))
 
 
 def packed_right(packed: Value, batch: Shape) -> Right:

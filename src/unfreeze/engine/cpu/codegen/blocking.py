@@ -68,7 +68,8 @@ def run_of(plan: Product) -> int:
     return plan.run if plan.depth % plan.run == 0 else 1
 
 
-def choose_blocking(plan: Product, itemsize: int, cache_bytes: int) -> Blocking:
+def choose_blocking(plan: Product, itemsize: int, cache_bytes: int, task_rows: int | None = None) -> Blocking:
+    """`task_rows` is a whole number of tiles, which every task but a matrix's last must then have."""
     # A task that packs its own panels takes less depth, to keep them in cache, and more rows, to spread the cost.
     depth_limit = DEPTH_BLOCK if plan.right_is_packed else DEPTH_BLOCK // 4
     row_limit = _ROW_BLOCK if plan.right_is_packed else 3 * _ROW_BLOCK
@@ -82,6 +83,8 @@ def choose_blocking(plan: Product, itemsize: int, cache_bytes: int) -> Blocking:
     tile_limit = max(row_limit // plan.height, 1)
     tiles = Cut.even(ceildiv(plan.rows, plan.height), tile_limit)
     few_rows = minimum(maximum(tile_limit + 1 - tiles.total, 0), 1) if plan.right_is_packed else 0
+    if task_rows is not None:
+        tiles, few_rows = Cut(tiles.total, task_rows // plan.height), 0
 
     panel_bytes = max(most_terms, 256) * plan.width * itemsize
     most_panels = max(int(_PANELS_SHARE_OF_CACHE * cache_bytes) // panel_bytes, 1)

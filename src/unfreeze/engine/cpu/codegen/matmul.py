@@ -55,8 +55,9 @@ def product_kernel(
     placement: Placement,
     target: Target,
     example_rows: int,
+    task_rows: int | None = None,
 ) -> Kernel:
-    nest = _Nest(plan, result, read, target)
+    nest = _Nest(plan, result, read, target, task_rows)
     packing, panel_row = nest.panel_source()
     sweep, panels = nest.sweeps()
     element = nest.epilogue_element(fused, placement)
@@ -69,7 +70,7 @@ def product_kernel(
 
     pairs = nest.blocking.tiles.block * nest.blocking.panels.block
     work = pairs * (plan.taps * plan.depth + 8) * (plan.height * plan.width // 4 + 1)
-    return Kernel(nest.task, [each_step], work, plan.batch)
+    return Kernel(nest.task, [each_step], work, (*plan.batch, nest.blocking.tiles.blocks) if task_rows else plan.batch)
 
 
 def _lower_heights(plan: Product, lanes: int, example_rows: int) -> tuple[int, ...]:
@@ -88,9 +89,9 @@ def _lower_heights(plan: Product, lanes: int, example_rows: int) -> tuple[int, .
 class _Nest:
     """The counters of the loops, the spans that they cover in one task and step, and the parts of the body."""
 
-    def __init__(self, plan: Product, result: Buffer, read: Read, target: Target) -> None:
+    def __init__(self, plan: Product, result: Buffer, read: Read, target: Target, task_rows: int | None) -> None:
         self.plan, self.result, self.read, self.lanes = plan, result, read, target.lanes
-        self.blocking = blocking = choose_blocking(plan, result.dtype.itemsize, target.cache_bytes)
+        self.blocking = blocking = choose_blocking(plan, result.dtype.itemsize, target.cache_bytes, task_rows)
 
         # Columns vary fastest, so that a thread keeps to the rows that it had in the kernel before.
         self.task, place = nests.grid(*plan.batch, blocking.tiles.blocks, blocking.panels.blocks)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import ClassVar, TypeAlias
 
@@ -26,10 +26,11 @@ from unfreeze.engine.compiler.ir.plans import (
 )
 from unfreeze.engine.compiler.ir.signature import signature
 from unfreeze.engine.compiler.passes import nests
-from unfreeze.engine.compiler.passes.chains import Chainer
+from unfreeze.engine.compiler.passes.chains import Chain, Chainer
 from unfreeze.engine.compiler.passes.crosswise import crosswise_kernel
 from unfreeze.engine.compiler.passes.memory import Arena, plan_arena
 from unfreeze.engine.compiler.passes.pipeline import Compilation
+from unfreeze.engine.compiler.passes.row_chains import RowChain, RowChainer
 from unfreeze.engine.compiler.passes.running import running_kernel
 from unfreeze.engine.compiler.passes.short_rows import short_rows_kernel
 from unfreeze.engine.compiler.passes.sliding import sliding_kernel
@@ -106,7 +107,7 @@ def _steps(group: Group, work: CpuCompilation) -> list[Step]:
     return [Launch(kernel, group.kind, work.nodes(group), operations, check) for kernel in _kernels(group, work)]
 
 
-def _kernels(group: Group, work: CpuCompilation) -> list[Kernel]:
+def _kernels(group: Group, work: CpuCompilation, task_rows: int | None = None) -> list[Kernel]:
     value, placement, lanes = group.anchor, work.placement, work.target.lanes
     if value is None:
         kernel = short_rows_kernel(group, placement, lanes) or sliding_kernel(group, placement, lanes)
@@ -116,7 +117,7 @@ def _kernels(group: Group, work: CpuCompilation) -> list[Kernel]:
     match plan := value.plan:
         case Product():
             rows = work.assumptions.example(plan.rows)
-            return [product_kernel(plan, group.stages, target, read, placement, work.target, rows)]
+            return [product_kernel(plan, group.stages, target, read, placement, work.target, rows, task_rows)]
         case FieldProduct():
             return [field_kernel(value, group.stages, target, read, placement, lanes)]
         case Panels():
@@ -140,11 +141,10 @@ def chain_kernels(work: CpuCompilation) -> None:
     steps_of = work.steps_of
     alone = {group: steps[0] for group, steps in steps_of.items() if len(steps) == 1 and isinstance(steps[0], Launch)}
     kernels = {group: launch.kernel for group, launch in alone.items()}
-    chainer = Chainer(kernels, reader(work.homes), work.assumptions.example, work.threads)
     readers = Counter(buffer for group in work.groups for buffer in group.reads)
     readers.update(work.homes[value] for value in work.results)
     work.steps = []
-    for part in chainer.chains(work.groups[: work.commit]):
+    for part in _chained(work, kernels, readers):
         if isinstance(part, Group):
             work.steps += steps_of[part]
             continue
@@ -152,10 +152,28 @@ def chain_kernels(work: CpuCompilation) -> None:
         nodes = sorted({node for link in links for node in link.nodes}, key=lambda node: node.serial)
         operations = sum(link.operations for link in links)
         kind = "product" if operations != 0 else "loops"
-        work.steps.append(Launch(part.kernel(readers), kind, tuple(nodes), operations))
+        if isinstance(part, RowChain):
+            kernel = part.kernel(readers, lambda group, rows: _kernels(group, work, rows)[0])
+        else:
+            kernel = part.kernel(readers)
+        work.steps.append(Launch(kernel, kind, tuple(nodes), operations))
     if work.gate is not None:
         work.steps.append(Commit(work.homes[work.gate]))
     work.steps += [step for group in work.groups[work.commit :] for step in steps_of[group]]
+
+
+def _chained(
+    work: CpuCompilation, kernels: Mapping[Group, Kernel], readers: Mapping[Buffer, int]
+) -> Iterator[Group | Chain | RowChain]:
+    read, example = reader(work.homes), work.assumptions.example
+    by_matrix, unchained = Chainer(kernels, read, example, work.threads), list[Group]()
+    for part in RowChainer(kernels, read, readers, example, work.target.cache_bytes).chains(work.groups[: work.commit]):
+        if isinstance(part, Group):
+            unchained.append(part)
+        else:
+            yield from (*by_matrix.chains(unchained), part)
+            unchained = []
+    yield from by_matrix.chains(unchained)
 
 
 def emit_code(work: CpuCompilation) -> None:
