@@ -164,3 +164,31 @@ def test_an_index_that_has_wrapped_round_is_checked():
     y = ops.take(normal(10), ops.cast(wrapped, "int64") - 2**31)
     with pytest.raises(uf.UnfreezeError, match="out of range"):
         fenced(graph, {"i": np.arange(6)}, y, HOSTS[1])
+
+
+@pytest.mark.parametrize("host", HOSTS)
+@pytest.mark.parametrize("run", [3, 10, 26, 2100])
+def test_a_row_of_equal_runs(run, host):
+    graph = uf.Graph()
+    placeholder, x = graph.placeholder("x", "float32", (3, None, run)), normal(3, 5, run)
+    merged = ops.reshape(ops.transpose(placeholder, (1, 0, 2)), (-1, 3 * run))
+    for y, want in (
+        (ops.tile(placeholder, (1, 2, 4)), np.tile(x, (1, 2, 4))),
+        (ops.tile(placeholder[0, 0], (4,)), np.tile(x[0, 0], 4)),
+        (ops.repeat(placeholder[..., :7], 10, axis=2), np.repeat(x[..., :7], 10, 2)),
+        (merged * 2, np.hstack(list(x)) * 2),
+    ):
+        np.testing.assert_array_equal(fenced(graph, {"x": x}, y, host), want)
+
+
+@pytest.mark.parametrize("host", HOSTS)
+@pytest.mark.parametrize("dtype", ["int64", "int32", "uint8"])
+def test_among_many_indices_the_first_bad_one_is_named(dtype, host):
+    graph, x = uf.Graph(), normal(101, 50)
+    y = ops.take_along_axis(graph.constant("x", x), graph.placeholder("places", dtype, (101, None)), 1)
+    places = np.random.default_rng(0).integers(0 if dtype == "uint8" else -50, 50, (101, 45)).astype(dtype)
+    np.testing.assert_array_equal(fenced(graph, {"places": places}, y, host), np.take_along_axis(x, places, 1))
+    for where, index in (((100, 44), 50), ((70, 3), 123), ((0, 0), 77)):
+        places[where] = index
+        with pytest.raises(uf.OpError, match=rf"\b{index}\b"):
+            fenced(graph, {"places": places}, y, host)

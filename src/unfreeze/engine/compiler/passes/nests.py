@@ -119,16 +119,28 @@ def is_flat(stages: Sequence[Stage]) -> bool:
     )
 
 
+def _run_in_row(stages: Sequence[Stage], lanes: int) -> int | None:
+    """The length of the equal runs that make up a row, as in a tiling or merged heads, if vectors straddle them."""
+    last = stages[0].counters[-1]
+    used = [size for expr in loops.walk(*(stage.expr for stage in stages)) for size in loops.indices(expr)]
+    divisions = {atom for size in used for atom in sizes.atoms(size) if isinstance(atom, sizes.Call)}
+    runs = {atom.args[1] for atom in divisions if atom.function == "floordiv" and atom.args[0] == last.size()}
+    run = runs.pop() if len(runs) == 1 else None
+    return run if isinstance(run, int) and run >= lanes // 2 and run % lanes != 0 and last.extent % run == 0 else None
+
+
 def _one_loop(stages: Sequence[Stage], placement: Placement, lanes: int) -> Kernel:
     counters, shape = stages[0].counters, stages[0].shape
-    split = 0 if is_flat(stages) else len(shape) - 1
-    inner = Counter("j", sizes.product(shape[split:]))
+    split, run = (0, None) if is_flat(stages) else (len(shape) - 1, _run_in_row(stages, lanes))
+    inner = Counter("j", sizes.product(shape[split:]) if run is None else run)
     # A reduction down columns takes several vectors at once, to use whole cache lines and overlap its additions.
     terms = cost(stages[0].expr)
     is_long = stages[0].reduces and not (isinstance(terms, int) and terms < _CHUNK // 2)
     lanes, chunk = (4 * lanes, 4 * lanes) if is_long else (lanes, _CHUNK)
-    task, (*rows, block) = grid(*shape[:split], sizes.ceildiv(inner.extent, chunk))
-    binding: dict[Atom, Size] = dict(zip(counters, (*rows, *unflatten(inner.size(), shape[split:])), strict=True))
+    runs = 1 if run is None else shape[-1] // run
+    task, (*rows, which, block) = grid(*shape[:split], runs, sizes.ceildiv(inner.extent, chunk))
+    along = unflatten(which * inner.extent + inner.size(), shape[split:])
+    binding: dict[Atom, Size] = dict(zip(counters, (*rows, *along), strict=True))
     start = block * chunk
     stop = start + chunk if inner.extent % chunk == 0 else sizes.minimum(start + chunk, inner.extent)
     loop = Loop(inner, pointwise_body(stages, lambda stage: binding, placement), start, stop, lanes)
@@ -248,13 +260,22 @@ def checked_position(plan: IndexCheck, given: Expr) -> tuple[Expr, Expr, Expr]:
     return wide, position, Apply(dtypes.BOOL, "logical_and", limits)
 
 
-def index_check_kernel(value: Value, plan: IndexCheck, target: Buffer, read: Read) -> Kernel:
-    """One task, so that the index that is reported is the first bad one."""
+def index_check_kernel(value: Value, plan: IndexCheck, target: Buffer, read: Read, lanes: int) -> Kernel:
+    """One task, so that the index that is reported is the first bad one. With one lane, the code is much shorter."""
     counters, index = counters_over(value.shape)
     wide, position, good = checked_position(plan, read(value.inputs[0], index))
-    body: list[Statement] = [Require(good, wide), Store(target, flat_offset(index, value.shape), position)]
+    offset, long = flat_offset(index, value.shape), dtypes.INT64
+    body: list[Statement] = [Require(good, wide)] if lanes == 1 else []
+    body.append(Store(target, offset, position))
     for counter in reversed(counters):
-        body = [Loop(counter, body)]
+        body = [Loop(counter, body, lanes=lanes if counter is counters[-1] else 1)]
+    if lanes > 1:
+        place, nowhere, first_bad = Position(long, offset), Const(long, dtypes.highest(long)), Temp(long)
+        if_first = Apply(long, "where", (Apply(dtypes.BOOL, "equal", (place, first_bad)), wide, Const(long, 0)))
+        body += [
+            Let(first_bad, Reduce(long, "minimum", counters, Apply(long, "where", (good, nowhere, place)))),
+            Require(Apply(dtypes.BOOL, "equal", (first_bad, nowhere)), Reduce(long, "add", counters, if_first)),
+        ]
     return Kernel(Counter("task", 1), body, 1)
 
 

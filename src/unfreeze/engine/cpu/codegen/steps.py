@@ -39,6 +39,8 @@ from unfreeze.engine.cpu.codegen.field_dots import field_kernel
 from unfreeze.engine.cpu.codegen.matmul import product_kernel
 from unfreeze.engine.cpu.codegen.target import Target
 
+_MANY_INDICES = 4096
+
 
 @dataclass
 class Launch:
@@ -125,7 +127,9 @@ def _kernels(group: Group, work: CpuCompilation, task_rows: int | None = None) -
         case Running():
             return [running_kernel(value, plan, target, read, lanes)]
         case IndexCheck():
-            return [nests.index_check_kernel(value, plan, target, read)]
+            are_many = work.assumptions.example(value.size) >= _MANY_INDICES
+            has_rows = are_many and work.assumptions.example(counters_over(value.shape)[0][-1].extent) >= lanes
+            return [nests.index_check_kernel(value, plan, target, read, lanes if has_rows else 1)]
         case RowScatter():
             return [nests.scatter_kernel(value, plan.axis, target, read, lanes, adds) for adds in (False, True)]
         case ScatterAdd():
