@@ -4,9 +4,12 @@ import numpy as np
 import pytest
 
 import unfreeze as uf
+from tests.engine.differential.comparisons import compiling
 from tests.support import guard_pages
 from tests.support.helpers import assert_matches, normal
 from unfreeze import ops
+from unfreeze.engine.cpu.codegen.target import Target
+from unfreeze.engine.cpu.runtime.pool import shared_pool
 
 QUERIES, KEYS = 757, 731
 
@@ -69,6 +72,16 @@ def test_one_graph_serves_every_length(dtype):
     mixed = ops.attention(q, k, v)
     for sizes in ((768, 750, 1), (769, 513, 3), (513, 1030, 2), (800, 800, 0), (512, 600, 1), (1, 900, 2), (5, 3, 2)):
         agree(graph, feeds(*sizes), [mixed])
+
+
+@pytest.mark.parametrize("host", [Target(16, 32), Target(32, 16), Target(64, 32, cache_bytes=2**21)])
+def test_the_tiles_of_other_processors(host):
+    graph, q, k, v = heads()
+    mixed = ops.attention(q, k, v)
+    shared_pool()
+    with compiling(False, host, optimised=False):
+        agree(graph, feeds(batch=1), [mixed])
+        assert graph.explain(feeds(batch=1), mixed).arena_bytes < QUERIES * KEYS * 4 * 0.75
 
 
 def test_scores_that_others_read_stay_whole():
