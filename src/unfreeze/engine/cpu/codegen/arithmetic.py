@@ -162,10 +162,12 @@ def reciprocal(code: Builder, divisor: Register) -> Register:
 def _quotient(code: Builder, dividend: Register, divisor: Register, reciprocal: Register | None) -> Register:
     if reciprocal is None:
         return code.binary("udiv", dividend, divisor)
-    product = code.binary("mul", *(code.convert("zext", factor, "i128") for factor in (dividend, reciprocal)))
-    estimate = code.convert("trunc", code.binary("lshr", product, constant("i128", 64)), "i64")  # at most 1 too low
+    # Hidden at both ends, or LLVM's loop passes make a 128-bit division of it, which calls a library that is not there.
+    factors = code.opaque(dividend), reciprocal
+    product = code.binary("mul", *(code.convert("zext", factor, "i128") for factor in factors))
+    estimate = code.opaque(code.convert("trunc", code.binary("lshr", product, constant("i128", 64)), "i64"))
     is_low = code.binary("icmp uge", code.binary("sub", dividend, code.binary("mul", estimate, divisor)), divisor)
-    return code.binary("add", estimate, code.convert("zext", is_low, "i64"))
+    return code.binary("add", estimate, code.convert("zext", is_low, "i64"))  # the estimate is at most 1 too low
 
 
 def size_call(code: Builder, call: Call, args: Sequence[Register], reciprocal: Register | None = None) -> Register:
