@@ -192,14 +192,3 @@ def test_among_many_indices_the_first_bad_one_is_named(dtype, host):
         places[where] = index
         with pytest.raises(uf.OpError, match=rf"\b{index}\b"):
             fenced(graph, {"places": places}, y, host)
-
-
-def test_a_division_by_a_size_needs_no_library_for_128_bits():
-    """Where LLVM could follow the reciprocal through a loop, it called `__udivti3`, and the process ended."""
-    graph = uf.Graph()
-    heads = graph.placeholder("x", "float32", ("batch", 9, "length", 64))
-    rows = ops.reshape(ops.transpose(heads, (0, 2, 1, 3)), (-1, 576))
-    y = ops.transpose(rows) @ ops.reshape(graph.placeholder("g", "float32", ("batch", "length", 8)), (-1, 8))
-    x, g = normal(3, 9, 7, 64), normal(3, 7, 8, seed=1)
-    want = x.transpose(0, 2, 1, 3).reshape(-1, 576).T @ g.reshape(-1, 8)
-    assert_matches(graph.run({"x": x, "g": g}, y, "compiled")[y.name], want)

@@ -104,3 +104,16 @@ def test_code_for_windows_calls_only_what_its_c_library_exports(cpu, vectors, as
     code = assembly("x86_64-pc-windows-msvc", cpu, target.Target(*vectors), lambda: graph.explain(feeds, outputs))
     called = set(re.findall(r"(?:callq|jmpq?|movabsq)\s+[*$]?([a-z]\w+)", code)) - set(re.findall(r"(?m)^(\w+):", code))
     assert {"sinf", "hypot"} <= called <= WINDOWS_EXPORTS
+
+
+@pytest.mark.parametrize(("cpu", "vectors"), [("haswell", (32, 16)), ("skylake-avx512", (64, 32))])
+def test_a_division_by_a_size_calls_no_library(cpu, vectors, assembly):
+    """If LLVM can follow the reciprocal through a loop, it calls `__udivti3`, which few processes have loaded."""
+    graph = uf.Graph()
+    heads = graph.placeholder("x", "float32", ("batch", 9, "length", 64))
+    rows = ops.reshape(ops.transpose(heads, (0, 2, 1, 3)), (-1, 576))
+    y = ops.transpose(rows) @ ops.reshape(graph.placeholder("g", "float32", ("batch", "length", 8)), (-1, 8))
+    feeds = {"x": np.ones((4, 9, 37, 64), np.float32), "g": np.ones((4, 37, 8), np.float32)}
+    code = assembly("x86_64-unknown-linux-gnu", cpu, target.Target(*vectors), lambda: graph.explain(feeds, y))
+    assert "mulx" in code
+    assert re.findall(r"__\w+ti3", code) == []
