@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import unfreeze as uf
-from tests.support.helpers import assert_matches, normal
+from tests.support.helpers import agree, assert_matches, normal
 from unfreeze import ops
 
 
@@ -13,12 +13,6 @@ def two_threads():
     uf.set_threads(2)
     yield
     uf.set_threads(None)
-
-
-def agree(graph, feeds, outputs):
-    got, want = (graph.run(feeds, outputs, engine) for engine in ("compiled", "reference"))
-    for name in want:
-        assert_matches(got[name], want[name])
 
 
 def attention(graph, between=lambda scores: scores):

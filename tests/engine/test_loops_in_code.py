@@ -7,7 +7,7 @@ import pytest
 
 import unfreeze as uf
 from tests.support import guard_pages
-from tests.support.helpers import assert_matches, normal
+from tests.support.helpers import agree, assert_matches, normal
 from unfreeze import ops
 from unfreeze.engine.compiler.passes import long_rows
 from unfreeze.engine.cpu.runtime import callback, jit
@@ -17,12 +17,6 @@ from unfreeze.engine.cpu.runtime import callback, jit
 def fenced():
     with guard_pages.fences():
         yield
-
-
-def agree(graph, feeds, outputs):
-    got, want = (graph.run(feeds, outputs, engine) for engine in ("compiled", "reference"))
-    for name in want:
-        assert_matches(got[name], want[name])
 
 
 def nested_graph():

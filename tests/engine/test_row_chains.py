@@ -6,7 +6,7 @@ import pytest
 import unfreeze as uf
 from tests.engine.differential.comparisons import compiling
 from tests.support import guard_pages
-from tests.support.helpers import assert_matches, normal
+from tests.support.helpers import agree, normal
 from unfreeze import ops
 from unfreeze.engine.cpu.codegen.target import Target
 from unfreeze.engine.cpu.runtime.pool import shared_pool
@@ -20,12 +20,6 @@ def two_fenced_threads():
     with guard_pages.fences():
         yield
     uf.set_threads(None)
-
-
-def agree(graph, feeds, outputs):
-    got, want = (graph.run(feeds, outputs, engine) for engine in ("compiled", "reference"))
-    for name in want:
-        assert_matches(got[name], want[name])
 
 
 def heads(queries="queries", keys="keys", batch="batch", dtype="float32"):

@@ -20,6 +20,12 @@ def assert_matches(got, want, tolerance=None):
     np.testing.assert_allclose(got, want, rtol=tolerance, atol=tolerance * (finite.mean() if finite.size else 0))
 
 
+def agree(graph, feeds, outputs):
+    got, want = (graph.run(feeds, outputs, engine) for engine in ("compiled", "reference"))
+    for name in want:
+        assert_matches(got[name], want[name])
+
+
 def run_in_onnxruntime(model, feeds, outputs=None):
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = 1, 4

@@ -73,6 +73,16 @@ class LoadedIndex(Atom):
         return LoadedIndex(self.buffer, args[0]).size()
 
 
+def is_steady(size: Size) -> bool:
+    """Whether only the sizes of the inputs change it, and no loop."""
+    return not any(isinstance(atom, Counter | LoadedIndex) for atom in sizes.atoms(size))
+
+
+def smallest(size: Size) -> Size:
+    """With 1 for each size of the inputs."""
+    return sizes.substitute(size, {atom: 1 for atom in sizes.atoms(size) if isinstance(atom, sizes.Symbol)})
+
+
 def flat_offset(index: Sequence[Size], shape: Sequence[Size]) -> Size:
     offset: Size = 0
     for position, extent in zip(index, shape, strict=True):

@@ -87,7 +87,7 @@ class Chainer:
         if not isinstance(group.plan, Product | Panels):
             return None
         slabs = sizes.product(self._kernels[group].outer)
-        fewest = sizes.substitute(slabs, {atom: 1 for atom in sizes.atoms(slabs) if isinstance(atom, Symbol)})
+        fewest = loops.smallest(slabs)
         enough = self._example(slabs) >= _SLABS_PER_THREAD * self._threads and 2 * self._example(fewest) > self._threads
         return slabs if enough else None
 

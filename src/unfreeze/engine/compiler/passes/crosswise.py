@@ -38,7 +38,7 @@ def crosswise_kernel(group: Group, placement: Placement, lanes: int, example: Ca
     task, (*at, down, along) = nests.grid(*(counter.extent for counter in others), *blocks)
     binding: dict[Atom, Size] = dict(zip(others, at, strict=True))
     top, left = down * _ROWS, along * _COLUMNS
-    bottom, right = _end(top, _ROWS, row.extent), _end(left, _COLUMNS, column.extent)
+    bottom, right = nests.block_end(top, _ROWS, row.extent), nests.block_end(left, _COLUMNS, column.extent)
     body: list[Statement] = []
     copies: dict[tuple[loops.Buffer, Size], Load] = {}
     for buffer, offset in distinct:
@@ -56,10 +56,6 @@ def crosswise_kernel(group: Group, placement: Placement, lanes: int, example: Ca
     body.append(Loop(row, [nests.interleaved(Loop(column, element, left, right, lanes), lanes)], top, bottom))
     work = _ROWS * sizes.minimum(column.extent, _COLUMNS) * (2 + sum(nests.cost(stage.expr) for stage in group.stages))
     return Kernel(task, body, work, first.shape[: outer.index(row)])
-
-
-def _end(start: Size, length: int, extent: Size) -> Size:
-    return start + length if extent % length == 0 else sizes.minimum(start + length, extent)
 
 
 def _sure_loads(root: Expr) -> list[Load]:

@@ -49,6 +49,10 @@ def grid(*extents: Size) -> tuple[Counter, loops.Index]:
     return task, tuple(0 if extent == 1 else next(kept) for extent in extents)
 
 
+def block_end(start: Size, length: int, extent: Size) -> Size:
+    return start + length if extent % length == 0 else sizes.minimum(start + length, extent)
+
+
 def cost(expr: Expr) -> Size:
     if isinstance(expr, Reduce):
         return expr.terms * cost(expr.term)
@@ -109,21 +113,23 @@ def group_kernel(group: Group, placement: Placement, lanes: int) -> Kernel:
     return _one_loop(group.stages, placement, lanes)
 
 
+def _indices(stages: Sequence[Stage]) -> list[Size]:
+    return [size for expr in loops.walk(*(stage.expr for stage in stages)) for size in loops.indices(expr)]
+
+
 def is_flat(stages: Sequence[Stage]) -> bool:
     """Whether no index cares where one row ends and the next begins."""
     counters = set(stages[0].counters)
-    used = [size for expr in loops.walk(*(stage.expr for stage in stages)) for size in loops.indices(expr)]
     return all(
         counters.isdisjoint(sizes.atoms(size)) or counters.isdisjoint(sizes.atoms(size - stages[0].offset))
-        for size in used
+        for size in _indices(stages)
     )
 
 
 def _run_in_row(stages: Sequence[Stage], lanes: int) -> int | None:
     """The length of the equal runs that make up a row, as in a tiling or merged heads, if vectors straddle them."""
     last = stages[0].counters[-1]
-    used = [size for expr in loops.walk(*(stage.expr for stage in stages)) for size in loops.indices(expr)]
-    divisions = {atom for size in used for atom in sizes.atoms(size) if isinstance(atom, sizes.Call)}
+    divisions = {atom for size in _indices(stages) for atom in sizes.atoms(size) if isinstance(atom, sizes.Call)}
     runs = {atom.args[1] for atom in divisions if atom.function == "floordiv" and atom.args[0] == last.size()}
     run = runs.pop() if len(runs) == 1 else None
     return run if isinstance(run, int) and run >= lanes // 2 and run % lanes != 0 and last.extent % run == 0 else None
@@ -142,7 +148,7 @@ def _one_loop(stages: Sequence[Stage], placement: Placement, lanes: int) -> Kern
     along = unflatten(which * inner.extent + inner.size(), shape[split:])
     binding: dict[Atom, Size] = dict(zip(counters, (*rows, *along), strict=True))
     start = block * chunk
-    stop = start + chunk if inner.extent % chunk == 0 else sizes.minimum(start + chunk, inner.extent)
+    stop = block_end(start, chunk, inner.extent)
     loop = Loop(inner, pointwise_body(stages, lambda stage: binding, placement), start, stop, lanes)
     work = sizes.minimum(inner.extent, chunk) * sum(cost(stage.expr) for stage in stages)
     return Kernel(task, [loop if is_long else interleaved(loop, lanes)], work, shape[:split])
@@ -235,7 +241,7 @@ def panels_kernel(value: Value, target: Buffer, read: Read, lanes: int) -> Kerne
     else:
         task, (*at, block, panel) = grid(*batch, blocks, count)
     index, top = (*at, panel, k.size(), lane.size()), block * _PACKED_ROWS
-    bottom = sizes.minimum(top + _PACKED_ROWS, depth) if depth % _PACKED_ROWS != 0 else top + _PACKED_ROWS
+    bottom = block_end(top, _PACKED_ROWS, depth)
     element = padded_element(lambda column: read(source, (*at, k.size(), column)), panel, lane, source.shape[-1])
     row = Loop(lane, [Store(target, flat_offset(index, value.shape), element)], lanes=lanes)
     rows: Statement = Loop(k, [row], top, bottom)

@@ -13,7 +13,7 @@ from unfreeze.core import sizes
 from unfreeze.core.sizes import Atom, Size
 from unfreeze.engine.compiler.ir import loops
 from unfreeze.engine.compiler.ir.groups import Group, Placement, Stage
-from unfreeze.engine.compiler.ir.loops import Counter, Guard, Kernel, Load, LoadedIndex, Loop, Reduce, Statement
+from unfreeze.engine.compiler.ir.loops import Counter, Guard, Kernel, Load, Loop, Reduce, Statement
 from unfreeze.engine.compiler.passes import nests
 
 _LARGEST_WINDOW = 64
@@ -64,8 +64,7 @@ def _inside(window: Reduce, pixel: Counter) -> dict[tuple[Size, Size], tuple[Siz
             step * (tap.extent - 1) for step, tap in zip(steps, window.counters, strict=True) if isinstance(step, int)
         ]
         origin = sizes.substitute(position, dict.fromkeys((pixel, *window.counters), 0))
-        is_fixed = not any(isinstance(atom, Counter | LoadedIndex) for atom in sizes.atoms(origin))
-        if isinstance(stride, int) and stride > 0 and len(reaches) == len(steps) and is_fixed:
+        if isinstance(stride, int) and stride > 0 and len(reaches) == len(steps) and loops.is_steady(origin):
             least, most = (origin + sum(pick(reach, 0) for reach in reaches) for pick in (sizes.minimum, sizes.maximum))
             spans[position, extent] = sizes.ceildiv(-least, stride), sizes.ceildiv(extent - most, stride)
     return spans

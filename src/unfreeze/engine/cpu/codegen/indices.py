@@ -9,15 +9,10 @@ from contextlib import contextmanager
 
 from unfreeze.core import sizes
 from unfreeze.core.sizes import Atom, Call, Monomial, Polynomial, Size
-from unfreeze.engine.compiler.ir.loops import THREAD, Buffer, Counter, LoadedIndex
+from unfreeze.engine.compiler.ir.loops import THREAD, Buffer, Counter, LoadedIndex, is_steady
 from unfreeze.engine.cpu.codegen import arithmetic
 from unfreeze.engine.cpu.codegen.builder import Builder, Register, memory_type
 from unfreeze.engine.cpu.codegen.vectors import Vector
-
-
-def _is_steady(size: Size) -> bool:
-    """Whether only the sizes of the inputs change it, and no loop."""
-    return not any(isinstance(atom, Counter | LoadedIndex) for atom in sizes.atoms(size))
 
 
 @functools.lru_cache(maxsize=2**10)
@@ -27,7 +22,7 @@ def _factor_out_sizes(size: Size) -> tuple[Size, dict[Atom, Size]]:
         return size, {}
     factors: defaultdict[Monomial, dict[Monomial, int]] = defaultdict(dict)
     for monomial, coefficient in sizes.terms(size):
-        moving = tuple(atom for atom in monomial if not _is_steady(atom.size()))
+        moving = tuple(atom for atom in monomial if not is_steady(atom.size()))
         factors[moving][tuple(atom for atom in monomial if atom not in moving)] = coefficient
     terms, meanings = {}, dict[Atom, Size]()
     for moving, factor in factors.items():
@@ -140,6 +135,6 @@ class IndexEmitter:
     def _reciprocal(self, division: Call) -> Register | None:
         """For a division in a loop by a size that never changes."""
         dividend, divisor = division.args
-        if _is_steady(dividend) or not _is_steady(divisor):
+        if is_steady(dividend) or not is_steady(divisor):
             return None
         return self._once((divisor, "reciprocal"), lambda: arithmetic.reciprocal(self.code, self._steady(divisor)))

@@ -76,8 +76,7 @@ def product_kernel(
 def _lower_heights(plan: Product, lanes: int, example_rows: int) -> tuple[int, ...]:
     """For the last tile, where computing a whole one would be felt."""
     rows, height = plan.rows, plan.height
-    fewest = sizes.substitute(rows, {atom: 1 for atom in sizes.atoms(rows) if isinstance(atom, sizes.Symbol)})
-    if rows % height == 0 or sizes.is_nonnegative(fewest - _MANY_TILES * height):
+    if rows % height == 0 or sizes.is_nonnegative(loops.smallest(rows) - _MANY_TILES * height):
         return ()
     if isinstance(rows, int):
         return (rows % height,)
