@@ -33,6 +33,7 @@ from unfreeze.engine.compiler.ir.loops import (
     unflatten,
 )
 from unfreeze.engine.compiler.ir.references import derive
+from unfreeze.engine.compiler.ir.scalar_math import C_LIBRARY
 
 Shape: TypeAlias = tuple[Size, ...]
 Read: TypeAlias = Callable[["Value", Index], Expr]
@@ -296,7 +297,9 @@ def elementwise(function: str, operands: Sequence[Value], dtype: DType, shape: S
         broadcast(adjacent(x) if x.size != sizes.product(shape) and _is_strided(x) else x, shape) for x in operands
     )
     cheap = function in _CHEAP_FUNCTIONS and len({x for x in operands if is_varying(x)}) <= 1
-    cost = Cost.FREE if sizes.product(shape) == 1 else Cost.CHEAP if cheap else Cost.COSTLY
+    cost = Cost.CHEAP if cheap else Cost.COSTLY
+    if sizes.product(shape) == 1:  # LLVM lifts its arithmetic out of a loop, but not a call
+        cost = Cost.CHEAP if function in C_LIBRARY else Cost.FREE
 
     def element(read: Read, index: Index) -> Expr:
         return Apply(dtype, function, tuple(read(x, index) for x in inputs))
