@@ -2,12 +2,15 @@
 
 python benchmarks/quantization.py [image] [text]
 
+Each of ONNX Runtime's files is also handed to `finetune --teacher`, with the examples that it was calibrated on.
+
 The image model is ResNet-18, on crops of the photographs that come with scikit-image; no photograph is both seen and
 unseen. The text model is MiniLM, on sentences of Python's own documentation.
 """
 
 import logging
 import re
+import subprocess
 import sys
 import tempfile
 from pathlib import Path
@@ -47,7 +50,9 @@ def resnet(folder):
     options = {"input_names": ["x"], "dynamic_axes": {"x": [0]}, "dynamo": False, "opset_version": 20}
     torch.onnx.export(module, (torch.zeros(1, 3, 128, 128),), path, **options)
     onnx.save(onnx.version_converter.convert_version(onnx.load(path), 21), path)
-    return path, crops(SEEN, 160), crops(UNSEEN, 96)
+    seen = crops(SEEN, 160)
+    np.savez(data := folder / "seen.npz", x=np.concatenate([feeds["x"] for feeds in seen]))
+    return path, data, seen, crops(UNSEEN, 96)
 
 
 def minilm(folder):
@@ -61,7 +66,9 @@ def minilm(folder):
         return [dict(tokenizer(own[n : n + 16], padding=True, return_tensors="np")) for n in range(0, len(own), 16)]
 
     uf.load(models.minilm_file()).save(path := folder / "minilm.onnx", opset=21)  # the peer needs it for int4
-    return path, batches(texts[::4][:320]), batches(texts[1::8][:160])
+    tokenizer.backend_tokenizer.save(str(folder / "tokenizer.json"))
+    (data := folder / "seen.txt").write_text("\n".join(seen := texts[::4][:320]), "utf-8")
+    return path, data, batches(seen), batches(texts[1::8][:160])
 
 
 def results(path, batches):
@@ -93,6 +100,11 @@ def in_blocks(path, seen, out):
     onnx.save(quantizer.model.model, out)
 
 
+def teach(path, data, small, out):
+    command = "finetune", small, "--teacher", path, "--data", data, "--keep-quantized", "--out", out
+    subprocess.run([Path(sys.executable).with_name("unfreeze"), *command], check=True, stdout=sys.stderr)
+
+
 CASES = {
     "image": (resnet, [("int8", "uint8", static("QInt8")), ("int4", "uint8", static("QInt4"))]),
     "text": (minilm, [("int8", "uint8", static("QInt8")), ("int4", "float", in_blocks)]),
@@ -105,14 +117,18 @@ def main():
     for case in sys.argv[1:] or CASES:
         with tempfile.TemporaryDirectory() as folder:
             make, forms = CASES[case]
-            (path, seen, unseen), out = make(Path(folder)), Path(folder) / "small.onnx"
+            path, data, seen, unseen = make(Path(folder))
             want = results(path, unseen)
             for weights, activations, peer in forms:
-                for name in ("ONNX Runtime", "unfreeze"):
-                    if name == "unfreeze":
-                        uf.quantization.quantize(uf.load(path), seen, weights, activations).save(out)
-                    else:
-                        peer(path, seen, out)
+                theirs, taught, ours = (Path(folder) / f"{weights} {name}.onnx" for name in ("peer", "taught", "ours"))
+                peer(path, seen, theirs)
+                teach(path, data, theirs, taught)
+                uf.quantization.quantize(uf.load(path), seen, weights, activations).save(ours)
+                for name, out in {
+                    "ONNX Runtime": theirs,
+                    "ONNX Runtime, then taught": taught,
+                    "unfreeze": ours,
+                }.items():
                     got = results(out, unseen)
                     same = f"{np.mean(got.argmax(1) == want.argmax(1)):.0%}" * (case == "image")
                     figures = f"{out.stat().st_size / 1e6:.1f} | {np.mean((got - want) ** 2) / want.var():.3g} | {same}"

@@ -260,7 +260,7 @@ class Checkpoint(Callback):
             self._keep(path.with_suffix(f".step-{self._saved_step}.ufz"))
         graph.save(path)
         self._saved, self._saved_step, self._saved_at = _loop_of(run).position(), run.trainer.steps, time.monotonic()
-        for file in self._siblings(rf"{re.escape(path.name)}\.best-EarlyStopping\d*-\d+\.npz"):
+        for file in self._siblings(rf"{re.escape(path.name)}\.best-\w+-\d+\.npz"):
             if file not in companions:
                 file.unlink()
 

@@ -11,7 +11,7 @@ from PIL import Image
 import unfreeze as uf
 from tests.support.command_line import call, call_json, failure
 from tests.support.helpers import normal, write_onnx
-from tests.support.quantized_models import FORMS, float_network, judged, quantized, structure
+from tests.support.quantized_models import FORMS, float_network, judged, kernels, quantized, structure
 from unfreeze.quantization.distillation import Distillation
 
 
@@ -130,16 +130,65 @@ def test_a_teacher_wins_accuracy_back(original, teach):
     assert structure("out.onnx") == structure(small)
 
 
+@pytest.mark.parametrize("form", ["qdq", "qdq by channel", "operators"])
+def test_a_teacher_mends_ranges_that_were_measured_on_other_data(original, form):
+    """These inputs span the range of the real ones, but excite the layers far less."""
+    x = patterned(128, 5, 1)[0]
+    faint = x / 10
+    faint[0, 0, 0, 0], faint[0, 0, 7, 7] = x.min(), x.max()
+    small = quantized(original, form, {"x": faint})
+    options = "--teacher", original, "--data", "unlabelled.npz", "--keep-quantized", "--epochs", 1
+    assert "ranges of activations anew" in call("finetune", small, *options, "--out", "out.onnx").stderr
+    assert distance("out.onnx", original) < 0.01 * distance(small, original)
+    assert structure("out.onnx") == structure(small)
+    assert kernels(original.with_name("out.onnx")) == kernels(small)
+    call("finetune", small, *options, "--train", "w3*", "--out", "head.onnx")
+    assert uf.load("head.onnx")["y_scale"].value == uf.load(small)["y_scale"].value
+
+
+def test_new_ranges_beside_a_mask_mean_the_same_to_integer_kernels(tmp_path, monkeypatch):
+    """They would lose the scores in rounding, if their sum with the mask got the range that it deserves."""
+    monkeypatch.chdir(tmp_path)
+    text = """net (float[n, 6] x, float[n, 6] hidden) => (float[n, 3] y) {
+        a = MatMul(x, v) m = Mul(hidden, lowest) b = Add(a, m) p = Softmax(b) y = MatMul(p, w) }"""
+    weights = {"v": normal(6, 6), "w": normal(6, 3), "lowest": np.float32(-3e38)}
+    original = write_onnx(tmp_path / "float.onnx", text, **weights)
+
+    def examples(seed):
+        return {"x": normal(256, 6, seed=seed), "hidden": np.float32(np.arange(6) > 1 + np.arange(256)[:, None] % 5)}
+
+    np.savez("d.npz", **examples(1))
+    small, feeds = quantized(original, "qdq", examples(1)), examples(2)
+    call(
+        "finetune",
+        small,
+        "--teacher",
+        original,
+        "--data",
+        "d.npz",
+        "--keep-quantized",
+        "--epochs",
+        1,
+        "--out",
+        "o.onnx",
+    )
+    saved = uf.load("o.onnx")
+    assert np.abs(judged("o.onnx", feeds) - saved.run(feeds)["y"]).max() <= 2 * saved["y_scale"].value
+
+
 def test_a_worse_file_is_never_saved(original):
     options = "--data", "unlabelled.npz", "--epochs", 2, "--lr", 5, "--out", "out.onnx"
     small = quantized(original, "qdq")
     done = call("finetune", small, "--teacher", small, "--keep-quantized", *options)
     assert "nothing came closer" in done.stderr
+    assert "so the file's own stay" in done.stderr
     assert distance("out.onnx", small) == 0
 
 
-def test_an_interrupted_lesson_goes_on(original, teach, monkeypatch):
-    command, usual = (*teach[1], "--epochs", 4), Distillation.on_epoch
+@pytest.mark.parametrize("form", ["blocks", "qdq"])
+def test_an_interrupted_lesson_goes_on(original, form, monkeypatch):
+    small, usual = quantized(original, form, {"x": normal(8, 3, 8, 8)}), Distillation.on_epoch
+    command = "finetune", small, "--teacher", original, "--data", "unlabelled.npz", "--keep-quantized", "--epochs", 4
 
     def interrupt(self, run, scores):
         usual(self, run, scores)
@@ -149,7 +198,7 @@ def test_an_interrupted_lesson_goes_on(original, teach, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(Distillation, "on_epoch", interrupt)
         assert "--checkpoint 'out.checkpoint.ufz'" in call(*command, "--out", "out.onnx", status=130).stderr
-    assert distance("out.onnx", original) < distance(teach[0], original)
+    assert distance("out.onnx", original) < distance(small, original)
     done = call(*command, "--checkpoint", "out.checkpoint.ufz", "--out", "resumed.onnx")
     assert "Going on from step" in done.stderr
     call(*command, "--out", "whole.onnx")

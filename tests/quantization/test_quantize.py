@@ -1,15 +1,12 @@
 """Quantising, and winning the accuracy back. ONNX Runtime runs the files, and its quantiser is the peer."""
 
-from collections import Counter
-
 import numpy as np
 import onnx
-import onnxruntime
 import pytest
 
 import unfreeze as uf
 from tests.support.helpers import normal, write_onnx
-from tests.support.quantized_models import float_network, judged, quantized
+from tests.support.quantized_models import float_network, judged, kernels, quantized
 from unfreeze import ops
 from unfreeze.quantization import rounding
 
@@ -37,14 +34,6 @@ def saved(original, *formats, **options):
         path := original.with_name("ours.onnx")
     )
     return path
-
-
-def kernels(path):
-    options = onnxruntime.SessionOptions()
-    options.log_severity_level, options.optimized_model_filepath = 4, str(path.with_name("fused.onnx"))
-    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_EXTENDED
-    onnxruntime.InferenceSession(path, options)
-    return Counter(node.op_type for node in onnx.load(options.optimized_model_filepath).graph.node)
 
 
 def test_eight_bits_run_on_integer_kernels(original):
@@ -98,6 +87,25 @@ def test_norms_and_offsets_fold_into_a_channels_last_convolution(tmp_path):
     assert "batch_norm" not in {node.op for node in graph.nodes}
     assert kernels(tmp_path / "q.onnx")["QLinearConv"] == 1
     np.testing.assert_allclose(judged(tmp_path / "q.onnx", feeds), want, rtol=0.02, atol=0.01)
+
+
+def test_a_range_spends_no_levels_on_a_feature_that_hardly_counts(tmp_path):
+    text = "net (float[n, 8] x) => (float[n, 4] y) { y = MatMul(x, w) }"
+    sizes = np.float32([8, *[1] * 7])
+    original = write_onnx(tmp_path / "m.onnx", text, w=normal(8, 4) * np.float32([0.001, *[1] * 7])[:, None])
+    graph = uf.quantization.quantize(uf.load(original), {"x": normal(512, 8) * sizes}, epochs=0)
+    assert 3 < 127 * graph["x_scale"].value < 6  # the first feature reaches 24
+
+
+def test_a_layer_in_front_of_an_op_without_a_gradient_is_calibrated():
+    graph = uf.Graph()
+    product = graph.placeholder("x", "float32", ("n", 6, 8)) @ graph.constant("w", normal(8, 3))
+    ops.qr(product, full_matrices=True)[0].rename("y")
+    graph.outputs = ["y"]
+    with pytest.raises(uf.GradientError):
+        graph.gradients(feeds := {"x": normal(64, 6, 8)}, "y", "x")
+    uf.quantization.quantize(graph, feeds, epochs=0)
+    assert 2.5 < 127 * graph["x_scale"].value < 4
 
 
 def test_compensation_is_that_of_the_optimal_brain_surgeon():

@@ -2,6 +2,7 @@
 
 import logging
 import warnings
+from collections import Counter
 
 import onnx
 import onnxruntime
@@ -68,3 +69,12 @@ def structure(path):
     graph = onnx.load(path).graph
     nodes = sorted((node.op_type, *node.input, *node.output) for node in graph.node)
     return nodes, sorted((item.name, item.data_type, *item.dims) for item in graph.initializer)
+
+
+def kernels(path):
+    """The ops that ONNX Runtime fuses the file into."""
+    options = onnxruntime.SessionOptions()
+    options.log_severity_level, options.optimized_model_filepath = 4, str(path.with_name("fused.onnx"))
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_EXTENDED
+    onnxruntime.InferenceSession(path, options)
+    return Counter(node.op_type for node in onnx.load(options.optimized_model_filepath).graph.node)

@@ -31,7 +31,8 @@ class Teaching:
         self.data = unlabelled.read(graph, source, settings.batch_size, settings.validation, settings.seed, say)
         if settings.train and graph.parameters:
             graph.freeze(*graph.parameters.values())
-        if settings.train or not graph.parameters:
+        self._calibrates = settings.keep_quantized and not (settings.train or graph.parameters)
+        if (settings.train or not graph.parameters) and not self._calibrates:
             graph.unfreeze(*settings.train, quantized=settings.keep_quantized)
         self.distillation = Distillation(graph, teacher, self.data.training, self.data.held_out, settings.device)
 
@@ -39,12 +40,16 @@ class Teaching:
         settings, training = self._settings, self.data.training
         counts = np.array([self.data.size, settings.seed])
         checkpoints.mark_run(self.graph, [counts, training.rows, *training[0].values()], "teacher")
+        keeping = checkpoints.keeping(self.graph, checkpoint, spare, self._say)
+        recipe.begin(self.distillation, self._say, self._calibrates)
+        if self._calibrates:  # only now, as a master remembers the scales that it started with
+            self.graph.unfreeze(quantized=True)
         recipe.recover(
             self.distillation,
             self._say,
             settings.epochs,
             settings.lr,
-            [checkpoints.keeping(self.graph, checkpoint, spare, self._say)],
+            [keeping],
             seed=settings.seed,
             optimizer=None if settings.optimizer == "adamw" else pace.OPTIMIZERS[settings.optimizer],
             resume=checkpoint or False,

@@ -58,4 +58,4 @@ def originals(quantized: GraphData, floats: GraphData) -> Iterator[Pair]:
 
 
 def _gap(a: Array, b: Array) -> float:
-    return float(np.sqrt(np.mean(np.square(a.flat[:_SAMPLED] - b.flat[:_SAMPLED].astype(np.float32)))))
+    return float(np.sqrt(np.mean(np.square(a.flat[:_SAMPLED] - b.flat[:_SAMPLED].astype(np.float64)))))

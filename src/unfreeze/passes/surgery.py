@@ -7,7 +7,9 @@ from typing import Any
 
 from unfreeze import ops
 from unfreeze.core import editing
+from unfreeze.core.dtypes import Array
 from unfreeze.core.graph import Call, GraphData
+from unfreeze.core.types import TensorType
 from unfreeze.core.variable import Node, Variable, is_stored, map_operands, producer, trace_of
 from unfreeze.core.walk import nodes_between
 
@@ -36,6 +38,13 @@ def substitute(graph: GraphData, successors: Mapping[Variable, Variable]) -> Non
         for node in readers
     }
     editing.rewire(graph, calls)
+
+
+def store(graph: GraphData, arrays: Mapping[Variable, Array]) -> None:
+    """Gives many constants new values, and infers the types only once."""
+    graph.retype({item: TensorType.of(array) for item, array in arrays.items()})
+    for item, array in arrays.items():
+        graph.swap_array(item, array)
 
 
 def remove_unread(graph: GraphData, variables: Iterable[Variable]) -> None:

@@ -1,57 +1,141 @@
-"""Finds the range that each activation is best rounded in."""
+"""Finds the range that each activation is best rounded in: the one that moves the model's scores least."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import math
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
-from unfreeze._util.errors import DataError
-from unfreeze.api.graph import graph_around
+from unfreeze import ops
+from unfreeze._util.errors import DataError, GradientError
+from unfreeze.api.graph import Graph, graph_around
+from unfreeze.core import editing
 from unfreeze.core.dtypes import Array
 from unfreeze.core.feeds import Feeds
-from unfreeze.core.graph import GraphData
-from unfreeze.core.variable import Variable
+from unfreeze.core.graph import Call, GraphData
+from unfreeze.core.variable import Node, Variable, producer
+from unfreeze.passes.activation_ranges import ActivationRange, rescaled, within_reach
+from unfreeze.passes.copying import snapshot
+from unfreeze.passes.dequantization import dequantize_graph
 
+BATCHES = 16
 _KEPT, _EXTREMES = 2**13, 2**7
 """Of each batch: so many values at random, and so many of the lowest and of the highest."""
 _SHARES = np.geomspace(1, 0.1, 24)
-_LEVELS = 255
 
 
-def ranges(
-    graph: GraphData, activations: Sequence[Variable], batches: Sequence[Feeds]
-) -> dict[Variable, tuple[float, float]]:
-    """Each includes 0, and leaves the least squared error. So it cuts off outliers where they are rare enough."""
-    samples: dict[Variable, list[tuple[Array, Array]]] = {item: [] for item in activations}
+class Sample(NamedTuple):
+    values: Array
+    weights: Array
+    """What a squared error in each costs."""
+
+    @classmethod
+    def joining(cls, parts: Sequence[Sample]) -> Sample:
+        return cls(*map(np.concatenate, zip(*parts, strict=True)))
+
+    def best_range(self, steps: int) -> tuple[float, float]:
+        """It includes 0, and cuts off outliers where they cost less than coarser steps would."""
+        least, most = float(self.values.min(initial=0)), float(self.values.max(initial=0))
+        high = min(most * _SHARES, key=lambda limit: self._error(least, limit, steps))
+        return float(min(least * _SHARES, key=lambda limit: self._error(limit, high, steps))), float(high)
+
+    def best_scale(self, low: int, high: int) -> float:
+        """For the levels from `low` to `high`, of which 0 stands for 0."""
+        ends = (self.values.min(initial=0), low), (self.values.max(initial=0), high)
+        widest = max(float(end) / level for end, level in ends if level)
+        return float(min(widest * _SHARES, key=lambda step: self._error(low * step, high * step, high - low)))
+
+    def _error(self, low: float, high: float, steps: int) -> float:
+        inside = (self.values > low) & (self.values < high) & (self.values != 0)
+        clipping = np.square(self.values - np.clip(self.values, low, high)) @ self.weights
+        return float(clipping + ((high - low) / steps) ** 2 / 12 * (inside @ self.weights))
+
+
+def samples(
+    graph: GraphData, activations: Sequence[Variable], scores: Sequence[Variable], batches: Sequence[Feeds]
+) -> dict[Variable, Sample]:
+    parts: dict[Variable, list[Sample]] = {item: [] for item in activations}
     runs, random = graph_around(graph), np.random.default_rng(0)
     for feeds in batches if activations else ():
-        results = runs.run(feeds, activations)
-        for item, parts in samples.items():
+        results = runs.run(feeds, [*activations, *scores])
+        slopes = _slopes(runs, feeds, {item: results[item.name] for item in scores}, activations, random)
+        for item, own in parts.items():
             if not np.isfinite(values := results[item.name].ravel()).all():
                 raise DataError(
                     f"{item.name!r} is not finite for this data; leave its layer in float, or mend the data"
                 )
-            parts.append(_sample(values, random))
-    return {item: _best_range(*map(np.concatenate, zip(*parts, strict=True))) for item, parts in samples.items()}
+            own.append(_sample(*_weighed(values, slopes.get(item.name)), random))
+    return {item: Sample.joining(own) for item, own in parts.items()}
 
 
-def _sample(values: Array, random: np.random.Generator) -> tuple[Array, Array]:
-    """Some values, and how many each stands for. The extremes decide the range, so they are all kept."""
+def _slopes(
+    graph: Graph, feeds: Feeds, scores: Mapping[Variable, Array], wrt: Sequence[Variable], random: np.random.Generator
+) -> Mapping[str, Array]:
+    """Gradients of the scores under random signs. On average, their squares say how far each element moves those."""
+    signs = [
+        (random.choice([-1, 1], array.shape) / (float(array.std()) * math.sqrt(array.size) or 1)).astype(array.dtype)
+        for array in scores.values()
+    ]
+    try:
+        return graph.gradients(feeds, list(scores), wrt, signs)
+    except GradientError:
+        return {}
+
+
+def _weighed(values: Array, slopes: Array | None) -> Sample:
+    """Without usable slopes, all count the same."""
+    squares = np.square(slopes.ravel(), dtype=np.float64) if slopes is not None else np.zeros(0)
+    if not 0 < squares.sum() < np.inf:
+        return Sample(values, np.ones(values.size))
+    # What a mask or a ReLU hides has no slope. It may be cut off, but only where the values that count end.
+    felt = values[squares > 0]
+    clipped = np.clip(values, felt.min(), felt.max())
+    return Sample(clipped, np.where(clipped == values, squares, squares.mean()))
+
+
+def _sample(values: Array, weights: Array, random: np.random.Generator) -> Sample:
+    """The extremes decide the range, so they are all kept."""
     if values.size <= _KEPT + 2 * _EXTREMES:
-        return values, np.ones(values.size)
-    parted = np.partition(values, (_EXTREMES, values.size - _EXTREMES - 1))
-    bulk = parted[_EXTREMES:-_EXTREMES]
-    kept = np.concatenate([parted[:_EXTREMES], parted[-_EXTREMES:], bulk[random.integers(bulk.size, size=_KEPT)]])
-    return kept, np.repeat([1, bulk.size / _KEPT], [2 * _EXTREMES, _KEPT])
+        return Sample(values.astype(np.float64), weights)
+    order = np.argpartition(values, (_EXTREMES, values.size - _EXTREMES - 1))
+    bulk = order[_EXTREMES:-_EXTREMES]
+    kept = np.concatenate([order[:_EXTREMES], order[-_EXTREMES:], bulk[random.integers(bulk.size, size=_KEPT)]])
+    counts = np.repeat([1, bulk.size / _KEPT], [2 * _EXTREMES, _KEPT])
+    return Sample(values[kept].astype(np.float64), weights[kept] * counts)
 
 
-def _best_range(values: Array, counts: Array) -> tuple[float, float]:
-    def error(low: float, high: float) -> float:
-        inside = (values > low) & (values < high) & (values != 0)
-        clipping = np.square(values - np.clip(values, low, high)) @ counts
-        return float(clipping + ((high - low) / _LEVELS) ** 2 / 12 * (inside @ counts))
+def measured_again(
+    graph: GraphData, ranges: Sequence[ActivationRange], scores: Sequence[Variable], batches: Sequence[Feeds]
+) -> dict[Variable, Array]:
+    """New values for the stored tensors of the ranges, which suit the activations as they are without any rounding."""
+    twin = snapshot(graph)
+    ends = [twin.variables[item.name] for item in scores]
+    probes = _probes(twin, [node for item in ranges for node in item.quantizers])
+    twin.outputs, twin.training = [*ends, *probes.values()], None
+    dequantize_graph(twin, keeps_limits=False)
+    found, scales, lowest = samples(twin, list(probes.values()), ends, batches), {}, {}
+    for item in ranges:
+        sample, (low, high) = Sample.joining([found[probes[node]] for node in item.quantizers]), item.limits
+        if item.zeros:
+            lowest[item], highest = sample.best_range(high - low)
+            scales[item] = (highest - lowest[item]) / (high - low)
+        else:
+            scales[item] = sample.best_scale(low - item.zero, high - item.zero)
+    arrays: dict[Variable, Array] = {}
+    for item, scale in within_reach(scales).items():
+        arrays |= rescaled(item, scale, item.limits[0] + round(-lowest[item] / scale) if item.zeros else item.zero)
+    return arrays
 
-    least, most = float(values.min(initial=0)), float(values.max(initial=0))
-    high = min(most * _SHARES, key=lambda limit: error(least, limit))
-    return float(min(least * _SHARES, key=lambda limit: error(limit, high))), float(high)
+
+def _probes(twin: GraphData, quantizers: Sequence[Node]) -> dict[Node, Variable]:
+    """For each quantiser of the original, what it reads in the twin, as a variable of its own."""
+    probes, calls = {}, {}
+    for original in quantizers:
+        node = producer(twin.variables[original.outputs[0].name])
+        assert node is not None
+        probes[original] = ops.identity(node.inputs[0])
+        calls[node] = Call(node.op, (probes[original], *node.operands[1:]), node.attributes)
+    editing.rewire(twin, calls)
+    return probes

@@ -12,7 +12,7 @@ import numpy as np
 from unfreeze import ops, optim, schedules
 from unfreeze._util.errors import GraphError
 from unfreeze.api.graph import Graph, data_of
-from unfreeze.callbacks import Callback, History, Run
+from unfreeze.callbacks import Callback, EarlyStopping, History, Run
 from unfreeze.core import dtypes, editing
 from unfreeze.core.dtypes import Array
 from unfreeze.core.feeds import Feeds
@@ -20,9 +20,11 @@ from unfreeze.core.program import value_of
 from unfreeze.core.variable import Variable, array_of, rank, type_of
 from unfreeze.core.walk import leaves, nodes_between
 from unfreeze.passes import masters, scores
+from unfreeze.passes.activation_ranges import free_ranges
 from unfreeze.passes.quantized_weights import quantized_weights
 from unfreeze.passes.reals import real
-from unfreeze.quantization import rounding
+from unfreeze.passes.surgery import store
+from unfreeze.quantization import calibration, rounding
 from unfreeze.train.trainer import Trainer
 
 _CACHED_BYTES = 2**30
@@ -64,6 +66,17 @@ class _Lessons:
         return {**feeds, **targets}
 
 
+class _ClosestEpoch(EarlyStopping):
+    """It never stops a run, but has its checkpoints hold the closest weights so far."""
+
+    def __init__(self, results: Sequence[Closeness], epochs: int) -> None:
+        super().__init__("error", epochs + 1, mode="min")
+        self._results = results
+
+    def on_epoch(self, run: Run, scores: Mapping[str, float]) -> None:
+        super().on_epoch(run, {"error": self._results[-1].error})
+
+
 class Distillation(Callback):
     """Making one refuses a teacher that does not match, and adds the loss to the student. `finish` takes that out.
 
@@ -82,7 +95,7 @@ class Distillation(Callback):
         data_of(student).outputs = student.outputs
         self._own = set(student.variables)
         self._inputs = _paired_inputs(student, self._teacher)
-        self._scores = _paired_scores(student, self._teacher)
+        self._scores = paired_scores(student, self._teacher)
         self._placeholders = {
             ours: student.placeholder(
                 data_of(student).fresh_name(f"teacher/{ours.name}"), "float32", (None,) * len(array.shape)
@@ -192,13 +205,25 @@ class Distillation(Callback):
         for item, array in self._weights.items():
             item.value = array
 
+    def calibrate_again(self) -> tuple[int, Closeness] | None:
+        """Measures the ranges of the activations anew, before there are masters. Gives their number and the result."""
+        graph = data_of(self.student)
+        if not (ranges := free_ranges(graph)):
+            return None
+        batches = first_batches(self._training, calibration.BATCHES * self._accumulate)
+        arrays = calibration.measured_again(graph, ranges, list(self._scores), batches)
+        former = {item: array_of(item) for item in arrays}
+        store(graph, arrays)
+        if (result := self._keep_if_closer("the ranges that were measured anew")) is not self.best:
+            store(graph, former)
+        return len(ranges), result
+
     def round_again(self) -> tuple[int, Closeness] | None:
         """Rounds the teacher's own weights anew, if the student was made of them. Gives their number and the result."""
         self._remember()
-        places = range(min(len(self._training), _ROUNDING_BATCHES * self._accumulate))
         batches = [
-            {item.name: array for item, array in self._teachers_feeds(self._training[place]).items()}
-            for place in places
+            {item.name: array for item, array in self._teachers_feeds(feeds).items()}
+            for feeds in first_batches(self._training, _ROUNDING_BATCHES * self._accumulate)
         ]
         if not (count := rounding.round_again(data_of(self.student), data_of(self._teacher), batches)):
             return None
@@ -243,8 +268,12 @@ class Distillation(Callback):
         groups = {tuple(names): {"lr": schedule(own)} for own, names in by_rate.items()}
         stepper = (optimizer or optim.Adam)(schedule(rate or 1e-3))
         trainer = Trainer(self.loss, stepper, groups=groups, accumulate=self._accumulate, device=self._device)
+        closest = _ClosestEpoch(self.epochs, epochs)
         try:
-            return trainer.fit(self._lessons, epochs, callbacks=[self, *callbacks], **options)
+            history = trainer.fit(self._lessons, epochs, callbacks=[self, closest, *callbacks], **options)
+            if closest.best is not None and closest.best < self.best.error:  # from before an interruption
+                self._keep_if_closer(f"the weights of epoch {closest.best_epoch}")
+            return history
         finally:
             self._restore()
 
@@ -286,6 +315,10 @@ class Distillation(Callback):
         graph.training = None
 
 
+def first_batches(batches: Sequence[Feeds], most: int) -> list[Feeds]:
+    return [batches[place] for place in range(min(len(batches), most))]
+
+
 def _paired(ours: Sequence[Variable], theirs: Sequence[Variable], what: str) -> Iterator[tuple[Variable, Variable]]:
     """By name, or else by position."""
     by_name = {item.name: item for item in theirs}
@@ -314,7 +347,7 @@ def _paired_inputs(student: Graph, teacher: Graph) -> dict[Variable, Variable]:
     return pairs
 
 
-def _paired_scores(student: Graph, teacher: Graph) -> dict[Variable, Variable]:
+def paired_scores(student: Graph, teacher: Graph) -> dict[Variable, Variable]:
     """The outputs that are real numbers; in front of their softmax or sigmoid, where both have one."""
     pairs = {}
     for ours, theirs in _paired(student.outputs, teacher.outputs, "outputs"):

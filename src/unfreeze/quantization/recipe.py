@@ -20,11 +20,11 @@ from unfreeze.passes import masters, quantizing
 from unfreeze.passes.layers import Layer, float_layers, fold_into_convolutions
 from unfreeze.passes.weights import WeightFinder, dotted
 from unfreeze.quantization import calibration
-from unfreeze.quantization.distillation import Distillation
+from unfreeze.quantization.distillation import Distillation, first_batches, paired_scores
 
 Say = Callable[[str], None]
 WEIGHTS, ACTIVATIONS = ("int8", "int4"), ("uint8", "int8", "float")
-_CALIBRATION_BATCHES = 16
+_STEPS = 255
 _LARGE = 10**6
 """Weights. From here on a step is dear, and the model has less to gain from many."""
 
@@ -68,8 +68,9 @@ def quantize_graph(
     if settings.activations != "float":
         sites = quantizing.activation_sites(data, layers)
         owners = list(dict.fromkeys(quantizing.range_owner(item, sites) for item in sites))
-        batches = [training[place] for place in range(min(len(training), _CALIBRATION_BATCHES))]
-        ranges = calibration.ranges(data, owners, batches)
+        scores, batches = list(paired_scores(graph, teacher)), first_batches(training, calibration.BATCHES)
+        found = calibration.samples(data, owners, scores, batches)
+        ranges = {item: sample.best_range(_STEPS) for item, sample in found.items()}
         quantizing.quantize_activations(data, sites, ranges, dtypes.as_dtype(settings.activations))
         say(f"Activations: {counted(len(owners), 'range')} in {settings.activations}.")
     is_blocked = settings.weights == "int4" and settings.activations == "float"
@@ -86,6 +87,7 @@ def quantize_graph(
     if skipped:
         graph.freeze(*skipped)
     distillation = Distillation(graph, teacher, training, held_out)
+    begin(distillation, say)
     recover(distillation, say, settings.epochs, seed=settings.seed)
     distillation.finish()
     masters.write_back(data)
@@ -127,6 +129,13 @@ class _Log(Callback):
             self._say(f"Epoch {epoch}/{self._epochs}: {self._distillation.epochs[-1]}")
 
 
+def begin(distillation: Distillation, say: Say, calibrates: bool = False) -> None:
+    say(f"Before: {distillation.before}, on {'held-out' if distillation.holds_out else 'training'} examples.")
+    if calibrates and (found := distillation.calibrate_again()):
+        verdict = "" if found[1] is distillation.best else ", so the file's own stay"
+        say(f"Measured {counted(found[0], 'range')} of activations anew: {found[1]}{verdict}")
+
+
 def recover(
     distillation: Distillation,
     say: Say,
@@ -140,7 +149,6 @@ def recover(
     reached = reached_by_gradient(distillation.loss)
     if idle := [item for item in student.parameters.values() if item not in reached]:
         student.freeze(*idle)
-    say(f"Before: {distillation.before}, on {'held-out' if distillation.holds_out else 'training'} examples.")
     if rounded := distillation.round_again():
         say(f"Rounded {counted(rounded[0], 'tensor')} of the float model anew: {rounded[1]}")
     count = sum(array_of(item).size for item in student.parameters.values())

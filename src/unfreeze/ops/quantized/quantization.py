@@ -36,7 +36,7 @@ __all__: list[str] = []
 Encoded: TypeAlias = Annotated[Any, Role("iuf", shared=False, learned=False)]
 """Levels, scales and zero points, which stand for weights only together."""
 
-_CHOOSING = Trait.ARRANGES | Trait.LOOKS_UP | Trait.JOINS | Trait.CHOOSES
+KEEPS_LEVELS = Trait.ARRANGES | Trait.LOOKS_UP | Trait.JOINS | Trait.CHOOSES
 """Ops that make of the twins of their operands the twin of their result."""
 
 
@@ -160,7 +160,7 @@ def _twin(x: Variable, known: dict[Variable, Variable | None]) -> Variable | Non
         return node.outputs[-1] if x is node.outputs[0] else None
     if node.op.name == "accumulator":
         return node.inputs[0]
-    if not node.op.has(_CHOOSING):
+    if not node.op.has(KEEPS_LEVELS):
         return None
     levels = [item for role, item in node.op.schema.paired(node.operands) if role.shared]
     for item in levels:
