@@ -135,3 +135,11 @@ def test_a_loop_packs_a_trained_weight_anew_in_each_call_but_not_in_each_iterati
     for steps, batch in ((5, 3), (4, 17)):
         w.value = normal(40, 40, seed=steps) / 7
         agree(graph, {"xs": normal(steps, batch, 40)}, outputs)
+
+
+def test_a_call_on_a_scalar_is_made_once_and_not_for_each_element():
+    graph, feeds = uf.Graph(), {"x": normal(99, dtype=np.float64), "s": np.float64(0.3)}
+    x, s = graph.placeholder("x", "float64", ("n",)), graph.placeholder("s", "float64", ())
+    assert graph.explain(feeds, x * (s + 1)).kernels == 1
+    assert graph.explain(feeds, y := x * ops.exp(s)).kernels == 2
+    agree(graph, feeds, [y])

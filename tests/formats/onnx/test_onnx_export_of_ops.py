@@ -78,3 +78,11 @@ def test_gradients(sample, tmp_path):
     if saved(graph, outputs, path := tmp_path / "op.onnx", sample.name in REFUSED | REFUSED_GRADIENTS):
         expected = graph.run(feeds, outputs, "reference")
         assert_file_gives(path, feeds, outputs, [expected[output.name] for output in outputs], sample.tolerance)
+
+
+def test_the_poles_of_digamma_and_the_end_of_its_derivative(tmp_path):
+    graph, feeds = uf.Graph(), {"x": np.float32([0.0, -0.0, np.inf])}
+    x = graph.placeholder("x", "float32", ("n",))
+    outputs = [uf.ops.digamma(x), uf.ops.polygamma(np.float32(1), x)]
+    graph.save(path := tmp_path / "op.onnx", outputs)
+    assert_file_gives(path, feeds, outputs, np.float32([[-np.inf, np.inf, np.inf], [np.inf, np.inf, 0]]), 1e-6)

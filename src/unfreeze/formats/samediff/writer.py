@@ -192,10 +192,10 @@ def _unchecked(graph: GraphData) -> set[Variable]:
     return {item for item in graph.of_kind("placeholder") if item.shape and item.shape == declared.get(item.name)}
 
 
-def _translated(graph: GraphData, roots: Sequence[Variable]) -> _Translation:
+def _translated(graph: GraphData, roots: Sequence[Variable], unchecked: set[Variable]) -> _Translation:
     """A file of ND4J's should still take the sizes that it took before, unless some op needs to know them."""
     with suppress(OpError):
-        if (opened := _unchecked(graph)) and not (translation := _Translation(graph, roots, opened)).unsupported:
+        if unchecked and not (translation := _Translation(graph, roots, unchecked)).unsupported:
             return translation
     return _Translation(graph, roots)
 
@@ -205,8 +205,9 @@ def write(graph: GraphData, outputs: Sequence[Variable] | None, path: Path) -> N
     outputs = graph.default_outputs() if outputs is None else outputs
     if not (outputs or others):
         raise ModelFileError(f"{refusal}: the graph is empty")
+    unchecked = _unchecked(graph)
     try:
-        translation = _translated(graph, [*outputs, *others])
+        translation = _translated(graph, [*outputs, *others], unchecked)
     except OpError as error:
         raise ModelFileError(f"{refusal}: {error}") from None
     if unsupported := translation.unsupported:
@@ -225,7 +226,6 @@ def write(graph: GraphData, outputs: Sequence[Variable] | None, path: Path) -> N
         size := size + sum(len(array.buffer) for state in flat.updater_state for array in state.values)
     ) > _LARGEST_FILE:
         raise ModelFileError(f"{refusal}: expected less than 2 GB of weights and optimiser state together")
-    unchecked = _unchecked(graph)
     checked = [item for name in flat.placeholders if (item := graph.variables[name]) not in unchecked]
     own: dict[str, object] = {
         "outputs": [output.name for output in outputs],

@@ -207,8 +207,10 @@ def _polygamma(target: Target, n: Any, x: Any) -> Any:
     series = _polynomial(1 / (z * z), [b / (2 * k) for k, b in enumerate(_BERNOULLI, 1)]) / (z * z)
     value = ops.log(z) - 0.5 / z - series - ops.sum(steps, -1)
     value = ops.where(x < 0, ops.where(ops.equal(angle, 0), np.nan, value - math.pi / ops.tan(angle)), value)
+    value = ops.where(ops.equal(x, 0), -1 / x, value)  # the side of the pole goes by the sign of the zero
     if not is_digamma:
         higher = (2 * (n % 2) - 1) * ops.exp(ops.lgamma(n + 1)) * _hurwitz(n + 1, positive)
+        higher = ops.where(ops.equal(x, np.inf), 0, higher)
         higher = ops.where(x < 0, ops.square(math.pi / ops.sin(angle)) - higher, higher)
         value = ops.where(ops.equal(n, 0), value, ops.where((n > 0) & ops.equal(n, ops.floor(n)), higher, np.nan))
     return as_dtype(value, target.results[0].dtype)
