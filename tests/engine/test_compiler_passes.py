@@ -141,5 +141,6 @@ def test_a_call_on_a_scalar_is_made_once_and_not_for_each_element():
     graph, feeds = uf.Graph(), {"x": normal(99, dtype=np.float64), "s": np.float64(0.3)}
     x, s = graph.placeholder("x", "float64", ("n",)), graph.placeholder("s", "float64", ())
     assert graph.explain(feeds, x * (s + 1)).kernels == 1
-    assert graph.explain(feeds, y := x * ops.exp(s)).kernels == 2
+    y = x * ops.exp(s)
+    assert graph.explain(feeds, y).kernels == 2
     agree(graph, feeds, [y])

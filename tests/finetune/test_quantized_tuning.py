@@ -108,6 +108,63 @@ def test_a_model_of_bytes_keeps_its_interface_and_its_batch(tmp_path, monkeypatc
     assert 0.5 < said["probability"] <= 1
 
 
+DENSE = "net (float[n, 8] x) => (float[n, 1] y) { h = Gemm(x, w, b) r = Relu(h) y = Gemm(r, v, c) }"
+
+
+@pytest.fixture
+def regression(tmp_path, monkeypatch):
+    """A float model, and labels in another unit than its own."""
+    monkeypatch.chdir(tmp_path)
+    weights = {"w": normal(8, 32) / 3, "b": normal(32) / 9, "v": normal(32, 1) / 5, "c": normal(1)}
+    original, x = write_onnx(tmp_path / "float.onnx", DENSE, **weights), normal(600, 8)
+    np.savez("d.npz", x=x, y=4 * judged(original, {"x": x}) + 3)
+    return original
+
+
+@pytest.mark.parametrize("form", ["qdq", "operators"])
+def test_a_kept_head_gets_the_range_that_its_labels_need(regression, form):
+    options = {"op_types_to_quantize": ["Gemm", "Relu"]}
+    small, feeds = quantized(regression, form, {"x": normal(600, 8)}, **options), {"x": normal(200, 8)}
+    done = call("finetune", small, "--data", "d.npz", "--label", "y", "--keep-quantized", "--out", "out.onnx")
+    assert "Widened the output's range" in done.stderr
+    want = 4 * judged(regression, feeds) + 3
+    before = uf.load(small)
+    ends = (np.float32([-128, 127]) + 128 * (form == "operators") - before["y_zero_point"].value) * before[
+        "y_scale"
+    ].value
+    least_within_them = np.mean(np.square(np.clip(want, *ends) - want))
+    assert np.mean(np.square(judged("out.onnx", feeds) - want)) < 0.1 * least_within_them
+    assert structure("out.onnx") == structure(small)
+
+
+@pytest.mark.parametrize("form", ["qdq", "operators", "dynamic"])
+@pytest.mark.parametrize(("unit", "optimizer"), [(300, "adamw"), (0.001, "adamw"), (300, "sgd")])
+def test_a_new_head_gives_labels_in_their_unit_without_more_nodes(regression, form, unit, optimizer):
+    def labels(x):
+        return unit * (np.hstack([judged(regression, {"x": x}), x[:, :1]]) + np.float32([5, -2]))
+
+    np.savez("d.npz", x=(x := normal(600, 8)), y=labels(x))
+    small = quantized(
+        regression, form, {"x": x}, **{"op_types_to_quantize": ["Gemm", "Relu"]} if form == "operators" else {}
+    )
+    options = "--data", "d.npz", "--label", "y", "--optimizer", optimizer, "--keep-quantized", "--out", "out.onnx"
+    assert call_json("finetune", small, *options)["head"] == "replaced"
+    want = labels(x := normal(200, 8))
+    assert (np.mean(np.square(judged("out.onnx", {"x": x}) - want), 0) < 0.05 * want.var(0)).all()
+    assert kinds("out.onnx") == kinds(small)
+
+
+def test_labels_beyond_an_integer_output_are_warned_of(regression):
+    text = """net (float[n, 8] x) => (int8[n, 1] y) {
+        d = DequantizeLinear(w, ws) h = MatMul(x, d) y = QuantizeLinear(h, ys, zero) }"""
+    scales = {"ws": np.float32(0.01), "ys": np.float32(0.01), "zero": np.int8(0)}
+    small = write_onnx(regression.with_name("m.onnx"), text, w=np.int8(normal(8, 1) * 30), **scales)
+    np.savez("d.npz", x=(x := normal(100, 8)), y=x @ normal(8, 1))
+    options = "--data", "d.npz", "--label", "y", "--keep-quantized", "--epochs", 1, "--out", "out.onnx"
+    assert "only goes from -1.28 to 1.27" in call("finetune", small, *options).stderr
+    assert uf.load("out.onnx")["ys"].value == scales["ys"]
+
+
 def test_a_form_that_cannot_be_written_is_refused_before_training(original, tmp_path):
     text = "net (float[n, 4] x) => (float[n, 2] y) { e = Neg(w) d = DequantizeLinear(e, s) y = MatMul(x, d) }"
     write_onnx(tmp_path / "odd.onnx", text, w=np.int8(normal(4, 2) * 9), s=np.float32(0.1))
@@ -259,3 +316,9 @@ def test_each_line_of_a_text_file_is_an_example(tmp_path, monkeypatch, encoding)
     (tmp_path / "lines.txt").write_text('a, b\r\n\r\n"c\r\nb\tc a\r\n', encoding, newline="")
     done = call("quantize", "m.onnx", "--data", "lines.txt", "--activations", "float", "--epochs", 1, "--out", "o.onnx")
     assert "Examples: 3 to learn from" in done.stderr
+
+
+def test_a_model_that_cannot_be_saved_is_refused_under_the_name_that_was_asked_for(original):
+    np.savez("d.npz", **dict(zip("xy", patterned(20, 5, 1), strict=True)))
+    message = failure("finetune", original, "--data", "d.npz", "--label", "y", "--out", "out.tflite")
+    assert "cannot save 'out.tflite'" in message

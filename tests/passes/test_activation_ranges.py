@@ -13,9 +13,13 @@ from unfreeze.passes.activation_ranges import free_ranges, rescaled, within_reac
 from unfreeze.passes.surgery import store
 
 
+def ranges_of(graph):
+    return free_ranges(data_of(graph), graph.outputs)
+
+
 def widen(graph):
     """Gives every free range half as much room again, and returns the names of their scales."""
-    ranges = free_ranges(data_of(graph))
+    ranges = ranges_of(graph)
     for item, scale in within_reach({item: 1.5 * item.scale for item in ranges}).items():
         store(data_of(graph), rescaled(item, scale, item.zero + 3))
     return sorted(scale.name for item in ranges for scale in item.scales)
@@ -96,13 +100,13 @@ def test_a_range_stays_within_the_clip_in_front_of_it(tmp_path):
 @pytest.mark.parametrize(("between", "count"), [("AveragePool<kernel_shape = [2]>(b)", 1), ("Add(b, b)", 2)])
 def test_equal_scales_are_one_range_unless_arithmetic_lies_between(between, count, tmp_path):
     body = "a = Sin(x)" + rounding("a", "b") + f"c = {between}" + rounding("c", "y", "s2", "z2")
-    assert len(free_ranges(data_of(small_graph(tmp_path, body, s=S, z=Z, s2=S, z2=Z)))) == count
+    assert len(ranges_of(small_graph(tmp_path, body, s=S, z=Z, s2=S, z2=Z))) == count
 
 
 @pytest.mark.parametrize(("factors", "kept"), [((9, 0.1), 2), ((20, 0.05), 0), ((0.001, 1000), 2)])
 def test_a_result_gets_no_scale_far_below_that_of_its_operand(factors, kept, tmp_path):
     body = "a = Sin(x)" + rounding("a", "b") + "c = Add(b, b)" + rounding("c", "y", "s2")
-    ranges = free_ranges(data_of(small_graph(tmp_path, body, s=S, s2=S, z=Z)))
+    ranges = ranges_of(small_graph(tmp_path, body, s=S, s2=S, z=Z))
     assert len(within_reach({item: S * factor for item, factor in zip(ranges, factors, strict=True)})) == kept
 
 

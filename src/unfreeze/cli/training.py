@@ -113,7 +113,11 @@ def require_savable(save_as: Callable[[Path], None], out: Path) -> None:
         status("Checking that the model can be saved"),
         tempfile.TemporaryDirectory("", ".unfreeze-", out.parent) as folder,
     ):
-        save_as(Path(folder) / out.name)
+        try:
+            save_as(trial := Path(folder) / out.name)
+        except UnfreezeError as error:
+            error.args = (str(error).replace(repr(str(trial)), repr(str(out))),)
+            raise
 
 
 class _Job(Protocol[T_co]):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -41,6 +41,8 @@ class Head:
     activation: str | None
     weights: list[Variable] = field(default_factory=list)
     """The new ones."""
+    unit: float = 1.0
+    """How many times as large as usual they are."""
 
 
 def _activation(output: Variable) -> str | None:
@@ -150,11 +152,22 @@ def rename_output(graph: Graph, old: Variable, new: Variable) -> Variable:
 
 
 class Ending:
-    """How the model ends, and how a task makes a head of that. `shape` is that of an example's output."""
+    """How the model ends, and how a task makes a head of that.
 
-    def __init__(self, graph: Graph, examples: Examples, shape: tuple[int, ...], settings: Settings, say: Say) -> None:
+    `shape` is that of an example's output, and `interface` holds the outputs that the file had.
+    """
+
+    def __init__(
+        self,
+        graph: Graph,
+        examples: Examples,
+        shape: tuple[int, ...],
+        interface: Sequence[Variable],
+        settings: Settings,
+        say: Say,
+    ) -> None:
         self.graph, self.examples, self.shape, self.seed, self.say = graph, examples, shape, settings.seed, say
-        self._settings = settings
+        self.interface, self.settings = interface, settings
         per_token = examples.are_tokens and len(shape) > 1 and (self.output.shape or (0, 0))[1] != 1
         self.count = math.prod(shape) if sum(size != 1 for size in shape) < 2 and not per_token else None
         """Of the scores; None unless an example gets a single row of them."""
@@ -209,7 +222,7 @@ class Ending:
         """Replaces the last dense layer, to end in the activation that is `wanted`. Or adds one, which gives `name`."""
         graph, output, count, shape, activation = self.graph, self.output, self.count, self.shape, self.activation
         layer = heads.head_input(output)
-        if count and layer is not None and (head := self._replaced(width, wanted)):
+        if count and layer is not None and (head := self.replaced(width, wanted)):
             dropped = f" without a {activation}" if activation and not wanted else ""
             self.say(f"Head: replaced, as {head.output.name!r} had a width of {count} and needs {width}{dropped}.")
             return head
@@ -224,14 +237,16 @@ class Ending:
         logits, weights = dense_layer(graph, _as_rows(features, count), count, width)
         return Head("added", self.add_output(logits, name), logits, None, weights)
 
-    def _replaced(self, width: int, wanted: str | None) -> Head | None:
-        graph, output, activation, before = self.graph, self.output, self.activation, set(self.graph.variables)
+    def replaced(self, width: int, wanted: str | None) -> Head | None:
+        """None if the model has no last dense layer to replace."""
+        graph, output, activation = self.graph, self.output, self.activation
+        before = set(graph.parameters.values())
         try:
-            logits = tuning.replace_head(graph, width, seed=self.seed, quantized=self._settings.keep_quantized or None)
+            logits = tuning.replace_head(graph, width, seed=self.seed, quantized=self.settings.keep_quantized or None)
             logits = _as_rows(logits, width)
         except (GraphError, OpError):
             return None
-        if self._settings.keeps_structure and (activation, wanted) == ("sigmoid", "softmax"):
+        if self.settings.keeps_structure and (activation, wanted) == ("sigmoid", "softmax"):
             wanted = activation  # it ranks classes just as well
         if wanted != activation:
             output = rename_output(graph, output, getattr(ops, wanted or "identity")(logits))

@@ -69,6 +69,13 @@ class Pace:
     def rate(self, start: float) -> float | schedules.Schedule:
         return schedules.Cosine(start, self._fall_steps, FINAL_SHARE * start) if self.falls else start
 
+    def of_head(self, unit: float) -> dict[str, Any]:
+        """What is different for the weights of a new head, which are `unit` times as large as usual."""
+        if unit == 1:
+            return {} if self.head_lr == self.lr else {"lr": self.rate(self.head_lr)}
+        own = {"lr": self.rate(self.head_lr * unit ** (2 if self._kind == "sgd" else 1))}
+        return own | {"weight_decay": 0.0} if self._kind == "adamw" else own
+
     def optimizer(self) -> optim.Optimizer:
         return OPTIMIZERS[self._kind](self.rate(self.lr))
 

@@ -82,6 +82,7 @@ class Finetuning:
             reader.prefers,
             settings.keep_quantized,
         )
+        self._interface = graph.outputs
         self._outputs = Outputs(graph, scores, settings, say)
         if not (was_quantised := quantized.prepare(graph, settings, say)):
             heads.name_coefficients(graph)
@@ -124,9 +125,9 @@ class Finetuning:
         self._summarize()
 
     def _scalings(self) -> list[list[scaling.Choice]]:
-        if self.settings.keeps_structure:  # but a new quantised head has too narrow a range for most targets
-            needs_room = self.settings.keep_quantized and self.head.action != "kept"
-            return [self.task.scalings(self.graph, self.head)] * needs_room
+        if self.settings.keeps_structure:  # but a head that is added breaks with that anyway
+            is_added = self.settings.keep_quantized and self.head.action == "added"
+            return [self.task.scalings(self.graph, self.head)] if is_added else []
         choices = [self.task.scalings(self.graph, self.head)]
         if self.examples.are_features:
             choices.insert(0, scaling.scale_features(self.graph, self.head, self._sample()))
@@ -137,7 +138,7 @@ class Finetuning:
         (sample,) = graph.run(self.examples.feeds(batching.some_rows(self.examples, count))).values()
         if sample.shape[:1] != (count,):
             raise GraphError(f"expected a row for each example in {graph.outputs[0]!r}; name such with --scores")
-        return heads.Ending(graph, self.examples, sample.shape[1:], self.settings, self._say)
+        return heads.Ending(graph, self.examples, sample.shape[1:], self._interface, self.settings, self._say)
 
     def _own_classes(self, ending: heads.Ending) -> Sequence[str]:
         """Names count only if the model has a score for each, or a single one for two."""
@@ -244,12 +245,10 @@ class Finetuning:
         return len(layers) > 1
 
     def _trainer(self) -> Trainer:
-        rates = self.pace
-        groups = {tuple(item.name for item in self.head.weights): {"lr": rates.rate(rates.head_lr)}}
+        own = self.pace.of_head(self.head.unit)
+        groups = {tuple(item.name for item in self.head.weights): own} if own else None
         options: dict[str, Any] = {"accumulate": self._accumulate, "device": self.settings.device}
-        return Trainer(
-            self.objective.loss, rates.optimizer(), groups=groups if rates.head_lr != rates.lr else None, **options
-        )
+        return Trainer(self.objective.loss, self.pace.optimizer(), groups=groups, **options)
 
     def _measure(self, rows: Any) -> dict[str, float]:
         loss = self.objective.loss

@@ -62,6 +62,14 @@ class ActivationRange:
         ]
         return max(min(steps, default=math.inf), self.scale)
 
+    def covering(self, least: float, most: float) -> tuple[float, int]:
+        """The finest scale, with its zero point, that reaches as far below and above 0, or as far as it may."""
+        low, high = self.limits
+        if self.zeros and most > least:
+            return (scale := (most - least) / (high - low)), low + round(-least / scale)
+        ends = (least, low - self.zero), (most, high - self.zero)
+        return max(end / level for end, level in ends if level), self.zero
+
 
 def _clip_in_front(quantizer: Node) -> Sequence[float]:
     """Its two bounds, with 0 for none."""
@@ -74,11 +82,11 @@ def _clip_in_front(quantizer: Node) -> Sequence[float]:
     ]
 
 
-def free_ranges(graph: GraphData) -> list[ActivationRange]:
-    """Those that can change while the file keeps its interface, and a runtime its integer kernels."""
+def free_ranges(graph: GraphData, outputs: Sequence[Variable]) -> list[ActivationRange]:
+    """Those that can change while the inputs and `outputs` keep their meaning, and a runtime its integer kernels."""
     owners = _ranges_by_scale(graph)
     _link(graph, owners)
-    entangled, ends = _find_biases(graph, owners), {*graph.default_outputs(), *graph.states.values()}
+    entangled, ends = _find_biases(graph, owners), {*outputs, *graph.states.values()}
     found = [
         item
         for item in dict.fromkeys(owners.values())

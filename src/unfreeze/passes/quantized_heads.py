@@ -86,7 +86,7 @@ def find(graph: GraphData, output: Variable) -> QuantizedHead | None:
 def replace(graph: GraphData, head: QuantizedHead, classes: int, name: str, seed: int | None) -> Variable:
     """Returns the new logits. The parameters are the master of the weight, and the bias if the layer has one."""
     own = set(nodes_between((), [head.scores])) - set(nodes_between((), head.layer.inputs[:1]))
-    arrays = _resized(head, classes) | _logit_ranges(head)
+    arrays = _resized(head, classes) | ranges_spanning(head, -_LARGEST_LOGIT, _LARGEST_LOGIT)
     readers = own.union(downstream(graph.nodes, head.layer.outputs))
     if shared := [item for item in arrays if item in graph.baked or not readers.issuperset(graph.readers(item))]:
         raise GraphError(f"the quantised {head.layer} shares {shared[0].name!r} with others; call dequantize first")
@@ -176,8 +176,8 @@ def _regrouped(node: Node, old: int, classes: int, last: bool) -> dict[Variable,
     return {target: sizes}
 
 
-def _logit_ranges(head: QuantizedHead) -> dict[Variable, Array]:
-    """The old head's range says nothing of the new logits, so they get one that suits any."""
+def ranges_spanning(head: QuantizedHead, least: float, most: float) -> dict[Variable, Array]:
+    """New scales and zero points for its results, as those of the old head say nothing of the new one's."""
     arrays = {}
     for node in head.tail:
         if is_a(node, _ACTIVATIONS):
@@ -186,6 +186,9 @@ def _logit_ranges(head: QuantizedHead) -> dict[Variable, Array]:
             scale, zero = node.inputs[1:]
             if count_of(scale) == 1 and dtypes.kind(zero.dtype) in "iu":
                 low, high = dtypes.integer_limits(zero.dtype)
-                arrays[scale] = np.full_like(array_of(scale), 2 * _LARGEST_LOGIT / (high - low))
-                arrays[zero] = np.full_like(array_of(zero), (low + high + 1) // 2)
+                is_symmetric = array_of(zero).item() == (low + high + 1) // 2  # some kernels take nothing else
+                first, last = (min(least, -most), max(most, -least)) if is_symmetric else (least, most)
+                below = math.floor(first / (first - last) * (high - low) + 0.5)
+                arrays[scale] = np.full_like(array_of(scale), (last - first) / (high - low))
+                arrays[zero] = np.full_like(array_of(zero), low + below)
     return arrays

@@ -41,10 +41,10 @@ class Sample(NamedTuple):
         high = min(most * _SHARES, key=lambda limit: self._error(least, limit, steps))
         return float(min(least * _SHARES, key=lambda limit: self._error(limit, high, steps))), float(high)
 
-    def best_scale(self, low: int, high: int) -> float:
-        """For the levels from `low` to `high`, of which 0 stands for 0."""
-        ends = (self.values.min(initial=0), low), (self.values.max(initial=0), high)
-        widest = max(float(end) / level for end, level in ends if level)
+    def best_scale(self, item: ActivationRange) -> float:
+        """For a range whose zero point stays."""
+        widest, zero = item.covering(self.values.min(initial=0), self.values.max(initial=0))
+        low, high = (limit - zero for limit in item.limits)
         return float(min(widest * _SHARES, key=lambda step: self._error(low * step, high * step, high - low)))
 
     def _error(self, low: float, high: float, steps: int) -> float:
@@ -115,17 +115,16 @@ def measured_again(
     probes = _probes(twin, [node for item in ranges for node in item.quantizers])
     twin.outputs, twin.training = [*ends, *probes.values()], None
     dequantize_graph(twin, keeps_limits=False)
-    found, scales, lowest = samples(twin, list(probes.values()), ends, batches), {}, {}
+    found, wanted = samples(twin, list(probes.values()), ends, batches), {}
     for item in ranges:
         sample, (low, high) = Sample.joining([found[probes[node]] for node in item.quantizers]), item.limits
         if item.zeros:
-            lowest[item], highest = sample.best_range(high - low)
-            scales[item] = (highest - lowest[item]) / (high - low)
+            wanted[item] = item.covering(*sample.best_range(high - low))
         else:
-            scales[item] = sample.best_scale(low - item.zero, high - item.zero)
+            wanted[item] = sample.best_scale(item), item.zero
     arrays: dict[Variable, Array] = {}
-    for item, scale in within_reach(scales).items():
-        arrays |= rescaled(item, scale, item.limits[0] + round(-lowest[item] / scale) if item.zeros else item.zero)
+    for item, scale in within_reach({item: scale for item, (scale, _) in wanted.items()}).items():
+        arrays |= rescaled(item, scale, wanted[item][1])
     return arrays
 
 

@@ -208,7 +208,7 @@ class Distillation(Callback):
     def calibrate_again(self) -> tuple[int, Closeness] | None:
         """Measures the ranges of the activations anew, before there are masters. Gives their number and the result."""
         graph = data_of(self.student)
-        if not (ranges := free_ranges(graph)):
+        if not (ranges := free_ranges(graph, self.student.outputs)):
             return None
         batches = first_batches(self._training, calibration.BATCHES * self._accumulate)
         arrays = calibration.measured_again(graph, ranges, list(self._scores), batches)

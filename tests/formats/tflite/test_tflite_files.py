@@ -301,3 +301,19 @@ def test_finetune_gives_a_file_that_drops_into_the_same_app(form, tmp_path):
     for place, colour in enumerate(colours.values()):
         pixels = np.broadcast_to(np.add(colour, 25), (1, 8, 8, 3))
         assert called(tuned, [pixels - 128 if form == "int8" else pixels / 127.5 - 1])[0].argmax() == place
+
+
+@pytest.mark.parametrize(("form", "targets"), [("float32", 1), ("int8", 1), ("int8", 2)])
+def test_a_regression_in_a_unit_of_its_own_goes_back_into_the_file(form, targets, tmp_path):
+    model, steps = Model(), (0.03, 0.05) if form == "int8" else (None, None)
+    x = model.input((1, 4), form, scale=steps[0], name="x")
+    path = model.give(layer(model, "FULLY_CONNECTED", x, (1, 4), form, *steps, (1, 1), 5)).save(tmp_path / "m.tflite")
+    x = np.float32(model.random.uniform(-3, 3, (400, 4)))
+    np.savez(data := tmp_path / "d.npz", x=x, y=(y := 20 * x[:, :targets] + 700))
+    call("finetune", path, "--data", data, "--label", "y", "--out", out := tmp_path / "tuned.tflite")
+    tuned = uf.load(out)
+    scores = uf.quantization.real(tuned.outputs[0])
+    rows = np.int8(np.rint(x / 0.03)) if form == "int8" else x
+    got = np.concatenate([tuned.run({"x": row[None]}, scores)[scores] for row in rows[:20]])
+    np.testing.assert_allclose(got, y[:20], atol=6)
+    assert structure(out) == structure(path)

@@ -21,6 +21,7 @@ from unfreeze.finetune.description import Description
 from unfreeze.finetune.heads import Ending, Head, last_op
 from unfreeze.finetune.running import Prediction, score_rows
 from unfreeze.finetune.scaling import Choice, scale_targets
+from unfreeze.finetune.tasks import units
 from unfreeze.finetune.tasks.labels import (
     array_labels,
     column_numbers,
@@ -95,7 +96,24 @@ class Regression(Task):
             ending.say(f"Took away the final {node.op.name}, as the labels lie outside its range.")
         ending.unpair()
         reaches = ending.activation is None or (ending.activation == "sigmoid" and self._lie_within(0, 1))
-        return ending.keep(ending.output) if ending.count == width and reaches else ending.renew(width, None, "values")
+        fits = ending.count == width and reaches
+        if ending.settings.keeps_structure:
+            return self._head_without_scaling(ending, fits)
+        return ending.keep(ending.output) if fits else ending.renew(width, None, "values")
+
+    def _head_without_scaling(self, ending: Ending, fits: bool) -> Head:
+        width = self.values.shape[1]
+        is_far = fits and not ending.activation and units.is_in_another_unit(ending, self.values)
+        if head := ending.replaced(width, None) if is_far else None:
+            ending.say("Head: replaced, as the model's values are far from the labels.")
+        elif fits:
+            units.make_room(ending, self.values)
+            return ending.keep(ending.output)
+        else:
+            head = ending.renew(width, None, "values")
+        if head.action == "replaced":
+            units.start_at(ending, head, self.values)
+        return head
 
     def _lie_within(self, least: float, most: float) -> bool:
         return bool(least <= self.values.min() and self.values.max() <= most)
