@@ -8,7 +8,9 @@ import unfreeze as uf
 from tests.support.helpers import normal, write_onnx
 from tests.support.quantized_models import float_network, judged, kernels, quantized
 from unfreeze import ops
-from unfreeze.quantization import rounding
+from unfreeze.api.graph import data_of
+from unfreeze.passes.quantized_weights import quantized_weights
+from unfreeze.quantization import damping, rounding
 
 
 def images(count, seed):
@@ -106,6 +108,19 @@ def test_a_layer_in_front_of_an_op_without_a_gradient_is_calibrated():
         graph.gradients(feeds := {"x": normal(64, 6, 8)}, "y", "x")
     uf.quantization.quantize(graph, feeds, epochs=0)
     assert 2.5 < 127 * graph["x_scale"].value < 4
+
+
+@pytest.mark.parametrize(("accumulate", "pulls"), [(1, 2), (2, 1)])
+def test_damping_draws_a_master_towards_its_level_and_never_off_it(accumulate, pulls, tmp_path):
+    text = "net (float[n, 2] x) => (float[n, 2] y) <int4[2] q = {3, -2}> { w = DequantizeLinear(q, s) y = Mul(x, w) }"
+    graph = uf.load(write_onnx(tmp_path / "m.onnx", text, s=np.float32(0.5)))
+    master = graph.unfreeze(quantized=True)[0]
+    master.value = [1.7, -1.1]
+    callback = damping.Damping(quantized_weights(data_of(graph)), steps=32)
+    trainer = uf.Trainer(ops.mean(graph["y"]), uf.optim.SGD(0.1), accumulate=accumulate)
+    trainer.fit({"x": np.zeros((17, 2), "f")}, batch_size=1, callbacks=[callback])
+    left = np.prod([1 - 0.16 * share for share in (0.25 * 0.85355, 0.5 * 0.5)[:pulls]])
+    np.testing.assert_allclose(master.value, [1.5 + 0.2 * left, -1 - 0.1 * left], 1e-6)
 
 
 def test_compensation_is_that_of_the_optimal_brain_surgeon():

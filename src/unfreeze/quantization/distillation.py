@@ -21,13 +21,14 @@ from unfreeze.core.variable import Variable, array_of, rank, type_of
 from unfreeze.core.walk import leaves, nodes_between
 from unfreeze.passes import masters, scores
 from unfreeze.passes.activation_ranges import free_ranges
-from unfreeze.passes.quantized_weights import quantized_weights
+from unfreeze.passes.quantized_weights import QuantizedWeight, quantized_weights
 from unfreeze.passes.reals import real
 from unfreeze.passes.surgery import store
-from unfreeze.quantization import calibration, rounding
+from unfreeze.quantization import calibration, damping, rounding
 from unfreeze.train.trainer import Trainer
 
 _CACHED_BYTES = 2**30
+_MOST_DAMPED_BITS = 4
 _ROUNDING_BATCHES, _FEWEST_ROWS = 32, 16
 _LEVELS_A_STEP, _STRETCH_A_STEP, _SHARE_A_STEP = 5e-3, 3e-4, 2e-3
 """How far one step of Adam moves a master in levels, and a scale or a float weight relative to its size."""
@@ -245,6 +246,14 @@ class Distillation(Callback):
                 found |= {item: _STRETCH_A_STEP * step * masters.reach_of(weight) for item in stretch if item in found}
         return found
 
+    def _coarse_weights(self) -> list[QuantizedWeight]:
+        return [
+            weight
+            for weight in quantized_weights(data_of(self.student))
+            if weight.bits <= _MOST_DAMPED_BITS and weight.scale is not None
+            if weight.master is not None and weight.master.kind == "parameter"
+        ]
+
     def fit(
         self,
         epochs: int,
@@ -253,6 +262,7 @@ class Distillation(Callback):
         *,
         optimizer: Callable[[Any], optim.Optimizer] | None = None,
         callbacks: Sequence[Callback] = (),
+        damps: bool = False,
         **options: Any,
     ) -> History:
         """Without a `rate`, each parameter has its own. `options` are those of `Trainer.fit`."""
@@ -262,15 +272,19 @@ class Distillation(Callback):
         def schedule(start: float) -> schedules.Schedule:
             return schedules.Warmup(schedules.Cosine(start, steps), max(steps // 20, 1))
 
-        by_rate: dict[float, list[str]] = {}
-        for item, own in self.rates().items() if rate is None else ():
+        damped = self._coarse_weights() if damps else []
+        bold, by_rate = {weight.master for weight in damped}, dict[float, list[str]]()
+        for item, usual in self.rates().items() if rate is None else ():
+            own = usual * damping.BOLDNESS if item in bold else usual
             by_rate.setdefault(2.0 ** (round(2 * math.log2(own or 1e-12)) / 2), []).append(item.name)
         groups = {tuple(names): {"lr": schedule(own)} for own, names in by_rate.items()}
         stepper = (optimizer or optim.Adam)(schedule(rate or 1e-3))
         trainer = Trainer(self.loss, stepper, groups=groups, accumulate=self._accumulate, device=self._device)
         closest = _ClosestEpoch(self.epochs, epochs)
         try:
-            history = trainer.fit(self._lessons, epochs, callbacks=[self, closest, *callbacks], **options)
+            history = trainer.fit(
+                self._lessons, epochs, callbacks=[damping.Damping(damped, steps), self, closest, *callbacks], **options
+            )
             if closest.best is not None and closest.best < self.best.error:  # from before an interruption
                 self._keep_if_closer(f"the weights of epoch {closest.best_epoch}")
             return history

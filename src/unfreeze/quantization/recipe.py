@@ -159,8 +159,10 @@ def recover(
         epochs = min(math.ceil(steps / distillation.epoch_steps), most)
     if epochs and student.parameters:
         say(f"Training {count:,} weights for {counted(epochs, 'epoch')}.")
+        # A large model gets too few steps for a weight to flip, and workers keep the weights to themselves.
+        damps = count < _LARGE and rate is None and not options.get("workers")
         distillation.history = distillation.fit(
-            epochs, rate, callbacks=[_Log(distillation, epochs, say), *callbacks], **options
+            epochs, rate, callbacks=[_Log(distillation, epochs, say), *callbacks], damps=damps, **options
         )
         if count < _LARGE:
             distillation.settle(math.ceil(epochs / 4), options.get("seed", 0))
