@@ -233,6 +233,18 @@ def test_new_ranges_beside_a_mask_mean_the_same_to_integer_kernels(tmp_path, mon
     assert np.abs(judged("o.onnx", feeds) - saved.run(feeds)["y"]).max() <= 2 * saved["y_scale"].value
 
 
+def test_a_model_that_overflows_without_its_ranges_is_still_taught(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    text = """net (float[n, 4] x) => (float[n, 2] y) { d = DequantizeLinear(w, s) h = MatMul(x, d)
+        q = QuantizeLinear(h, hs) r = DequantizeLinear(q, hs) e = Exp(r)
+        p = QuantizeLinear(e, es) y = DequantizeLinear(p, es) }"""
+    scales = {"s": np.float32(0.1), "hs": np.float32(0.01), "es": np.float32(0.05)}
+    small = write_onnx(tmp_path / "m.onnx", text, w=np.int8(normal(4, 2) * 30), **scales)
+    np.savez("d.npz", x=100 * normal(32, 4))
+    options = "--teacher", small, "--data", "d.npz", "--keep-quantized", "--epochs", 1, "--out", "out.onnx"
+    assert call_json("finetune", small, *options)["after"]["error"] == 0
+
+
 def test_a_worse_file_is_never_saved(original):
     options = "--data", "unlabelled.npz", "--epochs", 2, "--lr", 5, "--out", "out.onnx"
     small = quantized(original, "qdq")

@@ -60,13 +60,15 @@ def samples(
     runs, random = graph_around(graph), np.random.default_rng(0)
     for feeds in batches if activations else ():
         results = runs.run(feeds, [*activations, *scores])
-        slopes = _slopes(runs, feeds, {item: results[item.name] for item in scores}, activations, random)
-        for item, own in parts.items():
-            if not np.isfinite(values := results[item.name].ravel()).all():
+        for item in activations:
+            if not np.isfinite(results[item.name]).all():
                 raise DataError(
                     f"{item.name!r} is not finite for this data; leave its layer in float, or mend the data"
                 )
-            own.append(_sample(*_weighed(values, slopes.get(item.name)), random))
+        finite = {item: results[item.name] for item in scores if np.isfinite(results[item.name]).all()}
+        slopes = _slopes(runs, feeds, finite, activations, random) if finite else {}
+        for item, own in parts.items():
+            own.append(_sample(*_weighed(results[item.name].ravel(), slopes.get(item.name)), random))
     return {item: Sample.joining(own) for item, own in parts.items()}
 
 

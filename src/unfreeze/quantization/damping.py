@@ -9,7 +9,7 @@ from unfreeze.callbacks import Callback, Run
 from unfreeze.passes.quantized_weights import QuantizedWeight
 
 _PULL, _EVERY = 0.16, 8
-"""It takes about as long as a step of a small model, and so waits for several."""
+"""A pull takes about as long as a step of a small model, and so several steps share one."""
 BOLDNESS = 3
 """How many times as fast a master is best trained, if it is damped."""
 

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from unfreeze import ops, optim, schedules
-from unfreeze._util.errors import GraphError
+from unfreeze._util.errors import DataError, GraphError
 from unfreeze.api.graph import Graph, data_of
 from unfreeze.callbacks import Callback, EarlyStopping, History, Run
 from unfreeze.core import dtypes, editing
@@ -212,7 +212,10 @@ class Distillation(Callback):
         if not (ranges := free_ranges(graph, self.student.outputs)):
             return None
         batches = first_batches(self._training, calibration.BATCHES * self._accumulate)
-        arrays = calibration.measured_again(graph, ranges, list(self._scores), batches)
+        try:
+            arrays = calibration.measured_again(graph, ranges, list(self._scores), batches)
+        except DataError:  # only its ranges keep the model finite
+            return None
         former = {item: array_of(item) for item in arrays}
         store(graph, arrays)
         if (result := self._keep_if_closer("the ranges that were measured anew")) is not self.best:
