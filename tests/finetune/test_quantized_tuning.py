@@ -129,9 +129,8 @@ def test_a_kept_head_gets_the_range_that_its_labels_need(regression, form):
     assert "Widened the output's range" in done.stderr
     want = 4 * judged(regression, feeds) + 3
     before = uf.load(small)
-    ends = (np.float32([-128, 127]) + 128 * (form == "operators") - before["y_zero_point"].value) * before[
-        "y_scale"
-    ].value
+    scale, zero = before["y_scale"].value, before["y_zero_point"].value
+    ends = (np.float32([-128, 127]) + 128 * (form == "operators") - zero) * scale
     least_within_them = np.mean(np.square(np.clip(want, *ends) - want))
     assert np.mean(np.square(judged("out.onnx", feeds) - want)) < 0.1 * least_within_them
     assert structure("out.onnx") == structure(small)

@@ -125,7 +125,7 @@ class Finetuning:
         self._summarize()
 
     def _scalings(self) -> list[list[scaling.Choice]]:
-        if self.settings.keeps_structure:  # but a head that is added breaks with that anyway
+        if self.settings.keeps_structure:  # scaling adds nodes, which only a head that is added does already
             is_added = self.settings.keep_quantized and self.head.action == "added"
             return [self.task.scalings(self.graph, self.head)] if is_added else []
         choices = [self.task.scalings(self.graph, self.head)]

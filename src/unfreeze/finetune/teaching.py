@@ -29,10 +29,11 @@ class Teaching:
         self.graph, self._settings, self._say = graph, settings, say
         quantized.prepare(graph, settings, say)
         self.data = unlabelled.read(graph, source, settings.batch_size, settings.validation, settings.seed, say)
+        self._calibrates = settings.keep_quantized and not (settings.train or graph.parameters)
+        """If so, `fit` unfreezes the weights, once it has measured the ranges."""
         if settings.train and graph.parameters:
             graph.freeze(*graph.parameters.values())
-        self._calibrates = settings.keep_quantized and not (settings.train or graph.parameters)
-        if (settings.train or not graph.parameters) and not self._calibrates:
+        if not (graph.parameters or self._calibrates):
             graph.unfreeze(*settings.train, quantized=settings.keep_quantized)
         self.distillation = Distillation(graph, teacher, self.data.training, self.data.held_out, settings.device)
 

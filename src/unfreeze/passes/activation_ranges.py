@@ -109,8 +109,8 @@ def _ranges_by_scale(graph: GraphData) -> dict[Variable, ActivationRange]:
             if (scale := node.operands[1]) is None or not _is_single(scale) or scale.dtype != dtypes.FLOAT32:
                 continue
             own = owners.setdefault(scale, ActivationRange(float(array_of(scale).item())))
-            equal = {owners[item] for item in scales if owners[item].scale == own.scale} - {own}
-            owners |= {item: own for item, owner in owners.items() if owner in equal} if equal else {}
+            if equal := {owners[item] for item in scales if owners[item].scale == own.scale} - {own}:
+                owners |= {item: own for item, owner in owners.items() if owner in equal}
             scales = {scale}
         if not is_a(node, _ARITHMETIC):
             behind |= dict.fromkeys(node.outputs, scales)

@@ -9,10 +9,10 @@ import numpy as np
 from unfreeze._util.errors import GraphError
 from unfreeze.core import dtypes
 from unfreeze.core.dtypes import Array
-from unfreeze.core.traits import Trait
 from unfreeze.core.variable import Node, Variable, array_of, is_stored, producer
 from unfreeze.ops.quantized.masters import trained
 from unfreeze.ops.quantized.quantization import (
+    KEEPS_LEVELS,
     dequantize,
     differentiable,
     dynamic_quantize,
@@ -21,8 +21,6 @@ from unfreeze.ops.quantized.quantization import (
     unpack_fields,
 )
 from unfreeze.passes.matching import readers_of, source_of
-
-_KEEPS_SCALE = Trait.ARRANGES | Trait.LOOKS_UP | Trait.JOINS | Trait.CHOOSES
 
 
 def real(variable: Variable) -> Variable:
@@ -47,10 +45,10 @@ def real(variable: Variable) -> Variable:
 
 def _quantizer(x: Variable) -> tuple[Node, bool] | None:
     """The node that made these levels or reads them later, and whether no op moves them in between."""
-    source = source_of(x, _KEEPS_SCALE)
+    source = source_of(x, KEEPS_LEVELS)
     if (node := producer(source)) is not None and node.op in (quantize, dynamic_quantize) and node.outputs[0] is source:
         return node, source is x
-    for reader, operand in readers_of(source, (_KEEPS_SCALE, straight_through)):
+    for reader, operand in readers_of(source, (KEEPS_LEVELS, straight_through)):
         if reader.op is dequantize and reader.inputs[0] is operand and reader.operands[1] is not None:
             return reader, False
     return None

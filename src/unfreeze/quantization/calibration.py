@@ -41,11 +41,13 @@ class Sample(NamedTuple):
         high = min(most * _SHARES, key=lambda limit: self._error(least, limit, steps))
         return float(min(least * _SHARES, key=lambda limit: self._error(limit, high, steps))), float(high)
 
-    def best_scale(self, item: ActivationRange) -> float:
-        """For a range whose zero point stays."""
+    def best_setting(self, item: ActivationRange) -> tuple[float, int]:
+        """The scale and the zero point, which stays unless it is free to move."""
+        low, high = (limit - item.zero for limit in item.limits)
+        if item.zeros:
+            return item.covering(*self.best_range(high - low))
         widest, zero = item.covering(self.values.min(initial=0), self.values.max(initial=0))
-        low, high = (limit - zero for limit in item.limits)
-        return float(min(widest * _SHARES, key=lambda step: self._error(low * step, high * step, high - low)))
+        return float(min(widest * _SHARES, key=lambda step: self._error(low * step, high * step, high - low))), zero
 
     def _error(self, low: float, high: float, steps: int) -> float:
         inside = (self.values > low) & (self.values < high) & (self.values != 0)
@@ -117,13 +119,10 @@ def measured_again(
     probes = _probes(twin, [node for item in ranges for node in item.quantizers])
     twin.outputs, twin.training = [*ends, *probes.values()], None
     dequantize_graph(twin, keeps_limits=False)
-    found, wanted = samples(twin, list(probes.values()), ends, batches), {}
-    for item in ranges:
-        sample, (low, high) = Sample.joining([found[probes[node]] for node in item.quantizers]), item.limits
-        if item.zeros:
-            wanted[item] = item.covering(*sample.best_range(high - low))
-        else:
-            wanted[item] = sample.best_scale(item), item.zero
+    found = samples(twin, list(probes.values()), ends, batches)
+    wanted = {
+        item: Sample.joining([found[probes[node]] for node in item.quantizers]).best_setting(item) for item in ranges
+    }
     arrays: dict[Variable, Array] = {}
     for item, scale in within_reach({item: scale for item, (scale, _) in wanted.items()}).items():
         arrays |= rescaled(item, scale, wanted[item][1])
